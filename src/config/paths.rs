@@ -1,0 +1,43 @@
+//! Where things are on a host. All are the host's own paths, also when the agent runs in a container.
+
+pub const CONFIG: &str = "/etc/kubernetes/agent.yaml";
+pub const KUBERNETES: &str = "/etc/kubernetes";
+pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+pub const PKI: &str = "/etc/kubernetes/pki";
+pub const CA_CERT: &str = "/etc/kubernetes/pki/ca.crt";
+pub const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";
+pub const ETCD_CA_CERT: &str = "/etc/kubernetes/pki/etcd/ca.crt";
+/// An `EncryptionConfiguration`. It lies with the other keys, so whatever saves or removes them covers it too.
+pub const ENCRYPTION_CONFIG: &str = "/etc/kubernetes/pki/encryption-config.yaml";
+pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
+pub const SUPER_ADMIN_CONF: &str = "/etc/kubernetes/super-admin.conf";
+pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
+pub const ROOT_KUBECONFIG: &str = "/root/.kube/config";
+
+/// kubeadm's input for this host, and the part of it that the whole cluster shares.
+pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/agent/kubeadm.yaml";
+pub const KUBEADM_SHARED_CONFIG: &str = "/etc/kubernetes/agent/kubeadm-shared.yaml";
+pub const KUBEADM_PATCHES: &str = "/etc/kubernetes/agent/patches";
+pub const KUBEADM_INPUT: &str = "/etc/kubernetes/agent";
+/// Mounted into the API server: audit policy, admission, egress and webhook files.
+pub const API_SERVER_FILES: &str = "/etc/kubernetes/apiserver";
+
+pub const KONNECTIVITY_CONF: &str = "/etc/kubernetes/konnectivity-server.conf";
+pub const KONNECTIVITY_CERT: &str = "/etc/kubernetes/pki/konnectivity-server.crt";
+pub const KONNECTIVITY_KEY: &str = "/etc/kubernetes/pki/konnectivity-server.key";
+pub const AWS_IAM_CERT: &str = "/etc/kubernetes/pki/aws-iam-authenticator.crt";
+pub const AWS_IAM_KEY: &str = "/etc/kubernetes/pki/aws-iam-authenticator.key";
+
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+/// A symlink that the kubelet moves each time it rotates; the certificate and its key are in one file.
+pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+pub const KUBELET_SERVING_CERT: &str = "/var/lib/kubelet/pki/kubelet.crt";
+pub const KUBELET_SERVING_KEY: &str = "/var/lib/kubelet/pki/kubelet.key";
+
+/// The agent's own: the journal, locks, staging and what was set aside.
+pub const STATE: &str = "/var/lib/controlplane-agent";
+
+pub fn manifest(pod: &str) -> String {
+    format!("{MANIFESTS}/{pod}.yaml")
+}

@@ -1,0 +1,245 @@
+//! What the config means for one host, with its layers merged and its defaults filled in.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+use serde_json::Value;
+
+use super::Version;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub cluster_name: String,
+    /// The config's, or else the one that the caller found for it.
+    pub kubernetes_version: Version,
+    pub endpoint: Endpoint,
+    pub networking: Networking,
+    pub node: Node,
+    /// Every entry of `nodes`, in the file's order.
+    pub nodes: Vec<ListedNode>,
+    /// Cluster, role and node layers merged.
+    pub tuning: Tuning,
+    /// What every control-plane host has in common; only this is uploaded to the cluster.
+    pub shared_tuning: Tuning,
+    pub etcd: Etcd,
+    pub api_server: ApiServer,
+    pub certificates: Certificates,
+    pub konnectivity: Option<Konnectivity>,
+    pub backup: Option<Backup>,
+    pub recovery: Recovery,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// A name or an address, without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn new(host: impl ToString, port: u16) -> Self {
+        Self { host: host.to_string(), port }
+    }
+
+    pub fn url(&self) -> String {
+        format!("https://{self}")
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Networking {
+    pub pod_subnets: Vec<IpNet>,
+    /// One, or two for dual-stack; the first is the primary family.
+    pub service_subnets: Vec<IpNet>,
+    pub dns_domain: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    ControlPlane,
+    Worker,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The Node object's name.
+    pub name: String,
+    pub role: Role,
+    /// Whether `nodes` has an entry for this host.
+    pub listed: bool,
+    pub address: IpAddr,
+    /// The other family's address, on a dual-stack host.
+    pub second_address: Option<IpAddr>,
+    /// Every DNS name of the host: the Node's name, the host name, and that completed by `domain`.
+    pub dns_names: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    /// Kubernetes `Taint` objects; the default for a control plane is its NoSchedule taint.
+    pub taints: Vec<Value>,
+    pub provider_id: Option<String>,
+    /// The socket's path on the host.
+    pub cri_socket: PathBuf,
+    pub etcd_name: String,
+    /// The host in the member's URLs: the address unless the config names another.
+    pub etcd_host: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct ListedNode {
+    pub name: String,
+    pub role: Role,
+    /// Where to reach it: its address, or else its name completed by `domain`.
+    pub host: String,
+    pub etcd_name: String,
+    pub etcd_host: String,
+}
+
+/// The settings that layer.
+#[derive(Clone, Debug, Default)]
+pub struct Tuning {
+    pub components: Vec<Component>,
+    pub sysctls: BTreeMap<String, String>,
+    pub ignore_preflight_errors: Vec<String>,
+    pub pull_policy: PullPolicy,
+    pub kube_proxy: bool,
+    pub core_dns: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PullPolicy {
+    Always,
+    #[default]
+    IfNotPresent,
+    Never,
+}
+
+/// A binary or an archive to install on the host.
+#[derive(Clone, Debug)]
+pub struct Component {
+    pub name: String,
+    pub source: Source,
+    /// Lower-case hex.
+    pub sha256: String,
+    /// The binary's path, or the folder that an archive is unpacked into.
+    pub path: PathBuf,
+    /// A `.tar` or `.tar.gz`.
+    pub archive: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Url(String),
+    File(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct Etcd {
+    pub data_dir: PathBuf,
+    /// A mount point that holds `data_dir`. While nothing is mounted there the host is not taken for blank.
+    pub volume: Option<PathBuf>,
+    pub image_tag: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiServer {
+    pub port: u16,
+    pub extra_sans: Vec<String>,
+    /// How long the server keeps serving after it has reported unready.
+    pub drain: Duration,
+    pub encrypt_secrets: bool,
+    pub verify_kubelets: bool,
+    pub aws_iam: Option<AwsIam>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AwsIam {}
+
+#[derive(Clone, Debug)]
+pub struct Certificates {
+    pub key_algorithm: KeyAlgorithm,
+    pub validity: Duration,
+    pub ca_validity: Duration,
+    /// Whether control-plane hosts run `certs approve --watch` as a service.
+    pub approver: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyAlgorithm {
+    Rsa2048,
+    Rsa3072,
+    Rsa4096,
+    EcdsaP256,
+}
+
+#[derive(Clone, Debug)]
+pub struct Konnectivity {
+    pub version: String,
+    /// Where agents dial the servers: `konnectivity.host`, or else the fixed address of the servers' Service.
+    pub endpoint: Endpoint,
+}
+
+#[derive(Clone, Debug)]
+pub struct Backup {
+    pub repository: String,
+    /// `None` leaves it to restic's own variables.
+    pub password: Option<Password>,
+    /// A host file of `NAME=value` lines for restic's backend.
+    pub environment_file: Option<PathBuf>,
+    pub keep: Keep,
+}
+
+#[derive(Clone, Debug)]
+pub enum Password {
+    File(PathBuf),
+    /// Runs on the host and prints the password.
+    Command(Vec<String>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Keep {
+    pub last: u32,
+    pub hourly: u32,
+    pub daily: u32,
+    pub weekly: u32,
+    pub monthly: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Recovery {
+    /// Whether `up` may restore a cluster that is gone.
+    pub auto_restore: bool,
+    /// How long nothing may have answered, and no backup arrived, before it does.
+    pub restore_grace: Duration,
+    /// How long `up` waits while it cannot tell what to do.
+    pub patience: Duration,
+    /// A joining host evicts a member that has been dead for this long.
+    pub evict_after: Option<Duration>,
+}
+
+impl Settings {
+    /// This host's own API server.
+    pub fn local_api(&self) -> Endpoint {
+        Endpoint::new(self.node.address, self.api_server.port)
+    }
+
+    pub fn etcd_peer_url(&self) -> String {
+        Endpoint::new(&self.node.etcd_host, ETCD_PEER_PORT).url()
+    }
+
+    pub fn etcd_client_url(&self) -> String {
+        Endpoint::new(&self.node.etcd_host, ETCD_CLIENT_PORT).url()
+    }
+
+    pub fn control_planes(&self) -> impl Iterator<Item = &ListedNode> {
+        self.nodes.iter().filter(|node| node.role == Role::ControlPlane)
+    }
+}
+
+pub const ETCD_CLIENT_PORT: u16 = 2379;
+pub const ETCD_PEER_PORT: u16 = 2380;

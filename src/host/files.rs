@@ -1,0 +1,244 @@
+//! Reading and durably writing the host's files.
+
+use std::{
+    collections::BTreeMap,
+    fmt, fs,
+    io::{self, ErrorKind, Read},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+
+use super::Host;
+
+/// Files by their path on the host.
+pub type FileSet = BTreeMap<PathBuf, File>;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct File {
+    pub content: Vec<u8>,
+    pub mode: u32,
+}
+
+impl File {
+    pub fn public(content: impl Into<Vec<u8>>) -> Self {
+        Self { content: content.into(), mode: 0o644 }
+    }
+
+    pub fn private(content: impl Into<Vec<u8>>) -> Self {
+        Self { content: content.into(), mode: 0o600 }
+    }
+}
+
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} bytes, mode {:o}", self.content.len(), self.mode)
+    }
+}
+
+/// Only "no such file" is absence; any other error stays one.
+fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
+}
+
+impl Host {
+    pub fn exists(&self, path: impl AsRef<Path>) -> Result<bool> {
+        let path = path.as_ref();
+        self.locate(path)?.try_exists().with_context(|| format!("cannot look at {}", path.display()))
+    }
+
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<File>> {
+        let path = path.as_ref();
+        let located = self.locate(path)?;
+        let read = || Ok(File { content: fs::read(&located)?, mode: fs::metadata(&located)?.permissions().mode() & 0o777 });
+        found(read()).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// The content of a file that must be there.
+    pub fn require(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let path = path.as_ref();
+        Ok(self.read(path)?.with_context(|| format!("{} does not exist on the host", path.display()))?.content)
+    }
+
+    /// A folder's entries as host paths, sorted; none if the folder is missing.
+    pub fn list(&self, dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let dir = dir.as_ref();
+        let located = self.locate(dir)?;
+        let list = || fs::read_dir(&located)?.map(|entry| Ok(dir.join(entry?.file_name()))).collect();
+        let mut entries: Vec<_> =
+            found(list()).with_context(|| format!("cannot list {}", dir.display()))?.unwrap_or_default();
+        entries.sort();
+        Ok(entries)
+    }
+
+    /// Every regular file at or below a path, without hidden ones.
+    pub fn read_tree(&self, path: impl AsRef<Path>) -> Result<FileSet> {
+        let path = path.as_ref();
+        let located = self.locate(path)?;
+        let mut files = FileSet::new();
+        if located.is_dir() {
+            for entry in self.list(path)? {
+                if !entry.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")) {
+                    files.extend(self.read_tree(entry)?);
+                }
+            }
+        } else if located.is_file() || !self.exists(path)? {
+            files.extend(self.read(path)?.map(|file| (path.to_owned(), file)));
+        }
+        Ok(files)
+    }
+
+    /// Writes unless the file is already so. Returns whether it changed.
+    pub fn write(&self, path: impl AsRef<Path>, file: &File) -> Result<bool> {
+        if self.read(&path)?.as_ref() == Some(file) {
+            return Ok(false);
+        }
+        self.write_from(path, file.content.as_slice(), file.mode)?;
+        Ok(true)
+    }
+
+    pub fn write_all(&self, files: &FileSet) -> Result<()> {
+        files.iter().try_for_each(|(path, file)| self.write(path, file).map(drop))
+    }
+
+    /// Atomic and synced, with the final mode from the start.
+    pub fn write_from(&self, path: impl AsRef<Path>, mut content: impl Read, mode: u32) -> Result<()> {
+        let path = path.as_ref();
+        let target = self.locate(path)?;
+        // Hidden, so the kubelet ignores it; fixed, so the next run replaces what a kill left.
+        let partial = target.with_file_name(format!(".{}.partial", target.file_name().unwrap_or_default().display()));
+        let mut write = || {
+            target.parent().map_or(Ok(()), fs::create_dir_all)?;
+            found(fs::remove_file(&partial))?;
+            let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(&partial)?;
+            file.set_permissions(fs::Permissions::from_mode(mode))?;
+            io::copy(&mut content, &mut file)?;
+            file.sync_all()?;
+            fs::rename(&partial, &target)?;
+            sync_parent(&target)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Makes a folder, and any missing parent, that only its owner can enter. Returns where this process finds it.
+    pub fn make_private_dir(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        let dir = self.locate(path)?;
+        let make = || {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            sync_parent(&dir)
+        };
+        make().with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(dir)
+    }
+
+    /// Like `locate`, but a final symlink is the thing meant, not its target.
+    fn locate_entry(&self, path: &Path) -> Result<PathBuf> {
+        let (parent, name) =
+            path.parent().zip(path.file_name()).with_context(|| format!("{} names no file", path.display()))?;
+        Ok(self.locate(parent)?.join(name))
+    }
+
+    /// Makes `path` a symlink to `target`, unless something is there already.
+    pub fn ensure_link(&self, path: impl AsRef<Path>, target: &str) -> Result<()> {
+        let path = path.as_ref();
+        let link = self.locate_entry(path)?;
+        let make = || match found(fs::symlink_metadata(&link))? {
+            Some(_) => Ok(()),
+            None => {
+                link.parent().map_or(Ok(()), fs::create_dir_all)?;
+                std::os::unix::fs::symlink(target, &link)
+            }
+        };
+        make().with_context(|| format!("cannot link {}", path.display()))
+    }
+
+    pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let (from, to) = (from.as_ref(), to.as_ref());
+        let (source, target) = (self.locate_entry(from)?, self.locate_entry(to)?);
+        let rename = || {
+            fs::rename(&source, &target)?;
+            sync_parent(&target)?;
+            sync_parent(&source)
+        };
+        rename().with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
+    }
+
+    /// Deletes a file or a whole folder, if it is there.
+    pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let entry = self.locate_entry(path)?;
+        let remove = || {
+            if fs::symlink_metadata(&entry)?.is_dir() { fs::remove_dir_all(&entry) } else { fs::remove_file(&entry) }?;
+            sync_parent(&entry)
+        };
+        found(remove()).map(drop).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    /// Free bytes on the file system that holds, or would hold, a path.
+    pub fn free_space(&self, path: impl AsRef<Path>) -> Result<u64> {
+        let located = self.locate(&path)?;
+        let existing = located.ancestors().find(|dir| dir.exists()).unwrap_or(&self.root);
+        let space = nix::sys::statvfs::statvfs(existing)
+            .with_context(|| format!("cannot read the free space at {}", path.as_ref().display()))?;
+        Ok(space.blocks_available() * space.fragment_size())
+    }
+
+    pub fn is_mount_point(&self, path: impl AsRef<Path>) -> Result<bool> {
+        let located = self.locate(path)?;
+        Ok(self.mounts_below("/")?.contains(&located))
+    }
+
+    /// The mount points at or below a path, deepest first, where this process finds them.
+    pub fn mounts_below(&self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let located = self.locate(path)?;
+        let table = fs::read_to_string("/proc/self/mounts").context("cannot read the mount table")?;
+        let points = table.lines().filter_map(|line| line.split(' ').nth(1));
+        let mut below: Vec<_> =
+            points.map(|point| PathBuf::from(point.replace("\\040", " "))).filter(|p| p.starts_with(&located)).collect();
+        below.sort_by(|a, b| b.cmp(a));
+        Ok(below)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absolute_symlink_resolves_inside_the_host_root() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.ensure_link("/etc/kubernetes", "/data/kubernetes").unwrap();
+        assert!(host.write("/etc/kubernetes/pki/ca.key", &File::private("key")).unwrap());
+        assert_eq!(fs::read(root.path().join("data/kubernetes/pki/ca.key")).unwrap(), b"key");
+        assert_eq!(host.read_tree("/etc/kubernetes").unwrap().len(), 1);
+    }
+
+    #[test]
+    fn writing_twice_changes_nothing_and_keeps_the_mode() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        assert!(host.write("/a", &File::private("x")).unwrap());
+        assert!(!host.write("/a", &File::private("x")).unwrap());
+        assert_eq!(host.read("/a").unwrap(), Some(File::private("x")));
+        assert_eq!(host.list("/").unwrap(), [Path::new("/a")]);
+    }
+
+    #[test]
+    fn an_unreadable_path_is_an_error_and_not_absence() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.make_private_dir("/folder").unwrap();
+        assert!(host.read("/folder").is_err());
+        assert_eq!(host.read("/missing").unwrap(), None);
+    }
+}

@@ -1,0 +1,39 @@
+//! The only code that touches the host: files under its root, child processes, services, the container runtime.
+
+mod files;
+pub mod process;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+pub use files::{File, FileSet};
+
+/// A host, seen through its root folder: `/`, or `/host` from a container.
+#[derive(Clone, Debug)]
+pub struct Host {
+    root: PathBuf,
+}
+
+impl Host {
+    pub fn open(root: &Path) -> Result<Self> {
+        let root = root.canonicalize().with_context(|| {
+            format!("cannot open the host root {}; mount the host there or correct --host-root", root.display())
+        })?;
+        ensure!(root.is_dir(), "the host root {} is not a folder; correct --host-root", root.display());
+        Ok(Self { root })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn is_own_root(&self) -> bool {
+        self.root == Path::new("/")
+    }
+
+    /// Where this process finds a path of the host. Symlinks resolve inside the host root.
+    pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        safe_path::scoped_join(&self.root, path).with_context(|| format!("cannot resolve {}", path.display()))
+    }
+}

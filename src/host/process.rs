@@ -1,0 +1,92 @@
+//! Child processes: a clean environment, a bounded time, the tail of stderr on failure, and no life after the agent's.
+
+use std::{
+    ffi::{CString, OsStr},
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    process::{Output, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::{prctl, signal::Signal};
+use tokio::process::Command;
+
+use super::Host;
+
+pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A program beside the agent, with an empty environment. Dropping its future kills it.
+///
+/// The kernel ties a child's death signal to the thread that started it, so never spawn from `spawn_blocking`.
+pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
+    let program = program.as_ref();
+    let path = which::which(program)
+        .map_err(|_| anyhow!("cannot find {}; install it, or put it on PATH", program.display()))?;
+    Ok(tethered(&path))
+}
+
+fn tethered(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", HOST_PATH).stdin(Stdio::null()).kill_on_drop(true);
+    // SAFETY: prctl is async-signal-safe.
+    unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+    command
+}
+
+impl Host {
+    /// The host path of one of the host's own programs.
+    pub fn find_program(&self, name: &str) -> Option<PathBuf> {
+        let candidates = HOST_PATH.split(':').map(|dir| Path::new(dir).join(name));
+        candidates.into_iter().find(|path| self.locate(path).is_ok_and(|located| located.is_file()))
+    }
+
+    /// Like [`command`], for a program of the host, which runs inside the host root.
+    pub fn command(&self, name: &str) -> Result<Command> {
+        let program = self.find_program(name).with_context(|| format!("the host has no {name}; install it there"))?;
+        let mut command = tethered(&program);
+        if !self.is_own_root() {
+            let root = CString::new(self.root().as_os_str().as_bytes())?;
+            // SAFETY: chroot and chdir are async-signal-safe, and their arguments are allocated beforehand.
+            unsafe { command.pre_exec(move || Ok(nix::unistd::chroot(root.as_c_str()).and(nix::unistd::chdir(c"/"))?)) };
+        }
+        Ok(command)
+    }
+}
+
+pub trait Run {
+    /// The outcome, whatever the exit code.
+    async fn capture(&mut self, limit: Duration) -> Result<Output>;
+
+    /// Stdout, or an error with the end of stderr.
+    async fn run(&mut self, limit: Duration) -> Result<Vec<u8>>;
+}
+
+impl Run for Command {
+    async fn capture(&mut self, limit: Duration) -> Result<Output> {
+        let name = name(self);
+        tokio::time::timeout(limit, self.output())
+            .await
+            .map_err(|_| anyhow!("{name} did not finish within {limit:?}"))?
+            .with_context(|| format!("cannot start {name}"))
+    }
+
+    async fn run(&mut self, limit: Duration) -> Result<Vec<u8>> {
+        let output = self.capture(limit).await?;
+        if !output.status.success() {
+            bail!("{} failed ({}):\n{}", name(self), output.status, tail(&output.stderr, 15));
+        }
+        Ok(output.stdout)
+    }
+}
+
+fn name(command: &Command) -> String {
+    Path::new(command.as_std().get_program()).file_name().unwrap_or_default().display().to_string()
+}
+
+/// The last lines of a program's output.
+pub fn tail(output: &[u8], lines: usize) -> String {
+    let text = String::from_utf8_lossy(output);
+    let all: Vec<_> = text.trim_end().lines().collect();
+    all[all.len().saturating_sub(lines)..].join("\n")
+}
