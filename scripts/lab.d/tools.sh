@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# $LAB/tools/bin: the real programs that tests run, and the linters. Links are relative, to work at /lab/tools too.
+TOOLS=$LAB/tools
+
+lacks() {
+  [[ -e $TOOLS/bin/$1 ]] && return 1
+  echo "Installing $2 in $LAB" >&2
+}
+
+# expose DIR PROGRAM...: DIR is relative to tools/bin. Callers test for the last program, which is linked last.
+expose() {
+  local name
+  for name in "${@:2}"; do ln -sf "$1/$name" "$TOOLS/bin/"; done
+}
+
+install_micromamba() {
+  local url=https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-linux-64
+  curl -fsSL -o "$TOOLS/micromamba" "$url"
+  echo "$(curl -fsSL "$url.sha256" | cut -c1-64)  $TOOLS/micromamba" | sha256sum --check --quiet
+  install "$TOOLS/micromamba" "$TOOLS/bin/"
+}
+
+cmd_tools() {
+  mkdir -p "$TOOLS/bin"
+  if ! command -v micromamba >/dev/null && lacks micromamba micromamba; then install_micromamba; fi
+  if lacks restic "a Debian root with etcd and restic"; then
+    cmd_setup
+    cp "$LAB"/base/usr/bin/{etcd,etcdctl,etcdutl,restic} "$TOOLS/bin/"
+  fi
+  if lacks kubectl "Kubernetes 1.33.4"; then
+    cmd_setup 1.33.4
+    expose ../../k8s/1.33.4/bin kubeadm kubectl
+  fi
+  if lacks minio "Helm and MinIO"; then
+    rm -rf --one-file-system "$TOOLS/conda"
+    micromamba create -q -y -p "$TOOLS/conda" -c conda-forge kubernetes-helm=3.15.1 minio-server
+    expose ../conda/bin helm minio
+  fi
+  if lacks promtool promtool; then
+    debian trixie "$TOOLS/debian" --variant=extract --include=promtool
+    expose ../debian/usr/bin promtool
+  fi
+  if ! cmp -s "$PARTS/../requirements.txt" "$TOOLS/requirements.txt"; then
+    python3 -m venv "$TOOLS/venv"
+    "$TOOLS/venv/bin/pip" install -q --disable-pip-version-check -r "$PARTS/../requirements.txt"
+    expose ../venv/bin mypy pytest ruff
+    cp "$PARTS/../requirements.txt" "$TOOLS/"
+  fi
+}
