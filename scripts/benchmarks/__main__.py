@@ -1,0 +1,107 @@
+"""Run the agent and its baseline in turn, each in a fresh lab, and print medians and ratios."""
+
+import argparse
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from harness import Lab
+
+from . import work
+from .sides import Agent, Baseline, Side
+from .work import Sample
+
+Session = Callable[[Lab, Side], Iterator[Sample]]
+
+# A session yields its kinds of work in this order, each building on the one before.
+SESSIONS: dict[Session, list[str]] = {
+    work.bootstrap: ["bootstrap"],
+    work.three_hosts: ["up", "upgrade"],
+    work.backup_and_restore: ["backup", "restore"],
+    work.memory: ["memory"],
+}
+# The agent's time, at most, as a share of the baseline's.
+TARGETS = {"bootstrap": 0.8, "up": 0.8, "upgrade": 0.15, "backup": 0.7, "restore": 1.0}
+MEMORY_TARGET = 64  # MiB
+
+
+def measure(session: Session, side: Side, wanted: list[str]) -> Iterator[Sample]:
+    with Lab() as lab:
+        for sample in session(lab, side):
+            if sample.work.split(":")[0] in wanted:
+                print(f"{side.name} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
+                yield sample
+            if sample.work == wanted[-1] != SESSIONS[session][-1]:
+                return
+
+
+def times(samples: list[Sample]) -> str:
+    seconds = [sample.seconds for sample in samples]
+    return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f}, n={len(seconds)})" if seconds else "-"
+
+
+def failed_writes(samples: list[Sample]) -> str:
+    writes = sum(sample.writes for sample in samples)
+    return f"{sum(sample.failed_writes for sample in samples)} of {writes}" if writes else "-"
+
+
+def row(name: str, ours: list[Sample], theirs: list[Sample]) -> list[str]:
+    ratio = median(s.seconds for s in ours) / median(s.seconds for s in theirs) if theirs else None
+    peak = max(sample.peak_memory or 0 for sample in ours)
+    size = max(sample.database or 0 for sample in ours)
+    misses = {
+        "time": ratio is not None and ratio > TARGETS[name],
+        "writes": name in TARGETS and any(sample.failed_writes for sample in ours),
+        "memory": peak >= MEMORY_TARGET,
+    }
+    missed = ", ".join(what for what, miss in misses.items() if miss)
+    return [
+        name,
+        times(ours),
+        times(theirs),
+        "-" if ratio is None else f"{ratio:.2f} (target {TARGETS[name]})",
+        f"{failed_writes(ours)} / {failed_writes(theirs)}",
+        f"{peak:.0f} MiB" if peak else "-",
+        f"{size:.0f} MiB" if size else "-",
+        missed or "-",
+    ]
+
+
+def print_table(samples: dict[str, dict[str, list[Sample]]]) -> None:
+    head = ["work", "agent", "baseline", "ratio", "failed writes", "peak memory", "database", "missed"]
+    rows = [row(name, sides["agent"], sides["baseline"]) for name, sides in samples.items()]
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    print(f"\nMedians on {len(os.sched_getaffinity(0))} cores. Failed writes are the agent's / the baseline's.\n")
+    for cells in (head, ["-" * width for width in widths], *rows):
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) + " |")
+
+
+def main() -> None:
+    kinds = [kind for session in SESSIONS.values() for kind in session]
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(kinds)}; all by default")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="of the agent; 3 by default")
+    parser.add_argument("--peer-runs", type=int, metavar="N", help="of the baseline; as many by default")
+    args = parser.parse_args()
+    peer_runs = args.runs if args.peer_runs is None else args.peer_runs
+    if unknown := set(args.work) - set(kinds):
+        parser.error(f"unknown work {min(unknown)!r}: choose from {', '.join(kinds)}")
+    if args.runs < 1 or peer_runs < 0:
+        parser.error("--runs must be at least 1, and --peer-runs at least 0")
+
+    samples: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
+    try:
+        for session, offered in SESSIONS.items():
+            wanted = [kind for kind in offered if kind in (args.work or kinds)]
+            turns: list[tuple[Side, int]] = [(Agent(), args.runs), (Baseline(), peer_runs * (offered[0] in TARGETS))]
+            for run in range(max(args.runs, peer_runs) if wanted else 0):
+                for side in (side for side, runs in turns if run < runs):
+                    for sample in measure(session, side, wanted):
+                        samples[sample.work][side.name].append(sample)
+    finally:
+        print_table(samples)
+
+
+main()

@@ -1,0 +1,122 @@
+"""One measurement of each kind of work. "Done" is judged here, in the same way for both sides."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from harness import AgentProcess, Host, Lab, Process, eventually
+
+from . import fill
+from .sides import NEW, OLD, Agent, Side
+
+THREE = ("cp1", "cp2", "cp3")
+PROBES = 3  # connections that write meanwhile
+CONFIG_MAPS = 20_000  # about 250 MiB
+
+
+@dataclass
+class Sample:
+    work: str
+    seconds: float
+    writes: int = 0
+    failed_writes: int = 0
+    peak_memory: float | None = None  # MiB, of the agent alone
+    database: float | None = None  # MiB
+
+
+def boot(lab: Lab, side: Side, *names: str, **options: Any) -> list[Host]:
+    hosts = lab.up(*names, version=OLD, **options)
+    for host in hosts:
+        side.prepare(host)
+    return hosts
+
+
+def until_ready(hosts: list[Host], action: Callable[[], object]) -> float:
+    """Seconds until the commands have ended and every host's API server is ready."""
+    start = time.monotonic()
+    action()
+    for host in hosts:
+        eventually(host.api_ready, f"the API server of {host.name}", timeout=240, every=0.05)
+    return time.monotonic() - start
+
+
+def settle(host: Host) -> None:
+    ready = ("wait", "-n", "kube-system", "--for=condition=Ready", "pod", "--all")
+    eventually(lambda: host.kubectl(*ready), "the cluster's pods", timeout=240)
+
+
+def peak_memory(process: Process) -> float | None:
+    return process.peak_memory() if isinstance(process, AgentProcess) else None
+
+
+def bootstrap(lab: Lab, side: Side) -> Iterator[Sample]:
+    hosts = boot(lab, side, "cp1")
+    yield Sample("bootstrap", until_ready(hosts, lambda: side.bootstrap(hosts[0])))
+
+
+def three_hosts(lab: Lab, side: Side) -> Iterator[Sample]:
+    """Three hosts from nothing, and then their upgrade."""
+    hosts = boot(lab, side, *THREE, images=[NEW])
+    side.new_repository(hosts, "/lab/share/repo")
+    seconds = until_ready(hosts, lambda: side.form(hosts))
+    assert hosts[0].voters() == list(THREE)
+    yield Sample("up", seconds)
+
+    settle(hosts[0])
+    with lab.writer(hosts[0], PROBES) as probe:
+        seconds = until_ready(hosts, lambda: side.upgrade(hosts))
+    probe.assert_none_lost()
+    for host in hosts:
+        assert f'"v{NEW}"' in host.kubectl("get", "--raw", "/version", local=True)
+    yield Sample("upgrade", seconds, len(probe.acknowledged) + len(probe.failures), len(probe.failures))
+
+
+def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
+    [host] = boot(lab, side, "cp1")
+    until_ready([host], lambda: side.bootstrap(host))
+    fill.with_config_maps(host, CONFIG_MAPS)
+    side.new_repository([host], "/lab/share/repo")
+    yield backup(lab, side, host, "backup")
+    yield restore(lab, side, host, "restore")
+    host.get("configmap", f"fill-{CONFIG_MAPS - 1}", local=True)
+
+
+def memory(lab: Lab, side: Side) -> Iterator[Sample]:
+    """The agent alone, at two sizes."""
+    assert isinstance(side, Agent)
+    [host] = boot(lab, side, "cp1", config={"etcd": {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}})
+    until_ready([host], lambda: side.bootstrap(host))
+    for size in (250, 2048):
+        fill.with_random_keys(host, size)
+        side.new_repository([host], f"/lab/share/repo-{size}")
+        yield backup(lab, side, host, f"memory: backup, {size} MiB")
+        yield restore(lab, side, host, f"memory: restore, {size} MiB")
+
+
+def backup(lab: Lab, side: Side, host: Host, work: str) -> Sample:
+    lab.wait_for_endpoint()
+    settle(host)
+    size = fill.database_size(host)
+    with lab.writer(host, PROBES) as probe:
+        process = side.start_backup(host)
+        peak = peak_memory(process)
+        seconds = process.wait(timeout=900).seconds
+    return Sample(work, seconds, len(probe.acknowledged) + len(probe.failures), len(probe.failures), peak, size)
+
+
+def restore(lab: Lab, side: Side, host: Host, work: str) -> Sample:
+    """Done at the first moment that /readyz is ok, whatever the command goes on to do."""
+    lab.replace(host)
+    side.prepare(host)
+    start = time.monotonic()
+    process = side.start_restore(host)
+
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(peak_memory, process)
+        eventually(lambda: host.api_ready() or not process.running, "the API server", timeout=900, every=0.05)
+        seconds = time.monotonic() - start
+        process.wait(timeout=900)
+    assert host.api_ready(), "the restore ended without a ready API server"
+    return Sample(work, seconds, peak_memory=peak.result(), database=fill.database_size(host))

@@ -1,0 +1,24 @@
+"""Drives scripts/lab from Python, for the scenarios, the demo and the benchmarks. Needs root."""
+
+from .api import Api
+from .host import Host
+from .lab import Lab
+from .paths import LAB_DIR, ROOT, SHARE
+from .process import AgentProcess, Process, Result
+from .waiting import eventually, together
+from .writer import Writer
+
+__all__ = [
+    "LAB_DIR",
+    "ROOT",
+    "SHARE",
+    "AgentProcess",
+    "Api",
+    "Host",
+    "Lab",
+    "Process",
+    "Result",
+    "Writer",
+    "eventually",
+    "together",
+]

@@ -1,0 +1,90 @@
+"""A bare client for the API server on the lab's network: one kept-alive connection, no retry."""
+
+import base64
+import ctypes
+import json
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPSConnection
+from typing import Any, BinaryIO
+
+import yaml
+
+from .paths import NETWORK
+
+CONFIG_MAPS = "/api/v1/namespaces/default/configmaps"
+LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+@contextmanager
+def lab_network() -> Iterator[None]:
+    """Sockets that this thread opens meanwhile are on the lab's network, and stay there."""
+
+    def enter(namespace: BinaryIO) -> None:
+        if LIBC.setns(namespace.fileno(), 0):
+            raise OSError(ctypes.get_errno(), "cannot change the network namespace")
+
+    with open("/proc/thread-self/ns/net", "rb") as home, NETWORK.open("rb") as lab:
+        enter(lab)
+        try:
+            yield
+        finally:
+            enter(home)
+
+
+class Connection(HTTPSConnection):
+    def connect(self) -> None:
+        with lab_network():
+            super().connect()
+
+
+class Api:
+    """Anonymous without a kubeconfig, which is enough for `ready`."""
+
+    def __init__(self, address: str, kubeconfig: str | None = None, timeout: float = 5) -> None:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname = False  # only hosts can resolve the lab's names
+        if kubeconfig is None:
+            tls.verify_mode = ssl.CERT_NONE
+        else:
+            config = yaml.safe_load(kubeconfig)
+            cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
+            tls.load_verify_locations(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
+            with tempfile.NamedTemporaryFile(buffering=0) as identity:
+                for part in ("client-certificate-data", "client-key-data"):
+                    identity.write(base64.b64decode(user[part]) + b"\n")
+                tls.load_cert_chain(identity.name)
+        self._connection = Connection(address, 6443, context=tls, timeout=timeout)
+
+    def request(self, method: str, path: str, body: Any = None) -> bytes:
+        """The body of a 2xx answer. Anything else raises OSError."""
+        try:
+            data = None if body is None else json.dumps(body)
+            self._connection.request(method, path, data, {"Content-Type": "application/apply-patch+yaml"})
+            response = self._connection.getresponse()
+            answer = response.read()
+        except (OSError, HTTPException) as error:
+            self.close()
+            raise OSError(f"{method} {path}: {error!r}") from error
+        if response.status >= 300:
+            raise OSError(f"{method} {path}: {response.status} {answer[:300]!r}")
+        return answer
+
+    def ready(self) -> bool:
+        try:
+            return self.request("GET", "/readyz") == b"ok"
+        except OSError:
+            return False
+
+    def write(self, name: str, data: dict[str, str]) -> None:
+        config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
+        self.request("PATCH", f"{CONFIG_MAPS}/{name}?fieldManager=lab", config_map)
+
+    def names(self) -> set[str]:
+        """The ConfigMaps of the default namespace."""
+        return {item["metadata"]["name"] for item in json.loads(self.request("GET", CONFIG_MAPS))["items"]}
+
+    def close(self) -> None:
+        self._connection.close()

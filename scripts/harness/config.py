@@ -1,0 +1,32 @@
+"""The agent's config on lab hosts: examples/lab.yaml with overrides."""
+
+from typing import Any
+
+import yaml
+
+from .paths import ROOT
+
+Config = dict[str, Any]
+
+IPV6_ONLY: Config = {
+    "networking": {"podSubnet": "fd00:244::/56", "serviceSubnet": "fd00:96::/112"},
+    "nodes": {f"cp{n}": {"address": f"fd77::1{n}"} for n in (1, 2, 3)},
+}
+
+
+def example() -> Config:
+    config: Config = yaml.safe_load((ROOT / "examples/lab.yaml").read_text())
+    return config
+
+
+def merged(base: Config, overrides: Config) -> Config:
+    """Maps merge, anything else replaces, and `None` removes the key."""
+    result = dict(base)
+    for key, value in overrides.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, dict) and isinstance(result.get(key), dict):
+            result[key] = merged(result[key], value)
+        else:
+            result[key] = value
+    return result

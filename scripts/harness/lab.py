@@ -1,0 +1,133 @@
+"""A lab: its hosts, load balancer, repository and object store."""
+
+import fcntl
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, Self
+
+from .api import Api, lab_network
+from .config import IPV6_ONLY, Config, example, merged
+from .host import ADMIN, Env, Host
+from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
+from .process import Process, Result, lab_command
+from .waiting import eventually, together
+from .writer import Writer
+
+PASSWORD = "lab"
+REPOSITORY = "/lab/share/repo"
+
+
+class Lab:
+    """Empty on entering `with`, and taken down on leaving it unless `keep` is set."""
+
+    def __init__(self) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.keep = False
+
+    def __enter__(self) -> Self:
+        self._lock = (LAB_DIR / "lab.lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise RuntimeError("the lab is in use, by another run or by a fixture of a wider scope") from None
+        lab_command("down")
+        (SHARE / "pids").mkdir(parents=True)
+        (SHARE / "password").touch(0o600)
+        (SHARE / "password").write_text(PASSWORD + "\n")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            if not self.keep:
+                lab_command("down")
+
+    def __getitem__(self, name: str) -> Host:
+        return self.hosts[name]
+
+    def up(
+        self,
+        *names: str,
+        version: str = "1.33.4",
+        config: Config | None = None,
+        images: Sequence[str] = (),
+        ipv6: bool = False,
+        agent: Path | None = AGENT,
+    ) -> list[Host]:
+        """Boot new hosts with the agent and examples/lab.yaml. `images` are other versions or `extras`."""
+        settings = merged(example(), {"kubernetesVersion": f"v{version}"} | (IPV6_ONLY if ipv6 else {}))
+        settings = merged(settings, config or {})
+        hosts = [Host(name, "+".join([version, *images]), settings, agent, ipv6) for name in names]
+        self.hosts |= {host.name: host for host in hosts}
+        lab_command("up", *hosts[0].up_arguments, *names)
+        lab_command("lb")
+        together(hosts, Host.provision)
+        return hosts
+
+    def one_host(self, container: bool = False, **options: Any) -> Host:
+        """cp1, bootstrapped and behind the load balancer. Takes the options of `up`."""
+        [cp1] = self.up("cp1", **options)
+        cp1.agent("bootstrap", container=container)
+        self.wait_for_endpoint()
+        return cp1
+
+    def three_hosts(self, container: bool = False, **options: Any) -> list[Host]:
+        """cp1 to cp3 as voters, with one backup from before the joins. Takes the options of `up`."""
+        cp1 = self.one_host(container, **options)
+        cp1.agent("backup", container=container)
+        others = self.up("cp2", "cp3", **options)
+        for host in others:
+            host.agent("join", container=container)
+        return [cp1, *others]
+
+    def replace(self, *hosts: Host) -> None:
+        """Destroy their disks, all before any boots again."""
+        together(hosts, Host.wipe)
+        together(hosts, Host.boot)
+
+    @property
+    def endpoint(self) -> str:
+        """The load balancer's address."""
+        return "fd77::1" if any(host.ipv6 for host in self.hosts.values()) else "10.77.0.1"
+
+    def wait_for_endpoint(self) -> None:
+        """The load balancer notices a ready API server only at its next check."""
+        eventually(Api(self.endpoint).ready, "an API server behind the load balancer", every=0.1)
+
+    def writer(self, host: Host, connections: int = 1) -> Writer:
+        """Through the load balancer, with that host's admin credentials as they are now."""
+        kubeconfig = host.read(ADMIN)
+        return Writer(lambda: Api(self.endpoint, kubeconfig), connections)
+
+    def start(self, *command: str) -> Process:
+        """Start one of this machine's programs on the lab's network. It ends with the lab."""
+        return Process([LAB_COMMAND, "net", *command])
+
+    def restic(self, *args: str, repository: str = REPOSITORY, code: int | None = 0) -> Result:
+        """Stock restic on the hosts' repository."""
+        path = repository.replace("/lab/share", str(SHARE))
+        restic = [str(LAB_DIR / "tools/bin/restic"), "--no-cache", "-r", path, "-p", str(SHARE / "password")]
+        return self.start(*restic, *args).wait(code)
+
+    def snapshots(self) -> list[dict[str, Any]]:
+        return list(json.loads(self.restic("snapshots", "--json").stdout))
+
+    def minio(self) -> tuple[str, Env]:
+        """Start an S3 server. Returns a restic repository on it, and the variables that open it."""
+        user, secret = "lab-user", "lab-s3-secret"
+        settings = [f"MINIO_ROOT_USER={user}", f"MINIO_ROOT_PASSWORD={secret}", "MINIO_UPDATE=off", "MINIO_BROWSER=off"]
+        server = [str(LAB_DIR / "tools/bin/minio"), "server", "--address", "10.77.0.1:9000", str(SHARE / "minio")]
+        process = self.start("env", f"HOME={SHARE}", *settings, *server)
+
+        def ready() -> bool:
+            with lab_network(), closing(HTTPConnection("10.77.0.1", 9000, timeout=2)) as connection:
+                connection.request("GET", "/minio/health/cluster")
+                status = connection.getresponse().status
+            assert status == 200, f"status {status} from {process.transcript()}"
+            return True
+
+        eventually(ready, "MinIO", timeout=30)
+        return "s3:http://10.77.0.1:9000/backups", {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": secret}

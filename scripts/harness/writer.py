@@ -1,0 +1,57 @@
+"""A client that keeps writing while something happens to the cluster."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from itertools import count
+from typing import Self
+
+from .api import Api
+from .waiting import eventually
+
+
+class Writer:
+    """Inside `with`, each connection writes a new ConfigMap five times a second, with no retry."""
+
+    def __init__(self, connect: Callable[[], Api], connections: int = 1) -> None:
+        self.acknowledged: list[str] = []
+        self.failures: list[str] = []
+        self._connect = connect
+        self._stop = threading.Event()
+        self._threads = [threading.Thread(target=self._write, daemon=True) for _ in range(connections)]
+
+    def __enter__(self) -> Self:
+        eventually(self._connect().ready, "the API server to write to")
+        for thread in self._threads:
+            thread.start()
+        self.wait_for_write()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _write(self) -> None:
+        api, prefix, numbers = self._connect(), f"write-{secrets.token_hex(4)}", count()
+        while not self._stop.wait(0.2):
+            name = f"{prefix}-{next(numbers)}"
+            try:
+                api.write(name, {"name": name})
+                self.acknowledged.append(name)
+            except OSError as error:
+                self.failures.append(f"{time.strftime('%T')} {error}")
+        api.close()
+
+    def wait_for_write(self, timeout: float = 60) -> None:
+        """Proves that the cluster is writable now."""
+        before = len(self.acknowledged)
+        eventually(lambda: len(self.acknowledged) > before, "a write to be acknowledged", timeout=timeout, every=0.1)
+
+    def assert_none_lost(self, among: list[str] | None = None) -> None:
+        """For a restore, pass a copy of `acknowledged` from before the backup."""
+        expected = set(self.acknowledged if among is None else among)
+        assert expected, "no write was acknowledged"
+        lost = expected - eventually(self._connect().names, "the list of writes")
+        assert not lost, f"{len(lost)} of {len(expected)} acknowledged writes are gone, such as {min(lost)}"

@@ -1,0 +1,44 @@
+"""Fixtures for the lab scenarios; scripts/harness does the work. There is one lab, so a module uses one of the two."""
+
+import pytest
+
+from harness import Lab
+
+OPEN_LAB = pytest.StashKey[Lab | None]()
+
+
+def open_lab(request):
+    with Lab() as lab:
+        request.config.stash[OPEN_LAB] = lab
+        yield lab
+        request.config.stash[OPEN_LAB] = None
+
+
+@pytest.fixture
+def lab(request):
+    """An empty lab for one test."""
+    yield from open_lab(request)
+
+
+@pytest.fixture(scope="module")
+def module_lab(request):
+    """An empty lab for a whole module, on which its own fixture builds a cluster to share."""
+    yield from open_lab(request)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the scenarios marked `full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (lab := item.config.stash.get(OPEN_LAB, None)):
+        report.sections += [(f"host {name}", host.diagnosis()) for name, host in lab.hosts.items()]
+    return report
