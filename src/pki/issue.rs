@@ -1,0 +1,105 @@
+//! Issuing and renewing a control-plane host's own certificates.
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use rcgen::KeyPair;
+
+use super::{
+    Problem, State,
+    authority::Authority,
+    fitness::Examiner,
+    kubeconfig::{self, Credentials, Kubeconfig},
+    layout::{Ca, content, key_of},
+    leaves::{Leaf, leaves},
+    shared::found_aws_iam,
+    sign::{Period, Usage, new_keys},
+    x509::list,
+};
+use crate::{
+    config::{Role, Settings, paths},
+    host::{File, FileSet},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// What is missing, broken, due or no longer fits the config.
+    Unfit,
+    /// Also the rest, as far as its CA's key is here.
+    All,
+}
+
+/// The files to write, each certificate with a new key. All or nothing: a `Problem` with any CA stops the whole.
+pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp) -> Result<FileSet> {
+    if settings.node.role == Role::Worker {
+        return Ok(FileSet::new());
+    }
+    let examiner = Examiner { settings, files, now };
+    let authorities = Ca::ALL.map(|ca| Authority::load_valid(ca, files, now));
+    let authorities = authorities.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let leaves = leaves(settings);
+
+    let (mut wanted, mut unsigned) = (Vec::new(), Vec::new());
+    for authority in &authorities {
+        for leaf in leaves.iter().filter(|leaf| leaf.ca == authority.ca) {
+            if examiner.does_without(leaf, Some(authority)) {
+                continue;
+            }
+            let (_, state) = examiner.examine(leaf, Some(authority));
+            if authority.is_external() {
+                unsigned.extend(state.needs_action().then(|| signing_order(leaf, &state)));
+            } else if state.needs_action() || scope == Scope::All {
+                wanted.push((leaf, authority));
+            }
+        }
+    }
+    if !unsigned.is_empty() {
+        return Err(Problem::NeedsSigning(unsigned).into());
+    }
+
+    let mut issued = found_aws_iam(settings, files, now)?;
+    let keys = new_keys(settings.certificates.key_algorithm, wanted.len())?;
+    for ((leaf, authority), key) in wanted.into_iter().zip(keys) {
+        let made = make(examiner, leaf, authority, &key);
+        issued.extend(made.with_context(|| format!("cannot issue {}", leaf.path.display()))?);
+    }
+    issued.retain(|path, file| files.get(path) != Some(file));
+    Ok(issued)
+}
+
+fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -> Result<FileSet> {
+    let Examiner { settings, files, now } = examiner;
+    let cert = authority.sign(&leaf.full_profile(), key, Period::new(now, settings.certificates.validity))?.pem();
+    let key = key.serialize_pem();
+    let Some(default_server) = &leaf.server else {
+        return Ok([(key_of(&leaf.path), File::private(key)), (leaf.path.clone(), File::public(cert))].into());
+    };
+
+    let mut made = FileSet::new();
+    let credentials = if leaf.is(paths::KUBELET_CONF) {
+        made.insert(paths::KUBELET_CLIENT.into(), File::private(cert + &key));
+        Credentials::File(paths::KUBELET_CLIENT)
+    } else {
+        Credentials::Embedded { cert: &cert, key: &key }
+    };
+    let old = content(files, &leaf.path).and_then(|text| Kubeconfig::parse(text).ok());
+    let kept_server = old.as_ref().map(Kubeconfig::server).filter(|server| examiner.is_own_server(server));
+    let server = kept_server.map_or_else(|| default_server.url(), str::to_owned);
+    let (ca, user) = (authority.bundle.pem(), &leaf.profile.common_name);
+    let text = kubeconfig::render(&settings.cluster_name, &server, &ca, user, credentials)?;
+    made.insert(leaf.path.clone(), File::private(text));
+    Ok(made)
+}
+
+/// All that the keeper of an external CA must know about one file.
+fn signing_order(leaf: &Leaf, state: &State) -> String {
+    let profile = leaf.full_profile();
+    let usage = match profile.usage {
+        Usage::Both => "server and client",
+        Usage::Server => "server",
+        Usage::Client | Usage::Authority => "client",
+    };
+    let (path, ca, subject) = (leaf.path.display(), leaf.ca.cert().display(), profile.subject());
+    let names = if profile.names.is_empty() { String::new() } else { format!("; SANs {}", list(&profile.names)) };
+    let server = leaf.server.as_ref().map(|server| format!("; a kubeconfig for {}", server.url())).unwrap_or_default();
+    format!("{path} ({state}): by {ca}, for {usage} authentication; subject {subject}{names}{server}")
+}

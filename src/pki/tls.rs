@@ -1,0 +1,113 @@
+//! Which certificate a server should show, and which it does.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use rustls::{
+    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+use tokio::{net::TcpStream, time::timeout};
+use tokio_rustls::TlsConnector;
+
+use super::{
+    layout::{API_SERVER, ETCD, KONNECTIVITY, KUBELET, content},
+    leaves::{API_SERVER_CERT, ETCD_PEER_CERT, ETCD_SERVER_CERT, leaves},
+    x509::Chain,
+};
+use crate::{
+    config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, Settings, paths},
+    host::FileSet,
+};
+
+const KUBELET_PORT: u16 = 10250;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// For each serving certificate in the set that the agent issues: who serves it, where, and its DER.
+pub fn served(settings: &Settings, files: &FileSet) -> Vec<(&'static str, Endpoint, Vec<u8>)> {
+    let mut servers = vec![
+        (ETCD, ETCD_SERVER_CERT, ETCD_CLIENT_PORT),
+        (ETCD, ETCD_PEER_CERT, ETCD_PEER_PORT),
+        (API_SERVER, API_SERVER_CERT, settings.api_server.port),
+        (KUBELET, paths::KUBELET_SERVING_CERT, KUBELET_PORT),
+    ];
+    servers.extend(settings.konnectivity.as_ref().map(|it| (KONNECTIVITY, paths::KONNECTIVITY_CERT, it.endpoint.port)));
+    let leaves = leaves(settings);
+    let issued = servers.into_iter().filter(|(_, path, _)| leaves.iter().any(|leaf| leaf.is(path)));
+    issued
+        .filter_map(|(consumer, path, port)| {
+            let chain = Chain::parse(content(files, path)?).ok()?;
+            Some((consumer, Endpoint::new(settings.node.address, port), chain.first().der.clone()))
+        })
+        .collect()
+}
+
+/// The DER of the certificate that a server shows, trusted or not. Nothing is sent over the connection.
+pub async fn presented(endpoint: &Endpoint) -> Result<Vec<u8>> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let witness = Arc::new(Witness { seen: OnceLock::new(), algorithms: provider.signature_verification_algorithms });
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(witness.clone())
+        .with_no_client_auth();
+    let name = ServerName::try_from(endpoint.host.clone())?;
+    let handshake = async {
+        let stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+        TlsConnector::from(Arc::new(config)).connect(name, stream).await
+    };
+    let outcome = timeout(PATIENCE, handshake).await.with_context(|| format!("{endpoint} does not answer"))?;
+    // A server that wants a client certificate ends the handshake, but only after showing its own.
+    match (witness.seen.get(), outcome) {
+        (Some(der), _) => Ok(der.clone()),
+        (None, Err(error)) => Err(error).with_context(|| format!("no TLS handshake with {endpoint}")),
+        (None, Ok(_)) => Err(anyhow!("{endpoint} showed no certificate")),
+    }
+}
+
+#[derive(Debug)]
+struct Witness {
+    seen: OnceLock<Vec<u8>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Witness {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer,
+        _intermediates: &[CertificateDer],
+        _name: &ServerName,
+        _ocsp: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        self.seen.get_or_init(|| leaf.to_vec());
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, cert, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, cert, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
