@@ -1,1 +1,21 @@
-//! backup
+//! Backups in a restic repository: what goes into one, which to restore, which to keep, and proof that one restores.
+
+pub mod catalog;
+mod collect;
+pub mod drill;
+mod entry;
+mod environment;
+mod fault;
+mod format;
+mod locks;
+mod repository;
+mod restic;
+pub mod retention;
+mod throwaway;
+
+pub use catalog::Choice;
+pub use collect::{collect, referenced};
+pub use entry::Entry;
+pub use fault::Fault;
+pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};
+pub use repository::Repository;

@@ -1,1 +1,3 @@
 //! etcd
+
+pub mod snapshot;

@@ -1,0 +1,331 @@
+//! The files that a blank host needs besides etcd's data: the PKI, and all that the static pods read.
+
+use std::{
+    collections::BTreeSet,
+    path::{Component, Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::{
+    config::{paths, yaml},
+    host::{FileSet, Host},
+};
+
+/// Their flags name only inputs, so a missing file is an error. Another pod's may name what it has yet to write.
+const CONTROL_PLANE: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+
+/// Fields that name a further file: in admission, authorization, egress and scheduler configs, and in kubeconfigs.
+const PATH_FIELDS: &[&str] = &[
+    "path",
+    "kubeConfigFile",
+    "kubeconfig",
+    "certificate-authority",
+    "client-certificate",
+    "client-key",
+    "tokenFile",
+    "caBundle",
+    "clientCert",
+    "clientKey",
+];
+
+/// What belongs to the host's system or to the moment.
+const NOT_THE_CLUSTERS: &[&str] = &[
+    "/dev",
+    "/proc",
+    "/sys",
+    "/run",
+    "/var/run",
+    "/var/log",
+    "/etc/hosts",
+    "/etc/hostname",
+    "/etc/localtime",
+    "/etc/machine-id",
+    "/etc/os-release",
+    "/etc/resolv.conf",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs/ca-bundle.crt",
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/pki/tls/cert.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/usr/share/ca-certificates",
+];
+
+/// Files are held in memory.
+const LARGEST_FILE: u64 = 16 << 20;
+
+pub fn collect(host: &Host, etcd_data_dir: &Path) -> Result<FileSet> {
+    let mut files = host.read_tree(paths::PKI)?;
+    ensure!(
+        files.contains_key(Path::new(paths::CA_CERT)),
+        "{} is missing; back up on a control-plane host",
+        paths::CA_CERT
+    );
+    files.extend(host.read_tree(paths::KUBEADM_INPUT)?);
+    for path in host.list(paths::KUBERNETES)? {
+        if path.extension().is_some_and(|extension| extension == "conf") {
+            files.extend(host.read_tree(path)?);
+        }
+    }
+    for (path, file) in host.read_tree(paths::MANIFESTS)? {
+        let required = CONTROL_PLANE.iter().any(|pod| path == Path::new(&paths::manifest(pod)));
+        match yaml::parse::<Value>(&file.content) {
+            Ok(pod) => {
+                for container in containers(&pod) {
+                    let inputs = container.read_inputs(host, etcd_data_dir, required);
+                    files.extend(inputs.with_context(|| format!("cannot back up what {} refers to", path.display()))?);
+                }
+            }
+            Err(error) if required => return Err(error.context(format!("cannot parse {}", path.display()))),
+            // The kubelet makes nothing of it either.
+            Err(_) => {}
+        }
+        files.insert(path, file);
+    }
+    Ok(files)
+}
+
+/// The host paths of the files that a pod's flags name, sorted; not its logs, sockets and folders.
+pub fn referenced(manifest: &Value) -> Vec<PathBuf> {
+    let mut found = BTreeSet::new();
+    for container in containers(manifest) {
+        found.extend(container.flagged(is_input).filter_map(|path| container.on_host(&path)));
+    }
+    found.into_iter().filter(|path| is_the_clusters(path)).collect()
+}
+
+/// The host path of the file that one flag names.
+pub(super) fn named_by(manifest: &Value, flag: &str) -> Option<PathBuf> {
+    containers(manifest).find_map(|container| container.on_host(&container.flagged(|name| name == flag).last()?))
+}
+
+fn is_log(flag: &str) -> bool {
+    flag.split(['-', '_']).any(|word| matches!(word, "log" | "logfile")) && !flag.contains("config")
+}
+
+fn is_input(flag: &str) -> bool {
+    !is_log(flag) && !flag.ends_with("-dir") && flag != "uds-name"
+}
+
+fn is_the_clusters(path: &Path) -> bool {
+    !NOT_THE_CLUSTERS.iter().any(|other| path.starts_with(other))
+        && !path.extension().is_some_and(|extension| ["log", "sock", "socket"].iter().any(|other| extension == *other))
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// Resolves `.` and `..` by the text alone.
+fn normalized(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut plain, part| {
+        match part {
+            Component::ParentDir => drop(plain.pop()),
+            part => plain.push(part),
+        }
+        plain
+    })
+}
+
+struct Container<'a> {
+    spec: &'a Value,
+    volumes: &'a Value,
+}
+
+fn containers(pod: &Value) -> impl Iterator<Item = Container<'_>> {
+    let spec = &pod["spec"];
+    let all = items(&spec["containers"]).chain(items(&spec["initContainers"]));
+    all.map(|container| Container { spec: container, volumes: &spec["volumes"] })
+}
+
+impl Container<'_> {
+    /// The absolute paths in the values of some flags, as the container sees them.
+    fn flagged(&self, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = PathBuf> {
+        let words = items(&self.spec["command"]).chain(items(&self.spec["args"])).filter_map(Value::as_str);
+        let mut found = Vec::new();
+        let mut pending = None;
+        for word in words {
+            let flag = word.starts_with('-').then(|| word.trim_start_matches('-'));
+            let pair = flag.map_or_else(|| pending.map(|name| (name, word)), |flag| flag.split_once('='));
+            pending = flag.filter(|_| pair.is_none());
+            if let Some((_, value)) = pair.filter(|(name, _)| wanted(name)) {
+                // As in `--tls-sni-cert-key=a.crt,a.key:example.com`.
+                let parts = value.split(',').filter_map(|part| part.split(':').next());
+                found.extend(parts.filter(|part| part.starts_with('/')).map(|part| normalized(part.as_ref())));
+            }
+        }
+        found.into_iter()
+    }
+
+    /// Each mount's path in the container, and its volume's `hostPath`, which is null for other volumes.
+    fn mounts(&self) -> impl Iterator<Item = (&Path, &Value, &str)> {
+        items(&self.spec["volumeMounts"]).filter_map(|mount| {
+            let volume = items(self.volumes).find(|volume| volume["name"] == mount["name"])?;
+            Some((
+                Path::new(mount["mountPath"].as_str()?),
+                &volume["hostPath"],
+                mount["subPath"].as_str().unwrap_or(""),
+            ))
+        })
+    }
+
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let covering = self.mounts().filter(|(point, ..)| path.starts_with(point));
+        let (point, volume, sub_path) = covering.max_by_key(|(point, ..)| point.components().count())?;
+        Some(normalized(&Path::new(volume["path"].as_str()?).join(sub_path).join(path.strip_prefix(point).ok()?)))
+    }
+
+    fn read_inputs(&self, host: &Host, etcd_data_dir: &Path, required: bool) -> Result<FileSet> {
+        let single_files =
+            self.mounts().filter(|(_, volume, _)| matches!(volume["type"].as_str(), Some("File" | "FileOrCreate")));
+        let mut queue: Vec<_> = single_files.map(|(point, ..)| (point.to_owned(), false)).collect();
+        queue.extend(self.flagged(is_input).map(|path| (path, required)));
+        let logs: BTreeSet<_> = self.flagged(is_log).collect();
+
+        let mut files = FileSet::new();
+        while let Some((inside, required)) = queue.pop() {
+            let Some(path) = self.on_host(&inside) else { continue };
+            let unwanted = logs.contains(&inside) || !is_the_clusters(&path) || path.starts_with(etcd_data_dir);
+            if unwanted || files.contains_key(&path) {
+                continue;
+            }
+            if !host.exists(&path)? {
+                ensure!(
+                    !required,
+                    "{} does not exist; put it back, as the pod cannot start without it",
+                    path.display()
+                );
+                continue;
+            }
+            let metadata = host.locate(&path)?.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+            if !metadata.is_file() {
+                continue;
+            }
+            ensure!(
+                metadata.len() <= LARGEST_FILE,
+                "{} is over 16 MiB, too large for a configuration file; mount its folder instead",
+                path.display()
+            );
+            let file = host.read(&path)?.with_context(|| format!("{} has vanished", path.display()))?;
+            let folder = inside.parent().unwrap_or(&inside);
+            for document in yaml::parse_all::<Value>(&file.content).unwrap_or_default() {
+                queue.extend(named_in(&document).into_iter().map(|name| (normalized(&folder.join(name)), required)));
+            }
+            files.insert(path, file);
+        }
+        Ok(files)
+    }
+}
+
+fn named_in(config: &Value) -> Vec<&str> {
+    match config {
+        Value::Array(items) => items.iter().flat_map(named_in).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .flat_map(|(key, value)| match value.as_str() {
+                Some(name) if !name.is_empty() && PATH_FIELDS.contains(&key.as_str()) => vec![name],
+                _ => named_in(value),
+            })
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::File;
+
+    const API_SERVER: &str = "
+spec:
+  containers:
+  - command:
+    - kube-apiserver
+    - --encryption-provider-config=/keys/encryption.yaml
+    - --admission-control-config-file
+    - /keys/admission/../admission/config.yaml
+    - --tls-sni-cert-key=/keys/sni.crt,/keys/sni.key:example.test
+    - --audit-log-path=/audit
+    - --oidc-ca-file=/etc/ssl/certs/ca-certificates.crt
+    - --cert-dir=/keys
+    - --in-the-image=/usr/share/file
+    volumeMounts:
+    - {name: keys, mountPath: /keys}
+    - {name: admission, mountPath: /keys/admission, subPath: v1}
+    - {name: audit, mountPath: /audit}
+    - {name: single, mountPath: /single}
+    - {name: roots, mountPath: /etc/ssl/certs}
+  volumes:
+  - {name: keys, hostPath: {path: /srv/keys}}
+  - {name: admission, hostPath: {path: /srv/admission}}
+  - {name: audit, hostPath: {path: /srv/audit, type: FileOrCreate}}
+  - {name: single, hostPath: {path: /srv/single, type: File}}
+  - {name: roots, hostPath: {path: /etc/ssl/certs}}
+";
+    const OTHER_POD: &str = "
+spec:
+  containers:
+  - args: [--writes=/data/later, --database=/data/etcd/db]
+    volumeMounts: [{name: data, mountPath: /data}]
+  volumes: [{name: data, hostPath: {path: /var/lib}}]
+";
+    const WANTED: &[(&str, &str)] = &[
+        ("/etc/kubernetes/admin.conf", ""),
+        ("/etc/kubernetes/agent/kubeadm.yaml", ""),
+        ("/etc/kubernetes/manifests/kube-apiserver.yaml", API_SERVER),
+        ("/etc/kubernetes/manifests/notes", "{{"),
+        ("/etc/kubernetes/manifests/other.yaml", OTHER_POD),
+        ("/etc/kubernetes/pki/ca.crt", ""),
+        ("/srv/admission/v1/config.yaml", "plugins: [{path: hook.yaml}, {path: config.yaml}]"),
+        ("/srv/admission/v1/hook.yaml", "kubeConfigFile: /keys/hook.conf"),
+        ("/srv/keys/encryption.yaml", ""),
+        ("/srv/keys/hook.conf", "users: [{user: {client-key: hook.key}}]"),
+        ("/srv/keys/hook.key", ""),
+        ("/srv/keys/sni.crt", ""),
+        ("/srv/keys/sni.key", ""),
+        ("/srv/single", ""),
+    ];
+    const UNWANTED: &[&str] = &[
+        "/srv/audit",
+        "/srv/keys/unused",
+        "/etc/ssl/certs/ca-certificates.crt",
+        "/usr/share/file",
+        "/var/lib/etcd/db",
+    ];
+
+    fn collected(change: impl Fn(&Host)) -> Result<FileSet> {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        for (path, content) in WANTED.iter().copied().chain(UNWANTED.iter().map(|path| (*path, ""))) {
+            host.write(path, &File::private(content)).unwrap();
+        }
+        change(&host);
+        collect(&host, Path::new("/var/lib/etcd"))
+    }
+
+    #[test]
+    fn r3_all_that_the_manifests_refer_to_is_collected() {
+        let expected = WANTED.iter().map(|(path, content)| (path.into(), File::private(*content))).collect();
+        assert_eq!(collected(|_| ()).unwrap(), expected);
+    }
+
+    #[test]
+    fn b1_a_missing_input_is_an_error_that_names_it() {
+        for path in ["/srv/keys/encryption.yaml", "/srv/keys/hook.key", paths::CA_CERT] {
+            let error = collected(|host| host.remove(path).unwrap()).unwrap_err();
+            assert!(format!("{error:#}").contains(path), "{error:#}");
+        }
+    }
+
+    #[test]
+    fn flags_map_to_host_paths() {
+        let pod = yaml::parse(API_SERVER.as_bytes()).unwrap();
+        let expected =
+            ["/srv/admission/v1/config.yaml", "/srv/keys/encryption.yaml", "/srv/keys/sni.crt", "/srv/keys/sni.key"];
+        assert_eq!(referenced(&pod), expected.map(PathBuf::from));
+        assert_eq!(named_by(&pod, "encryption-provider-config"), Some("/srv/keys/encryption.yaml".into()));
+    }
+}

@@ -1,0 +1,152 @@
+//! Proof that a backup restores: its snapshot is served by a throwaway etcd and read back. Nothing live is touched.
+
+use std::{collections::BTreeMap, fmt, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use etcd_client::{Client, GetOptions};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{Contents, Fault, SNAPSHOT_FILE, collect, throwaway::Throwaway};
+use crate::{
+    config::{paths, yaml},
+    etcd::snapshot::{self, Restore},
+    host::FileSet,
+    pki,
+};
+
+const PAGE: i64 = 5000;
+const SECRETS: &str = "/registry/secrets/";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Drill {
+    pub revision: i64,
+    /// Objects by resource, as in `pods` or `widgets.example.com`.
+    pub kinds: BTreeMap<String, u64>,
+    pub secret: Secret,
+}
+
+/// What came of reading the most recently written Secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Secret {
+    Decrypted,
+    NotEncrypted,
+    /// By a provider, such as KMS, that only the API server can open.
+    Unchecked,
+    None,
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Decrypted => "a Secret decrypts with the backup's key",
+            Self::NotEncrypted => "Secrets are stored without encryption",
+            Self::Unchecked => "Secrets were not checked: their encryption provider cannot be opened offline",
+            Self::None => "there is no Secret to decrypt",
+        })
+    }
+}
+
+/// `scratch` is the private folder that `contents` was fetched into. It needs room for one more copy of the snapshot.
+pub async fn run(scratch: impl AsRef<Path>, contents: &Contents, now: Timestamp) -> Result<Drill> {
+    check_pki(contents, now).context("the backup's PKI is not usable")?;
+    let snapshot = scratch.as_ref().join(SNAPSHOT_FILE);
+    let revision = snapshot::revision(&snapshot)?;
+
+    let dir = tempfile::tempdir_in(&scratch).context("cannot create a folder for the drill")?;
+    let mut etcd = Throwaway::prepare(dir.path())?;
+    let (data_dir, peer_url) = (&etcd.data_dir(), &etcd.peer_url());
+    let restore = Restore { snapshot: &snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
+    snapshot::restore(&restore).await?;
+    let drill = read_back(&mut etcd.start().await?, &contents.files).await;
+    etcd.stop().await?;
+
+    let drill = drill?;
+    if drill.revision != revision {
+        return Err(anyhow::anyhow!("etcd serves revision {}, not {revision}", drill.revision).context(Fault::Damaged));
+    }
+    Ok(drill)
+}
+
+fn check_pki(contents: &Contents, now: Timestamp) -> Result<()> {
+    let require = |path: &Path| contents.files.get(path).with_context(|| format!("it lacks {}", path.display()));
+    for name in ["etcd/ca.crt", "front-proxy-ca.crt", "sa.key", "sa.pub"] {
+        require(&Path::new(paths::PKI).join(name))?;
+    }
+    let pin = pki::ca_pin(&require(Path::new(paths::CA_CERT))?.content)?;
+    ensure!(contents.manifest.iter().all(|manifest| manifest.ca_pin == pin), "its CA is not the one in its manifest");
+    pki::check_authorities(&contents.files, now)
+}
+
+async fn read_back(client: &mut Client, files: &FileSet) -> Result<Drill> {
+    let mut drill = Drill { revision: 0, kinds: BTreeMap::new(), secret: Secret::None };
+    let mut newest_secret = None;
+    let mut from = vec![0];
+    loop {
+        let options = GetOptions::new().with_from_key().with_keys_only().with_limit(PAGE);
+        let page = client.get(from, Some(options)).await.context("cannot read the restored keys")?;
+        drill.revision = page.header().map_or(0, |header| header.revision());
+        for pair in page.kvs() {
+            *drill.kinds.entry(kind(&String::from_utf8_lossy(pair.key()))).or_default() += 1;
+            if pair.key().starts_with(SECRETS.as_bytes()) {
+                newest_secret = newest_secret.max(Some((pair.mod_revision(), pair.key().to_vec())));
+            }
+        }
+        match page.kvs().last() {
+            Some(last) if page.more() => from = [last.key(), &[0]].concat(),
+            _ => break,
+        }
+    }
+    // The newest, as it shows the key that is in use.
+    if let Some((_, key)) = newest_secret {
+        let found = client.get(key.clone(), None).await.context("cannot read a restored Secret")?;
+        let value = found.kvs().first().context("a restored Secret has vanished")?.value();
+        drill.secret = open_secret(files, &key, value)?;
+    }
+    Ok(drill)
+}
+
+fn open_secret(files: &FileSet, key: &[u8], value: &[u8]) -> Result<Secret> {
+    if !value.starts_with(b"k8s:enc:") {
+        return Ok(Secret::NotEncrypted);
+    }
+    let api_server = files.get(Path::new(&paths::manifest("kube-apiserver")));
+    let pod = api_server.map(|manifest| yaml::parse(&manifest.content)).transpose()?;
+    let path = pod.and_then(|pod| collect::named_by(&pod, "encryption-provider-config"));
+    let path = path.unwrap_or_else(|| paths::ENCRYPTION_CONFIG.into());
+    let config =
+        files.get(&path).with_context(|| format!("Secrets are encrypted, and the backup lacks {}", path.display()))?;
+    let plain = pki::decrypt_stored(&config.content, key, value).context("the backup's Secrets do not decrypt")?;
+    Ok(if plain.is_some() { Secret::Decrypted } else { Secret::Unchecked })
+}
+
+fn kind(key: &str) -> String {
+    let parts: Vec<_> = key.splitn(5, '/').collect();
+    match parts[..] {
+        ["", "registry", "minions", ..] => "nodes".into(),
+        ["", "registry", "services", "endpoints", ..] => "endpoints".into(),
+        ["", "registry", group, resource, _] if group.contains('.') => format!("{resource}.{group}"),
+        ["", "registry", resource, ..] => resource.into(),
+        _ => "other".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_counted_under_kubectls_names() {
+        for (key, expected) in [
+            ("/registry/pods/default/web", "pods"),
+            ("/registry/minions/cp1", "nodes"),
+            ("/registry/services/specs/default/web", "services"),
+            ("/registry/services/endpoints/default/web", "endpoints"),
+            ("/registry/example.com/widgets/default/one", "widgets.example.com"),
+            ("compact_rev_key", "other"),
+        ] {
+            assert_eq!(kind(key), expected);
+        }
+    }
+}

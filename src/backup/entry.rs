@@ -1,0 +1,161 @@
+//! A backup as the repository lists it. Tags carry all that a listing needs, so no backup has to be opened.
+
+use std::str::FromStr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Manifest, Reason, format::KUBEZERO_DIR};
+use crate::config::Version;
+
+/// Marks a restic snapshot as ours. Its value is the format's version, and no later format may rename it.
+const FORMAT_TAG: &str = "controlplane-agent";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    pub id: String,
+    pub time: Timestamp,
+    pub cluster: String,
+    pub revision: Option<i64>,
+    pub etcd_cluster_id: Option<String>,
+    pub ca_pin: Option<String>,
+    /// KubeZero records only the minor, so the patch of its backups reads 0.
+    pub kubernetes_version: Option<Version>,
+    /// The size of the etcd snapshot.
+    pub bytes: Option<u64>,
+    pub reason: Option<Reason>,
+    /// Made by KubeZero.
+    pub legacy: bool,
+    /// Taken after a restore, by a host that still ran the cluster from before it.
+    pub superseded: bool,
+    /// 0 for KubeZero's.
+    #[serde(skip)]
+    pub format: u32,
+}
+
+/// An item of `restic snapshots --json`.
+#[derive(Deserialize)]
+pub(super) struct Snapshot {
+    id: String,
+    time: Timestamp,
+    #[serde(default)]
+    hostname: String,
+    paths: Option<Vec<String>>,
+    tags: Option<Vec<String>>,
+    summary: Option<Summary>,
+}
+
+#[derive(Deserialize)]
+struct Summary {
+    #[serde(default)]
+    total_files_processed: usize,
+    #[serde(default)]
+    total_bytes_processed: u64,
+}
+
+/// The host's files, the snapshot and the manifest.
+pub(super) fn file_count(manifest: &Manifest) -> usize {
+    manifest.files.len() + 2
+}
+
+pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
+    vec![
+        format!("{FORMAT_TAG}={}", manifest.version),
+        format!("revision={}", manifest.revision),
+        format!("etcd-cluster={}", manifest.etcd_cluster_id),
+        format!("ca={}", manifest.ca_pin),
+        format!("kubernetes={}", manifest.kubernetes_version),
+        format!("bytes={}", manifest.snapshot.bytes),
+        format!("files={}", file_count(manifest)),
+        format!("reason={}", manifest.reason),
+    ]
+}
+
+impl Snapshot {
+    fn tag<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.tags.iter().flatten().find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))?.parse().ok()
+    }
+
+    fn kubezero_version(&self) -> Option<Version> {
+        self.tags.iter().flatten().find_map(|tag| tag.parse().or_else(|_| format!("{tag}.0").parse()).ok())
+    }
+
+    /// `None` for somebody else's snapshot, and for one of ours that lacks a file.
+    pub(super) fn entry(&self) -> Option<Entry> {
+        let entry = Entry { id: self.id.clone(), time: self.time, cluster: self.hostname.clone(), ..Entry::default() };
+        let Some(format) = self.tag::<String>(FORMAT_TAG) else {
+            return self.paths.as_ref().is_some_and(|paths| paths == &[KUBEZERO_DIR]).then(|| Entry {
+                kubernetes_version: self.kubezero_version(),
+                bytes: self.summary.as_ref().map(|summary| summary.total_bytes_processed),
+                legacy: true,
+                ..entry
+            });
+        };
+        let format = format.parse().unwrap_or(u32::MAX);
+        // restic saves a snapshot even when it could not read a file, and the run may die before forgetting it.
+        let counts = self.summary.as_ref().zip(self.tag::<usize>("files"));
+        let incomplete = counts.is_some_and(|(summary, expected)| summary.total_files_processed < expected);
+        (format > super::FORMAT || !incomplete).then(|| Entry {
+            revision: self.tag("revision"),
+            etcd_cluster_id: self.tag("etcd-cluster"),
+            ca_pin: self.tag("ca"),
+            kubernetes_version: self.tag("kubernetes"),
+            bytes: self.tag("bytes"),
+            reason: self.tag::<String>("reason").and_then(|reason| serde_json::from_value(reason.into()).ok()),
+            format,
+            ..entry
+        })
+    }
+}
+
+impl Entry {
+    /// As restic shows it.
+    pub fn short_id(&self) -> &str {
+        self.id.get(..8).unwrap_or(&self.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::backup::format::tests::manifest;
+
+    fn listed(path: &str, tags: Value, files: usize) -> Option<Entry> {
+        let snapshot = json!({
+            "id": "abc", "time": "2026-03-01T13:00:00+01:00", "hostname": "lab", "paths": [path], "tags": tags,
+            "summary": {"total_files_processed": files, "total_bytes_processed": 9},
+        });
+        serde_json::from_value::<Snapshot>(snapshot).unwrap().entry()
+    }
+
+    #[test]
+    fn tags_carry_the_listing() {
+        let manifest = manifest();
+        assert_eq!(
+            json!(listed("/stage", json!(tags(&manifest)), 3)),
+            json!({
+                "id": "abc", "time": "2026-03-01T12:00:00Z", "cluster": "lab", "revision": 4711,
+                "etcdClusterId": "cdf818194e3a8c32", "caPin": manifest.ca_pin, "kubernetesVersion": "v1.33.4",
+                "bytes": 2097184, "reason": "beforeUpgrade", "legacy": false, "superseded": false,
+            })
+        );
+    }
+
+    #[test]
+    fn foreign_and_incomplete_snapshots_are_no_backups() {
+        assert_eq!(listed("/home", json!(null), 3), None);
+        assert_eq!(listed("/home", json!(["v1.31"]), 3), None);
+        assert_eq!(listed("/stage", json!(tags(&manifest())), 2), None);
+    }
+
+    #[test]
+    fn kubezeros_and_newer_backups_are_listed() {
+        let legacy = listed("/tmp/kubezero", json!(["v1.31"]), 3).unwrap();
+        assert_eq!((legacy.legacy, legacy.kubernetes_version), (true, Some(Version::new(1, 31, 0))));
+        assert!(listed("/tmp/kubezero", json!(null), 3).unwrap().legacy);
+        assert_eq!(listed("/stage", json!(["controlplane-agent=2", "files=9"]), 3).unwrap().format, 2);
+    }
+}

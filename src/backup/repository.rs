@@ -1,0 +1,236 @@
+//! A restic repository, which may hold the backups of several clusters and snapshots that are not ours.
+//!
+//! Each method is one run of restic unless it meets a lock, as every run pays for deriving the key. Reading takes no
+//! lock, so it works on a read-only repository and during a prune.
+
+use std::{
+    ffi::OsString,
+    fmt, fs,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use super::{
+    Contents, Entry, FORMAT, Fault, Manifest, SNAPSHOT_FILE, entry,
+    environment::Environment,
+    format::{self, FILES_DIR, KUBEZERO_DIR, KUBEZERO_SNAPSHOT_FILE, MANIFEST_FILE},
+    locks,
+    restic::{Output, RETRY_PATIENCE, Restic, Work},
+};
+use crate::{config, etcd::snapshot, host::Host};
+
+/// A backup waits out another host's prune.
+const UPLOAD_LOCK_PATIENCE: Duration = Duration::from_secs(300);
+/// Tidying can be left to the next backup.
+const TIDY_LOCK_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Repository {
+    host: Host,
+    pub(super) restic: Restic,
+    pub(super) lock_patience: Duration,
+}
+
+/// The location, without credentials.
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.restic.environment.shown())
+    }
+}
+
+impl fmt::Debug for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Repository({self})")
+    }
+}
+
+impl Repository {
+    /// `None` when neither the config nor restic's variables name one. It runs the password command, but not restic.
+    pub async fn open(host: &Host, config: Option<&config::Backup>) -> Result<Option<Self>> {
+        let inherited: Vec<_> = std::env::vars_os().collect();
+        Ok(Environment::resolve(host, config, inherited).await?.map(|environment| Self {
+            host: host.clone(),
+            restic: Restic { environment, retry_patience: RETRY_PATIENCE },
+            lock_patience: UPLOAD_LOCK_PATIENCE,
+        }))
+    }
+
+    /// What makes a plain `restic` use this repository. It may hold the password.
+    pub fn environment(&self) -> Vec<(OsString, OsString)> {
+        self.restic.environment.variables.iter().map(|(name, value)| (name.into(), value.clone())).collect()
+    }
+
+    /// Creates the repository unless it is there, and proves that it opens. Returns whether this call created it.
+    ///
+    /// Two overlapping `restic init` both succeed and leave two keys for one config. A folder is locked against that.
+    /// Other backends offer nothing to lock, so there the caller must keep hosts apart; an overlap is then reported.
+    pub async fn init(&self) -> Result<bool> {
+        let _guard = match &self.restic.environment.folder {
+            Some(folder) => Some(lock_folder(folder).await?),
+            None => None,
+        };
+        let created = self.restic.run(&["init"], Work::Quick).await;
+        if created.as_ref().is_err_and(|error| error.is::<Fault>()) {
+            return created.map(|_| false);
+        }
+        match (created, self.list().await) {
+            (created, Ok(_)) => Ok(created.is_ok()),
+            (Err(error), Err(opening))
+                if matches!(opening.downcast_ref(), Some(Fault::NoRepository | Fault::NoBucket)) =>
+            {
+                Err(error)
+            }
+            (Ok(_), Err(opening)) if opening.downcast_ref() == Some(&Fault::Damaged) => Err(opening
+                .context("two hosts created the repository at once; empty it and run `agent backup init` on one")),
+            (_, Err(opening)) => Err(opening),
+        }
+    }
+
+    /// Every cluster's backups, in no order.
+    pub async fn list(&self) -> Result<Vec<Entry>> {
+        let output = self.restic.run(&["snapshots", "--json", "--no-lock"], Work::Quick).await?;
+        let snapshots: Option<Vec<entry::Snapshot>> =
+            serde_json::from_slice(&output.stdout).context("cannot understand restic's list of snapshots")?;
+        Ok(snapshots.iter().flatten().filter_map(entry::Snapshot::entry).collect())
+    }
+
+    /// Stores a staged folder, and returns the backup's ID.
+    pub async fn upload(&self, dir: impl AsRef<Path>, manifest: &Manifest) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Summary {
+            snapshot_id: String,
+            total_files_processed: usize,
+        }
+        let host = format!("--host={}", manifest.cluster);
+        let time = format!("--time={}", manifest.time.strftime("%Y-%m-%d %H:%M:%S%.f"));
+        let tags = format!("--tag={}", entry::tags(manifest).join(","));
+        // `--force` spares the search for a parent snapshot, from which nothing could be reused unread.
+        let options = ["backup", "--json", "--quiet", "--force", "--no-scan", &host, &time, &tags];
+        let arguments = [&options[..], &[MANIFEST_FILE, SNAPSHOT_FILE, FILES_DIR]].concat();
+        let output = self.locking(&arguments, Work::Background(Some(dir.as_ref())), self.lock_patience).await?;
+
+        let mut lines = output.stdout.split(|byte| *byte == b'\n');
+        let summary: Summary =
+            lines.find_map(|line| serde_json::from_slice(line).ok()).context("restic named no new snapshot")?;
+        let (stored, staged) = (summary.total_files_processed, entry::file_count(manifest));
+        if stored < staged || output.incomplete.is_some() {
+            // Only tidiness: no listing shows a snapshot that lacks a file.
+            _ = self.forget(&[summary.snapshot_id]).await;
+            let cause = output.incomplete.unwrap_or_else(|| "the others have vanished".into());
+            bail!("the backup does not count, as restic stored {stored} of its {staged} files: {cause}");
+        }
+        Ok(summary.snapshot_id)
+    }
+
+    /// All but the snapshot, checked. The files pass through a private folder, and nothing stays there.
+    pub async fn fetch_files(&self, entry: &Entry, scratch: impl AsRef<Path>) -> Result<Contents> {
+        let exclude = format!("--exclude=/{}", snapshot_file(entry));
+        let folder = self.download(entry, scratch.as_ref(), &[&exclude]).await?;
+        read(entry, folder.path()).map_err(|error| damaged(entry, error))
+    }
+
+    /// The whole backup, checked. Only the snapshot stays in the private folder, as `SNAPSHOT_FILE`.
+    pub async fn fetch(&self, entry: &Entry, dir: impl AsRef<Path>) -> Result<Contents> {
+        let folder = self.download(entry, dir.as_ref(), &[]).await?;
+        let snapshot = folder.path().join(snapshot_file(entry));
+        let (checked, root, path) = (entry.clone(), folder.path().to_owned(), snapshot.clone());
+        let contents = tokio::task::spawn_blocking(move || with_snapshot(read(&checked, &root)?, &path)).await?;
+        let contents = contents.map_err(|error| damaged(entry, error))?;
+        fs::rename(snapshot, dir.as_ref().join(SNAPSHOT_FILE)).context("cannot move the fetched snapshot")?;
+        Ok(contents)
+    }
+
+    /// Drops backups from the list; `prune` frees their space.
+    pub async fn forget(&self, ids: &[String]) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let arguments: Vec<_> = ["forget", "--quiet"].into_iter().chain(ids.iter().map(String::as_str)).collect();
+        self.tidy(&arguments).await
+    }
+
+    pub async fn prune(&self) -> Result<()> {
+        self.tidy(&["prune", "--quiet"]).await
+    }
+
+    async fn tidy(&self, arguments: &[&str]) -> Result<()> {
+        self.locking(arguments, Work::Background(None), self.lock_patience.min(TIDY_LOCK_PATIENCE)).await.map(drop)
+    }
+
+    /// Runs a command that takes a lock, clearing stale locks and waiting for live ones.
+    async fn locking(&self, arguments: &[&str], work: Work<'_>, patience: Duration) -> Result<Output> {
+        let start = Instant::now();
+        let mut wait = None;
+        loop {
+            let retry = format!("--retry-lock={}s", wait.unwrap_or(0));
+            let result = self.restic.run(&[arguments, &[&retry]].concat(), work).await;
+            let locked = result.as_ref().is_err_and(|error| error.downcast_ref() == Some(&Fault::Locked));
+            if !locked || wait.is_some() && start.elapsed() >= patience {
+                return result;
+            }
+            let cleared = locks::clear_stale(&self.host, &self.restic).await?;
+            wait = Some(if cleared { 0 } else { patience.saturating_sub(start.elapsed()).as_secs().min(30) });
+        }
+    }
+
+    async fn download(&self, entry: &Entry, dir: &Path, options: &[&str]) -> Result<tempfile::TempDir> {
+        if entry.format > FORMAT {
+            let error = anyhow!("backup {} has format {}, and this agent {FORMAT}", entry.short_id(), entry.format);
+            return Err(error.context(Fault::NewerFormat));
+        }
+        let mut private = tempfile::Builder::new();
+        let folder = private.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700)).tempdir_in(dir);
+        let folder = folder.with_context(|| format!("cannot create a folder in {}", dir.display()))?;
+        let source = if entry.legacy { format!("{}:{KUBEZERO_DIR}", entry.id) } else { entry.id.clone() };
+        let target = format!("--target={}", folder.path().display());
+        let arguments = [&["restore", &source, &target, "--no-lock", "--quiet"], options].concat();
+        self.restic.run(&arguments, Work::Download).await?;
+        Ok(folder)
+    }
+}
+
+async fn lock_folder(folder: &Path) -> Result<fs::File> {
+    let path = folder.to_owned();
+    let open = || fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).and_then(|()| fs::File::open(&path));
+    let file = open().map_err(|error| {
+        let error = Error::from(error).context(format!("cannot create {}", folder.display()));
+        match Fault::from_message(&format!("{error:#}")) {
+            Some(fault) => error.context(fault),
+            None => error,
+        }
+    })?;
+    let start = Instant::now();
+    // A file system without locks is no worse off than any other backend.
+    while matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) {
+        ensure!(start.elapsed() < UPLOAD_LOCK_PATIENCE, Fault::Locked);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(file)
+}
+
+fn snapshot_file(entry: &Entry) -> &'static str {
+    if entry.legacy { KUBEZERO_SNAPSHOT_FILE } else { SNAPSHOT_FILE }
+}
+
+fn read(entry: &Entry, folder: &Path) -> Result<Contents> {
+    if entry.legacy { format::read_kubezero(folder) } else { format::read(folder) }
+}
+
+fn with_snapshot(contents: Contents, path: &Path) -> Result<Contents> {
+    let digest = snapshot::check(path)?;
+    let revision = snapshot::revision(path)?;
+    if let Some(manifest) = &contents.manifest {
+        ensure!(digest == manifest.snapshot, "its etcd snapshot is not the one that its manifest records");
+        ensure!(revision == manifest.revision, "its snapshot has revision {revision}, not {}", manifest.revision);
+    }
+    Ok(Contents { revision: Some(revision), ..contents })
+}
+
+fn damaged(entry: &Entry, error: Error) -> Error {
+    let error = error.context(format!("backup {}", entry.short_id()));
+    if error.is::<Fault>() { error } else { error.context(Fault::Damaged) }
+}

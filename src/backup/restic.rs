@@ -1,0 +1,231 @@
+//! One run of restic. It retries a failing backend for 15 minutes, so its stderr is watched and the run cut short.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    path::Path,
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Error, Result, anyhow};
+use nix::{
+    libc,
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    process::{Child, Command},
+    time::{Instant, timeout, timeout_at},
+};
+
+use super::{Fault, environment::Environment};
+use crate::host::process;
+
+/// How long one request to the backend may keep failing.
+pub(super) const RETRY_PATIENCE: Duration = Duration::from_secs(20);
+/// For restic to remove its lock when it is told to stop.
+const STOP_GRACE: Duration = Duration::from_secs(3);
+const QUICK_LIMIT: Duration = Duration::from_secs(60);
+const TRANSFER_LIMIT: Duration = Duration::from_secs(2 * 3600);
+const KEPT_LINES: usize = 8;
+const INCOMPLETE: i32 = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Work<'a> {
+    /// Little data, so silence means that the backend is gone.
+    Quick,
+    Download,
+    /// Beside a live etcd, so at the lowest priority; from a staging folder, if it has one.
+    Background(Option<&'a Path>),
+}
+
+#[derive(Clone)]
+pub(super) struct Restic {
+    pub environment: Environment,
+    pub retry_patience: Duration,
+}
+
+pub(super) struct Output {
+    pub stdout: Vec<u8>,
+    /// restic's complaints, if it saved a snapshot without being able to read everything.
+    pub incomplete: Option<String>,
+}
+
+impl Restic {
+    fn command(&self, arguments: &[&str], work: Work) -> Result<Command> {
+        let mut command = process::command("restic")?;
+        let variables = &self.environment.variables;
+        command.envs(variables).env("TZ", "UTC").stdout(Stdio::piped()).stderr(Stdio::piped());
+        // The default cache is in a home folder that may be missing or read-only.
+        if !variables.contains_key("RESTIC_CACHE_DIR") {
+            command.arg("--no-cache");
+        }
+        if let Work::Background(staging) = work {
+            if let Some(staging) = staging {
+                command.current_dir(staging).env("TMPDIR", ".");
+            }
+            // SAFETY: setpriority is a plain system call. If it fails, restic only runs at the usual priority.
+            unsafe {
+                command.pre_exec(|| {
+                    libc::setpriority(libc::PRIO_PROCESS, 0, 19);
+                    Ok(())
+                })
+            };
+        }
+        command.args(arguments);
+        Ok(command)
+    }
+
+    pub async fn run(&self, arguments: &[&str], work: Work<'_>) -> Result<Output> {
+        let mut child = self.command(arguments, work)?.spawn().context("cannot start restic")?;
+        let (mut stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("restic has no pipes")?;
+        let limit = if work == Work::Quick { QUICK_LIMIT } else { TRANSFER_LIMIT };
+        let end = Instant::now() + limit;
+        let mut log = Log::default();
+
+        let mut output = Vec::new();
+        let read = async { stdout.read_to_end(&mut output).await.map_err(|_| None) };
+        let mut lines = BufReader::new(stderr).split(b'\n');
+        let watch = async {
+            loop {
+                let deadline = log.failing_since().map_or(end, |since| end.min(since + self.retry_patience));
+                match timeout_at(deadline, lines.next_segment()).await {
+                    Ok(Ok(Some(line))) => log.note(&self.environment.redact(&String::from_utf8_lossy(&line)))?,
+                    Ok(_) => return Ok(()),
+                    Err(_) => {
+                        if deadline == end {
+                            log.keep(format!("no result within {limit:?}"));
+                        }
+                        return Err(log.fault.or(Some(Fault::Unreachable)));
+                    }
+                }
+            }
+        };
+        if let Err(fault) = tokio::try_join!(read, watch) {
+            stop(&mut child).await;
+            return Err(self.failure(fault, &log, work));
+        }
+
+        let status = timeout_at(end, child.wait()).await.context("restic did not exit")??;
+        match status.code() {
+            Some(0) => Ok(Output { stdout: output, incomplete: None }),
+            Some(INCOMPLETE) if arguments.first() == Some(&"backup") => {
+                Ok(Output { stdout: output, incomplete: Some(log.text()) })
+            }
+            code => {
+                if log.lines.is_empty() {
+                    log.keep(status.to_string());
+                }
+                Err(self.failure(code.and_then(Fault::from_exit_code).or(log.fault), &log, work))
+            }
+        }
+    }
+
+    fn failure(&self, fault: Option<Fault>, log: &Log, work: Work) -> Error {
+        let text = log.text();
+        let error = anyhow!("restic, on {}: {text}", self.environment.shown());
+        match fault {
+            // A download writes only on this host.
+            Some(Fault::Full | Fault::ReadOnly) if work == Work::Download => {
+                error.context("cannot store the backup on this host; make room for the staging folder")
+            }
+            // A pack that the index names is gone.
+            None if work == Work::Download && text.contains("Load(<") => error.context(Fault::Damaged),
+            Some(fault) => error.context(fault),
+            None => error,
+        }
+    }
+}
+
+async fn stop(child: &mut Child) {
+    if let Some(id) = child.id() {
+        // Whatever comes of this, dropping the child kills it.
+        _ = kill(Pid::from_raw(id.cast_signed()), Signal::SIGINT);
+        _ = timeout(STOP_GRACE, child.wait()).await;
+    }
+}
+
+/// The end of restic's stderr, and the requests that it is retrying.
+#[derive(Default)]
+struct Log {
+    lines: VecDeque<String>,
+    failing: BTreeMap<String, Instant>,
+    /// The latest, which may have left `lines` since.
+    fault: Option<Fault>,
+}
+
+impl Log {
+    /// Fails when waiting for restic's retries is of no use.
+    fn note(&mut self, line: &str) -> Result<(), Option<Fault>> {
+        let line = plain_text(line);
+        let fault = Fault::from_message(&line);
+        self.fault = fault.or(self.fault);
+        let Some((request, rest)) = line.split_once(") ").filter(|(request, _)| request.contains('(')) else {
+            self.keep(line);
+            return Ok(());
+        };
+        if !rest.starts_with("returned error, retrying") {
+            self.failing.remove(request);
+            if rest.starts_with("operation successful") {
+                self.fault = None;
+            }
+            self.keep(line);
+            return Ok(());
+        }
+        self.failing.entry(request.to_owned()).or_insert_with(Instant::now);
+        // A connection that timed out has had its half minute already.
+        let hopeless = line.contains("i/o timeout") && request.starts_with("Stat(<config")
+            || matches!(fault, Some(Fault::NoBucket | Fault::Denied | Fault::ReadOnly | Fault::Full));
+        let cause = rest.split_once(": ").map_or(rest, |(_, cause)| cause);
+        self.keep(format!("{request}): {cause}"));
+        if hopeless { Err(fault) } else { Ok(()) }
+    }
+
+    fn keep(&mut self, line: String) {
+        if !line.is_empty() && !self.lines.contains(&line) {
+            self.lines.push_back(line);
+        }
+        if self.lines.len() > KEPT_LINES {
+            self.lines.pop_front();
+        }
+    }
+
+    fn failing_since(&self) -> Option<Instant> {
+        self.failing.values().min().copied()
+    }
+
+    fn text(&self) -> String {
+        Vec::from(self.lines.clone()).join("; ")
+    }
+}
+
+/// With `--json`, some of restic's errors are JSON and some are not.
+fn plain_text(line: &str) -> String {
+    let json: Value = serde_json::from_str(line).unwrap_or_default();
+    let message = json["message"].as_str().or(json["error"]["message"].as_str()).unwrap_or(line);
+    message.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_recovers_is_forgiven() {
+        let mut log = Log::default();
+        log.note("Save(<data/1a>) returned error, retrying after 1s: connection reset by peer").unwrap();
+        log.note("Save(<data/2b>) returned error, retrying after 1s: connection reset by peer").unwrap();
+        log.note("Save(<data/1a>) operation successful after 1 retries").unwrap();
+        assert!(log.failing_since().is_some());
+        log.note("Save(<data/2b>) operation successful after 1 retries").unwrap();
+        assert_eq!((log.failing_since(), log.fault), (None, None));
+    }
+
+    #[test]
+    fn a_refusal_is_not_waited_out() {
+        let line = "Stat(<config/>) returned error, retrying after 1s: Stat: Access Denied.";
+        assert_eq!(Log::default().note(line), Err(Some(Fault::Denied)));
+    }
+}

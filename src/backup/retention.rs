@@ -1,0 +1,150 @@
+//! Which of a cluster's backups may go.
+
+use std::collections::BTreeSet;
+
+use jiff::SignedDuration;
+
+use super::{Entry, FORMAT, Reason, catalog};
+use crate::config::Keep;
+
+/// Each host backs up before its own upgrade, and only the first of those is from before all of them.
+const ONE_UPGRADE: SignedDuration = SignedDuration::from_hours(24);
+
+/// The IDs to forget, among the result of `catalog::of_cluster`. With no count set, all are kept.
+pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
+    let known = || entries.iter().filter(|entry| !entry.legacy && entry.format <= FORMAT);
+    let Some(newest) = known().find(|entry| !entry.superseded).filter(|_| keep != Keep::default()) else {
+        return Vec::new();
+    };
+    let own: Vec<_> = known().filter(|entry| entry.ca_pin == newest.ca_pin).collect();
+    let (superseded, current): (Vec<&Entry>, Vec<&Entry>) = own.iter().partition(|entry| entry.superseded);
+
+    // Superseded backups are thinned apart from the others and not dropped: they may hold the only copy of some
+    // writes, and a slow clock on the restoring host makes good backups look superseded.
+    let kept = [&current, &superseded].into_iter().flat_map(|line| in_buckets(line, keep).chain(landmarks(line)));
+    let kept: BTreeSet<_> = kept.map(|entry| &entry.id).collect();
+    own.iter().filter(|entry| !kept.contains(&entry.id)).map(|entry| entry.id.clone()).collect()
+}
+
+/// As restic does it: the newest backup in each of the last so many hours, days, weeks and months that have one.
+fn in_buckets<'a>(line: &[&'a Entry], keep: Keep) -> impl Iterator<Item = &'a Entry> {
+    let mut kept: Vec<_> = line.iter().copied().take(keep.last as usize).collect();
+    for (count, period) in [(keep.hourly, "%F %H"), (keep.daily, "%F"), (keep.weekly, "%G %V"), (keep.monthly, "%Y %m")]
+    {
+        let mut newest_of_each = line.to_vec();
+        newest_of_each.dedup_by_key(|entry| entry.time.strftime(period).to_string());
+        kept.extend(newest_of_each.into_iter().take(count as usize));
+    }
+    kept.into_iter()
+}
+
+/// The newest by time and by revision, the last from before the latest restore, and those before the last upgrade.
+fn landmarks<'a>(line: &[&'a Entry]) -> Vec<&'a Entry> {
+    let ranked = catalog::ranked(line.iter().copied());
+    let Some(&best) = ranked.first() else { return Vec::new() };
+    let before_restore = ranked.iter().copied().find(|entry| entry.etcd_cluster_id != best.etcd_cluster_id);
+    let before_upgrades = || line.iter().copied().filter(|entry| entry.reason == Some(Reason::BeforeUpgrade));
+    let last_upgrade = before_upgrades().next().map(|entry| entry.time);
+    let before_last_upgrade = before_upgrades()
+        .filter(|entry| last_upgrade.is_some_and(|last| last.duration_since(entry.time) < ONE_UPGRADE));
+    [line[0], best].into_iter().chain(before_restore).chain(before_last_upgrade).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+    use crate::backup::catalog::{
+        Choice,
+        tests::{entry, histories, legacy},
+    };
+
+    const HOUR: i64 = 60;
+    const DAY: i64 = 24 * HOUR;
+    const NONE: Keep = Keep { last: 0, hourly: 0, daily: 0, weekly: 0, monthly: 0 };
+
+    fn survivors(entries: &[Entry], keep: Keep) -> Vec<Entry> {
+        let mut entries = catalog::of_cluster(entries, "lab");
+        let expired = expired(&entries, keep);
+        entries.retain(|entry| !expired.contains(&entry.id));
+        entries
+    }
+
+    fn kept(entries: &[Entry], keep: Keep) -> String {
+        survivors(entries, keep).iter().rev().map(|entry| entry.id.as_str()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn buckets() {
+        let times = [("a", -2 * DAY), ("b", -HOUR), ("c", 0), ("d", DAY), ("e", DAY + HOUR), ("f", DAY + HOUR + 5)];
+        let entries = times.map(|(id, minute)| entry(id, minute, "e", 10 * DAY + minute));
+        for (keep, expected) in [
+            (NONE, "a b c d e f"),
+            (Keep { last: 2, ..NONE }, "e f"),
+            (Keep { hourly: 3, ..NONE }, "c d f"),
+            (Keep { daily: 3, ..NONE }, "b c f"),
+            (Keep { weekly: 5, ..NONE }, "b f"),
+            (Keep { monthly: 5, ..NONE }, "a f"),
+            (Keep { last: 2, monthly: 2, ..NONE }, "a e f"),
+        ] {
+            assert_eq!(kept(&entries, keep), expected, "{keep:?}");
+        }
+    }
+
+    #[test]
+    fn b4_the_backups_from_before_the_last_upgrade_survive() {
+        let before = |id, minute| Entry { reason: Some(Reason::BeforeUpgrade), ..entry(id, minute, "e", minute) };
+        let entries = [
+            before("former", 1),
+            before("cp1", 9 * DAY),
+            entry("between", 9 * DAY + 1, "e", 9 * DAY + 1),
+            before("cp2", 9 * DAY + 2),
+            entry("after", 9 * DAY + 3, "e", 9 * DAY + 3),
+        ];
+        assert_eq!(kept(&entries, Keep { hourly: 1, ..NONE }), "cp1 cp2 after");
+    }
+
+    #[test]
+    fn a_host_from_before_a_restore_pushes_nothing_out() {
+        let entries = [
+            entry("a1", 1, "old", 1),
+            entry("a2", 2, "old", 2),
+            entry("b1", 3, "new", 100),
+            entry("b2", 4, "new", 101),
+            entry("a3", 5, "old", 3),
+            entry("a4", 6, "old", 4),
+        ];
+        assert_eq!(kept(&entries, Keep { last: 1, ..NONE }), "a2 b2 a4");
+    }
+
+    #[test]
+    fn what_is_not_surely_ours_stays() {
+        let entries = [
+            legacy("kubezero", 0),
+            Entry { ca_pin: Some("another".into()), ..entry("namesake", 1, "x", 1) },
+            Entry { format: FORMAT + 1, ..entry("newer", 2, "e", 2) },
+            entry("old", 3, "e", 3),
+            entry("new", 4, "e", 4),
+        ];
+        assert_eq!(kept(&entries, Keep { last: 1, ..NONE }), "kubezero namesake newer new");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn what_a_restore_would_take_and_what_is_not_ours_survives(
+            entries in histories(),
+            [last, hourly, daily, weekly, monthly] in prop::array::uniform5(0..3u32),
+        ) {
+            let left = survivors(&entries, Keep { last, hourly, daily, weekly, monthly });
+            let best = |entries: &[Entry]| catalog::choose(entries, &Choice::Newest).unwrap().remove(0).id;
+            let stays = |id: &String| left.iter().any(|entry| entry.id == *id);
+            prop_assert!(stays(&best(&entries)) && stays(&entries[0].id));
+            let last_upgrade = entries.iter().find(|entry| entry.reason == Some(Reason::BeforeUpgrade));
+            let foreign = entries.iter().filter(|entry| entry.legacy || entry.format > FORMAT);
+            prop_assert!(foreign.chain(last_upgrade).all(|entry| stays(&entry.id)));
+        }
+    }
+}

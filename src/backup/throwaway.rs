@@ -1,0 +1,110 @@
+//! An etcd of one member on free loopback ports, for the drill.
+//!
+//! It serves a whole cluster's data, and every user of the host can reach loopback. So both ports ask for a
+//! certificate that is made for this one run.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpListener},
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use tokio::process::Child;
+
+use crate::host::{File, Host, process};
+
+/// etcd reads every key before it serves.
+const START_LIMIT: Duration = Duration::from_secs(300);
+const REQUEST_LIMIT: Duration = Duration::from_secs(60);
+/// A snapshot from a cluster with any quota must fit.
+const QUOTA: i64 = 64 << 30;
+
+pub(super) struct Throwaway {
+    dir: PathBuf,
+    ports: [u16; 2],
+    /// Keep the ports from others until etcd starts.
+    reservations: Vec<TcpListener>,
+    tls: TlsOptions,
+    child: Option<Child>,
+}
+
+impl Throwaway {
+    pub const NAME: &str = "drill";
+
+    /// `dir` is private, and takes the data, the certificate and the log.
+    pub fn prepare(dir: &Path) -> Result<Self> {
+        let reserve = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free loopback port");
+        let (client, peer) = (reserve()?, reserve()?);
+        let ports = [client.local_addr()?.port(), peer.local_addr()?.port()];
+
+        let own = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
+        let (cert, key) = (own.cert.pem(), own.signing_key.serialize_pem());
+        let tls =
+            TlsOptions::new().ca_certificate(Certificate::from_pem(&cert)).identity(Identity::from_pem(&cert, &key));
+        let folder = Host::open(dir)?;
+        folder.write("/tls.crt", &File::private(cert))?;
+        folder.write("/tls.key", &File::private(key))?;
+        Ok(Self { dir: folder.root().to_owned(), ports, reservations: vec![client, peer], tls, child: None })
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir.join("data")
+    }
+
+    pub fn client_url(&self) -> String {
+        format!("https://{}:{}", Ipv4Addr::LOCALHOST, self.ports[0])
+    }
+
+    pub fn peer_url(&self) -> String {
+        format!("https://{}:{}", Ipv4Addr::LOCALHOST, self.ports[1])
+    }
+
+    /// Returns once etcd serves. Dropping `self` kills it.
+    pub async fn start(&mut self) -> Result<Client> {
+        let (client_url, peer_url, log) = (self.client_url(), self.peer_url(), self.dir.join("etcd.log"));
+        let mut etcd = process::command("etcd")?;
+        etcd.current_dir(&self.dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
+        etcd.args(["--name", Self::NAME, "--log-level=warn", "--unsafe-no-fsync", "--data-dir"]).arg(self.data_dir());
+        etcd.args(["--heartbeat-interval=10", "--election-timeout=100", &format!("--quota-backend-bytes={QUOTA}")]);
+        etcd.args(["--listen-client-urls", &client_url, "--advertise-client-urls", &client_url]);
+        etcd.args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url]);
+        etcd.arg(format!("--initial-cluster={}={peer_url}", Self::NAME));
+        for side in ["--", "--peer-"] {
+            let flags = ["cert-file=tls.crt", "key-file=tls.key", "trusted-ca-file=tls.crt", "client-cert-auth"];
+            etcd.args(flags.map(|flag| format!("{side}{flag}")));
+        }
+        self.reservations.clear();
+        let child = self.child.insert(etcd.spawn().context("cannot start etcd")?);
+
+        let options = ConnectOptions::new().with_tls(self.tls.clone()).with_timeout(REQUEST_LIMIT);
+        let start = Instant::now();
+        loop {
+            let attempt = async {
+                let mut client = Client::connect([&client_url], Some(options.clone())).await?;
+                client.get("health", None).await?;
+                anyhow::Ok(client)
+            };
+            let error = match tokio::time::timeout(REQUEST_LIMIT, attempt).await {
+                Ok(Ok(client)) => return Ok(client),
+                Ok(Err(error)) => error,
+                Err(elapsed) => elapsed.into(),
+            };
+            if child.try_wait()?.is_some() || start.elapsed() > START_LIMIT {
+                bail!("etcd does not start from the snapshot ({error}):\n{}", process::tail(&fs::read(&log)?, 10));
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Waits for the end, after which nothing writes to the folder.
+    pub async fn stop(&mut self) -> Result<()> {
+        if let Some(mut child) = self.child.take() {
+            child.kill().await.context("cannot stop the drill's etcd")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! Just enough of bbolt's file format to look up a key, where `etcdutl snapshot status` would hash the whole file.
+
+use std::{fs::File, os::unix::fs::FileExt, path::Path};
+
+use anyhow::{Context, Result, bail, ensure};
+
+const MAGIC: u32 = 0xED0C_DAED;
+const FORMAT: u32 = 2;
+/// The size of a page's header, of each element after it, and of a bucket's header.
+const HEADER: u64 = 16;
+const BRANCH: u16 = 1;
+const LEAF: u16 = 2;
+/// Bounds that only a damaged file passes.
+const MAX_DEPTH: usize = 32;
+const MAX_READ: u64 = 1 << 16;
+
+pub struct Database {
+    file: File,
+    page_size: u64,
+    /// Like every page here, by its offset in the file.
+    root: u64,
+}
+
+struct Meta {
+    page_size: u64,
+    root: u64,
+    transaction: u64,
+}
+
+/// Where a key's value lies.
+struct Found {
+    key: Vec<u8>,
+    offset: u64,
+    size: u64,
+}
+
+impl Database {
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut database = Self { file: File::open(path)?, page_size: 0, root: 0 };
+        // Transactions write the two meta pages in turn, and a crash may have torn one.
+        let first = database.meta(0).ok();
+        let second = database.meta(first.as_ref().map_or(4096, |meta| meta.page_size)).ok();
+        let meta = first.into_iter().chain(second).max_by_key(|meta| meta.transaction);
+        let meta = meta.context("it has no valid bbolt header")?;
+        database.page_size = meta.page_size;
+        database.root = database.page(meta.root)?;
+        Ok(database)
+    }
+
+    pub fn get(&self, bucket: &[u8], key: &[u8]) -> Result<Option<Vec<u8>>> {
+        let found = self.floor(self.bucket(bucket)?, Some(key))?.filter(|found| found.key == key);
+        found.map(|found| self.bytes(found.offset, found.size)).transpose()
+    }
+
+    pub fn last_key(&self, bucket: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(self.floor(self.bucket(bucket)?, None)?.map(|found| found.key))
+    }
+
+    fn meta(&self, page: u64) -> Result<Meta> {
+        let at = page + HEADER;
+        let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+        ensure!(self.u32(at)? == u64::from(MAGIC) && self.u32(at + 4)? == u64::from(FORMAT));
+        ensure!(self.bytes(at, 56)?.iter().fold(0xcbf2_9ce4_8422_2325, fnv) == self.u64(at + 56)?);
+        Ok(Meta { page_size: self.u32(at + 8)?, root: self.u64(at + 16)?, transaction: self.u64(at + 48)? })
+    }
+
+    fn bucket(&self, name: &[u8]) -> Result<u64> {
+        let found = self.floor(self.root, Some(name))?.filter(|found| found.key == name);
+        let found = found.with_context(|| format!("it has no `{}` bucket", name.escape_ascii()))?;
+        match self.u64(found.offset)? {
+            // A small bucket's only page follows its header.
+            0 => Ok(found.offset + HEADER),
+            root => self.page(root),
+        }
+    }
+
+    /// The greatest key below a page that is not above `limit`.
+    fn floor(&self, mut page: u64, limit: Option<&[u8]>) -> Result<Option<Found>> {
+        'descend: for _ in 0..MAX_DEPTH {
+            let kind = u16::from_ne_bytes(self.array(page + 8)?);
+            let count = u16::from_ne_bytes(self.array(page + 10)?);
+            ensure!(kind == BRANCH || kind == LEAF, "the page at byte {page} is damaged");
+            for element in (1..=u64::from(count)).rev().map(|index| page + index * HEADER) {
+                // A leaf's elements start with flags; then both kinds have the key's distance and size.
+                let fields = if kind == LEAF { element + 4 } else { element };
+                let (start, size) = (element + self.u32(fields)?, self.u32(fields + 4)?);
+                let key = self.bytes(start, size)?;
+                if limit.is_some_and(|limit| key.as_slice() > limit) {
+                    continue;
+                }
+                if kind == LEAF {
+                    return Ok(Some(Found { key, offset: start + size, size: self.u32(fields + 8)? }));
+                }
+                page = self.page(self.u64(fields + 8)?)?;
+                continue 'descend;
+            }
+            return Ok(None);
+        }
+        bail!("its pages form a loop")
+    }
+
+    fn page(&self, id: u64) -> Result<u64> {
+        let length = self.file.metadata()?.len();
+        id.checked_mul(self.page_size).filter(|offset| *offset < length).context("a page lies past its end")
+    }
+
+    fn bytes(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
+        ensure!(size <= MAX_READ, "the entry at byte {offset} is damaged");
+        let mut bytes = vec![0; size as usize];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+
+    fn array<const N: usize>(&self, offset: u64) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+
+    fn u32(&self, offset: u64) -> Result<u64> {
+        Ok(u32::from_ne_bytes(self.array(offset)?).into())
+    }
+
+    fn u64(&self, offset: u64) -> Result<u64> {
+        Ok(u64::from_ne_bytes(self.array(offset)?))
+    }
+}
