@@ -1,9 +1,164 @@
 //! The config file, parsed once into valid types.
 
+mod check;
+mod error;
+mod file;
+mod identity;
+mod layers;
+mod parts;
 pub mod paths;
+mod resolve;
 mod settings;
+mod tree;
+pub mod values;
 mod version;
 pub mod yaml;
 
+use std::fmt;
+
+pub use error::ConfigError;
+use error::{Fault, require};
+pub use identity::Identity;
+use layers::Layers;
+pub use layers::schema;
+pub use parts::*;
+pub use resolve::KONNECTIVITY_SERVICE_OFFSET;
+use serde_json::json;
 pub use settings::*;
+use tree::Tree;
+pub use values::parse_duration;
 pub use version::Version;
+
+pub const MAX_BYTES: usize = 1 << 20;
+
+/// A valid config of a whole cluster.
+#[derive(Clone)]
+pub struct Config {
+    name: String,
+    text: Vec<u8>,
+    tree: Tree,
+    layers: Layers,
+    cluster_name: String,
+    endpoint: Endpoint,
+    kubernetes_version: Option<Version>,
+    nodes: Vec<ListedNode>,
+}
+
+impl Config {
+    /// Checks every layer and every listed node. `name` is the file's, for messages.
+    pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, ConfigError> {
+        let tree = read_tree(bytes).map_err(|fault| fault.in_file(name))?;
+        Self::from_tree(name, bytes, &tree).map_err(|fault| fault.locate(&tree).in_file(name))
+    }
+
+    fn from_tree(name: &str, bytes: &[u8], tree: &Tree) -> Result<Self, Fault> {
+        let layers = Layers::read(tree)?;
+        let file = &layers.cluster;
+        let missing = |example| Fault::at(&[], format!("a required key is missing; add a line such as `{example}`"));
+        let cluster_name = file.cluster_name.clone().ok_or_else(|| missing("clusterName: prod"))?.0;
+        let (host, port) = file.endpoint.clone().ok_or_else(|| missing("endpoint: api.example.org:6443"))?.0;
+        let networking = resolve::networking(file);
+        let nodes: Vec<_> = layers.nodes.iter().map(|entry| entry.listed(file, &networking)).collect();
+        check::nodes(&layers.nodes, &nodes, &networking)?;
+        Ok(Self {
+            name: name.into(),
+            text: bytes.into(),
+            tree: tree.clone(),
+            cluster_name,
+            endpoint: Endpoint { host, port },
+            kubernetes_version: resolve::release(file)?.map(|(version, _)| version),
+            nodes,
+            layers,
+        })
+    }
+
+    /// The defaults, for a host that has no file.
+    pub fn minimal(cluster_name: &str, endpoint: impl ToString) -> Result<Self, ConfigError> {
+        let text = format!("clusterName: {}\nendpoint: {}\n", json!(cluster_name), json!(endpoint.to_string()));
+        Self::parse("the default config", text.as_bytes())
+    }
+
+    /// The bytes that it was read from.
+    pub fn text(&self) -> &[u8] {
+        &self.text
+    }
+
+    pub fn cluster_name(&self) -> &str {
+        &self.cluster_name
+    }
+
+    pub fn kubernetes_version(&self) -> Option<Version> {
+        self.kubernetes_version
+    }
+
+    pub fn backup(&self) -> Option<Backup> {
+        resolve::backup(&self.layers.cluster)
+    }
+
+    /// What the config means for one host. `version` wins over the file's.
+    pub fn settings(&self, who: &Identity, version: Version) -> Result<Settings, ConfigError> {
+        self.resolve(who, version).map_err(|fault| fault.locate(&self.tree).in_file(&self.name))
+    }
+
+    fn resolve(&self, who: &Identity, version: Version) -> Result<Settings, Fault> {
+        let networking = resolve::networking(&self.layers.cluster);
+        let (node, file) = who.resolve(&self.layers, &networking)?;
+        let images = resolve::images(file, version)?;
+        Ok(Settings {
+            cluster_name: self.cluster_name.clone(),
+            kubernetes_version: version,
+            endpoint: self.endpoint.clone(),
+            networking,
+            node,
+            nodes: self.nodes.clone(),
+            tuning: resolve::tuning(file),
+            shared_tuning: resolve::tuning(&self.layers.control_plane),
+            etcd: resolve::etcd(file),
+            api_server: resolve::api_server(file),
+            certificates: resolve::certificates(file),
+            konnectivity: resolve::konnectivity(file),
+            backup: self.backup(),
+            recovery: resolve::recovery(file),
+            feature_gates: file.feature_gates.iter().map(|(name, on)| (name.0.clone(), *on)).collect(),
+            external_cloud_provider: file.cloud_provider.is_some(),
+            profiling: file.profiling,
+            kube_proxy_config: file.kube_proxy.config.clone(),
+            shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),
+            digest: sha256(json!([self.layers, images.kubernetes_tag]).to_string().as_bytes()),
+            images,
+        })
+    }
+}
+
+/// The file may hold secrets.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "the config of {} in {}", self.cluster_name, self.name)
+    }
+}
+
+fn read_tree(bytes: &[u8]) -> Result<Tree, Fault> {
+    require!(bytes.len() <= MAX_BYTES, [], "is larger than 1 MiB; is this the right file?");
+    let text = std::str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|byte| *byte == b'\n').count();
+        Fault::on_line(line, "is not UTF-8; save the file in that encoding")
+    })?;
+    yaml::tree(text)
+}
+
+/// In lower-case hex.
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes))
+}
+
+#[cfg(test)]
+impl Settings {
+    /// On a host whose default routes have 192.0.2.10 and 2001:db8::10, at v1.33.4 unless the config says otherwise.
+    pub fn for_tests(yaml: &str, hostname: &str) -> Self {
+        let config = Config::parse("agent.yaml", yaml.as_bytes()).unwrap_or_else(|error| panic!("{error}"));
+        let (ipv4, ipv6) = ("192.0.2.10".parse().ok(), "2001:db8::10".parse().ok());
+        let who = Identity { hostname: hostname.into(), ipv4, ipv6, ..Identity::default() };
+        let version = config.kubernetes_version().unwrap_or(Version::new(1, 33, 4));
+        config.settings(&who, version).unwrap_or_else(|error| panic!("{error}"))
+    }
+}

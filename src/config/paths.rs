@@ -21,12 +21,20 @@ pub const KUBEADM_PATCHES: &str = "/etc/kubernetes/agent/patches";
 pub const KUBEADM_INPUT: &str = "/etc/kubernetes/agent";
 /// Mounted into the API server: audit policy, admission, egress and webhook files.
 pub const API_SERVER_FILES: &str = "/etc/kubernetes/apiserver";
+pub const AUDIT_POLICY: &str = "/etc/kubernetes/apiserver/audit-policy.yaml";
+pub const AUDIT_WEBHOOK: &str = "/etc/kubernetes/apiserver/audit-webhook.yaml";
+pub const TOKEN_WEBHOOK: &str = "/etc/kubernetes/apiserver/token-webhook.yaml";
+pub const ADMISSION_CONFIG: &str = "/etc/kubernetes/apiserver/admission.yaml";
+pub const EGRESS_SELECTOR: &str = "/etc/kubernetes/apiserver/egress-selector.yaml";
+pub const AUDIT_LOGS: &str = "/var/log/kubernetes";
+pub const SYSCTLS: &str = "/etc/sysctl.d/90-kubernetes-agent.conf";
 
 pub const KONNECTIVITY_CONF: &str = "/etc/kubernetes/konnectivity-server.conf";
 pub const KONNECTIVITY_CERT: &str = "/etc/kubernetes/pki/konnectivity-server.crt";
 pub const KONNECTIVITY_KEY: &str = "/etc/kubernetes/pki/konnectivity-server.key";
 pub const AWS_IAM_CERT: &str = "/etc/kubernetes/pki/aws-iam-authenticator.crt";
 pub const AWS_IAM_KEY: &str = "/etc/kubernetes/pki/aws-iam-authenticator.key";
+pub const AWS_IAM_ADMIN_CONF: &str = "/etc/kubernetes/admin-aws-iam.yaml";
 
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";

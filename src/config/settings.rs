@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Version;
+use super::{Version, parts::*};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -27,6 +29,14 @@ pub struct Settings {
     pub konnectivity: Option<Konnectivity>,
     pub backup: Option<Backup>,
     pub recovery: Recovery,
+    pub images: Images,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub external_cloud_provider: bool,
+    pub profiling: bool,
+    pub kube_proxy_config: Object,
+    /// The cluster layer's alone, since workers download it too.
+    pub shared_kubelet_config: Object,
+    pub(super) digest: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,8 +71,10 @@ pub struct Networking {
     pub dns_domain: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
 pub enum Role {
+    #[serde(alias = "controlPlane")]
     ControlPlane,
     Worker,
 }
@@ -109,9 +121,30 @@ pub struct Tuning {
     pub pull_policy: PullPolicy,
     pub kube_proxy: bool,
     pub core_dns: bool,
+    pub api_server: Process,
+    pub controller_manager: Process,
+    pub scheduler: Process,
+    pub etcd: Process,
+    pub kubelet_args: Args,
+    pub kubelet_config: Object,
+    /// In the order in which they apply.
+    pub patches: Vec<Patch>,
+    pub files: BTreeMap<PathBuf, ExtraFile>,
+    pub static_pods: BTreeMap<String, Object>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// What is left out is kubeadm's default.
+#[derive(Clone, Debug)]
+pub struct Images {
+    /// The version with its vendor's suffix, if it has one.
+    pub kubernetes_tag: String,
+    pub kubernetes_repository: Option<String>,
+    pub etcd_repository: Option<String>,
+    pub core_dns_repository: Option<String>,
+    pub core_dns_tag: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum PullPolicy {
     Always,
     #[default]
@@ -144,6 +177,8 @@ pub struct Etcd {
     /// A mount point that holds `data_dir`. While nothing is mounted there the host is not taken for blank.
     pub volume: Option<PathBuf>,
     pub image_tag: Option<String>,
+    /// Whether etcd's pod waits for `<data_dir>/member` to exist.
+    pub data_guard: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -155,10 +190,13 @@ pub struct ApiServer {
     pub encrypt_secrets: bool,
     pub verify_kubelets: bool,
     pub aws_iam: Option<AwsIam>,
+    /// Without it `drain` is zero.
+    pub graceful_shutdown: bool,
+    pub audit: Audit,
+    pub admission: Option<Object>,
+    pub service_account: ServiceAccount,
+    pub token_webhook: Option<Webhook>,
 }
-
-#[derive(Clone, Debug)]
-pub struct AwsIam {}
 
 #[derive(Clone, Debug)]
 pub struct Certificates {
@@ -169,11 +207,15 @@ pub struct Certificates {
     pub approver: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum KeyAlgorithm {
+    #[serde(rename = "RSA-2048")]
     Rsa2048,
+    #[serde(rename = "RSA-3072")]
     Rsa3072,
+    #[serde(rename = "RSA-4096")]
     Rsa4096,
+    #[serde(rename = "ECDSA-P256")]
     EcdsaP256,
 }
 
@@ -182,6 +224,8 @@ pub struct Konnectivity {
     pub version: String,
     /// Where agents dial the servers: `konnectivity.host`, or else the fixed address of the servers' Service.
     pub endpoint: Endpoint,
+    /// Holds `proxy-server` and `proxy-agent`.
+    pub image_repository: String,
 }
 
 #[derive(Clone, Debug)]
@@ -201,7 +245,8 @@ pub enum Password {
     Command(Vec<String>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Keep {
     pub last: u32,
     pub hourly: u32,
@@ -222,7 +267,20 @@ pub struct Recovery {
     pub evict_after: Option<Duration>,
 }
 
+impl Networking {
+    /// The address that lies `offset` into the primary Service subnet: 1 is the API's, 10 the DNS's.
+    pub fn service_address(&self, offset: usize) -> Option<IpAddr> {
+        let subnet = self.service_subnets.first()?;
+        subnet.hosts().filter(|address| *address != subnet.network()).nth(offset.checked_sub(1)?)
+    }
+}
+
 impl Settings {
+    /// A hash of what the config means and of the version in use. It is the same on every host.
+    pub fn shared_digest(&self) -> String {
+        self.digest.clone()
+    }
+
     /// This host's own API server.
     pub fn local_api(&self) -> Endpoint {
         Endpoint::new(self.node.address, self.api_server.port)

@@ -1,1 +1,4 @@
 //! kubeadm
+
+pub mod minor;
+pub mod render;

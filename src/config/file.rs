@@ -1,0 +1,225 @@
+//! The file's keys and their defaults. The comments here are the descriptions in the JSON Schema.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Keep, KeyAlgorithm, PullPolicy, Role, parts::*, values::*};
+
+pub const FORMAT: u32 = 1;
+const DAY: u64 = 86_400;
+
+const fn seconds(count: u64) -> Span {
+    Span(Duration::from_secs(count))
+}
+
+// Everything but `roles` and `nodes`, with a host's layers laid over it.
+section!(File {
+    /// The version of this file's format.
+    version: u32 = FORMAT,
+    /// Names the cluster in kubeconfigs and backups.
+    cluster_name: Option<Name>,
+    /// Where clients reach the API servers, as host:port.
+    endpoint: Option<HostPort>,
+    /// All three numbers, as in v1.33.4.
+    // The digest takes the version in use, and only the suffix from here.
+    #[serde(skip_serializing)]
+    kubernetes_version: Option<Release>,
+    /// Completes host names that have no dot.
+    domain: Option<DnsName>,
+    cloud_provider: Option<CloudProvider>,
+    /// For every Kubernetes component.
+    feature_gates: BTreeMap<Name, bool>,
+    /// Whether the control plane serves /debug/pprof.
+    profiling: bool,
+    networking: Networking,
+    images: Images,
+    kubernetes: Kubernetes,
+    api_server: ApiServer,
+    controller_manager: Process,
+    scheduler: Process,
+    etcd: Etcd,
+    kubelet: Kubelet,
+    kube_proxy: KubeProxy,
+    #[serde(rename = "coreDNS")]
+    core_dns: CoreDns,
+    konnectivity: Konnectivity,
+    certificates: Certificates,
+    backup: Option<Backup>,
+    recovery: Recovery,
+    labels: BTreeMap<LabelKey, LabelValue>,
+    /// In place of the default, which on a control plane is its NoSchedule taint.
+    taints: Option<Vec<Taint>>,
+    cri_socket: Socket = Socket("/var/run/containerd/containerd.sock".into()),
+    /// kubeadm's patches, applied in order.
+    patches: Vec<Patch>,
+    /// Files to write, by their path on the host.
+    files: BTreeMap<HostPath, ExtraFile>,
+    /// Pods for the kubelet to run, by name.
+    static_pods: BTreeMap<ObjectName, Object>,
+    sysctls: BTreeMap<Sysctl, Line>,
+    /// Names of kubeadm's preflight checks.
+    ignore_preflight_errors: Vec<Word>,
+    /// Binaries and archives to install on the host.
+    components: Vec<Component>,
+});
+
+// What an entry of `nodes` has besides its layer.
+section!(Node {
+    /// The Node's name, by default the entry's.
+    name: Option<DnsName>,
+    role: Role = Role::ControlPlane,
+    /// By default that of the default route. A dual-stack host may have one of each family.
+    address: List<Address>,
+    #[serde(rename = "providerID")]
+    provider_id: Option<Word>,
+    /// The etcd member's name, by default the Node's.
+    etcd_name: Option<Name>,
+    /// The host in the etcd member's URLs, by default the address.
+    etcd_host: Option<HostName>,
+});
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum CloudProvider {
+    External,
+}
+
+section!(Networking {
+    /// One subnet, or one of each family.
+    pod_subnet: List<Subnets>,
+    /// One subnet, or one of each family; the first is the primary.
+    service_subnet: List<Subnets>,
+    dns_domain: DnsName = DnsName("cluster.local".into()),
+});
+
+section!(Images {
+    /// For Kubernetes, etcd and CoreDNS alike.
+    repository: Option<Repository>,
+    /// For Kubernetes, etcd and CoreDNS alike.
+    tag: Option<Tag>,
+    pull_policy: PullPolicy,
+});
+
+section!(Kubernetes {
+    image_repository: Option<Repository>,
+    image_tag: Option<Tag>,
+});
+
+section!(ApiServer {
+    /// The port that each host's API server listens on.
+    port: u16 = DEFAULT_API_PORT,
+    #[serde(rename = "extraSANs")]
+    extra_sans: List<San>,
+    graceful_shutdown: bool = true,
+    /// How long a stopping server keeps serving after it has reported unready.
+    drain_time: Span = seconds(2),
+    encrypt_secrets: bool = true,
+    verify_kubelets: bool = true,
+    audit: Audit,
+    /// An AdmissionConfiguration.
+    admission: Option<Object>,
+    service_account: ServiceAccount,
+    /// A server that answers TokenReviews.
+    token_webhook: Option<Webhook>,
+    aws_iam: Option<AwsIam>,
+    extra_args: Args,
+    extra_volumes: Vec<Volume>,
+});
+
+section!(Etcd {
+    image_repository: Option<Repository>,
+    image_tag: Option<Tag>,
+    data_dir: HostPath = HostPath("/var/lib/etcd".into()),
+    /// A mount point that holds dataDir.
+    volume: Option<HostPath>,
+    /// Keeps etcd from starting while its data is missing.
+    data_guard: bool = true,
+    extra_args: Args,
+    extra_volumes: Vec<Volume>,
+});
+
+section!(Kubelet {
+    extra_args: Args,
+    /// Merged into the KubeletConfiguration.
+    config: Object,
+});
+
+section!(KubeProxy {
+    enabled: bool = true,
+    /// Merged into the KubeProxyConfiguration.
+    config: Object,
+});
+
+section!(CoreDns {
+    enabled: bool = true,
+    image_repository: Option<Repository>,
+    image_tag: Option<Tag>,
+});
+
+section!(Konnectivity {
+    enabled: bool,
+    version: Tag = Tag("v0.36.0".into()),
+    /// Where agents dial the servers, by default a Service.
+    host: Option<HostName>,
+    port: u16 = 8132,
+    image_repository: Option<Repository>,
+});
+
+section!(Certificates {
+    key_algorithm: KeyAlgorithm = KeyAlgorithm::Rsa2048,
+    validity: Span = seconds(365 * DAY),
+    ca_validity: Span = seconds(3_650 * DAY),
+    /// Whether control-plane hosts approve the kubelets' serving certificates.
+    approver: bool = true,
+});
+
+section!(required Backup {
+    /// A restic repository.
+    repository: Line,
+    password_file: Option<HostPath>,
+    /// A program and its arguments; it prints the password.
+    password_command: Option<List<Text>>,
+    /// NAME=value lines for restic's backend.
+    environment_file: Option<HostPath>,
+    /// By default 24 hourly and 7 daily.
+    keep: Option<Keep>,
+});
+
+section!(Recovery {
+    /// Whether `up` may restore a cluster that is gone.
+    auto_restore: bool,
+    restore_grace: Span = seconds(120),
+    /// How long `up` waits while it cannot tell what to do.
+    patience: Span = seconds(600),
+    /// A joining host evicts a member that has been dead for this long.
+    evict_after: SpanOrOff = SpanOrOff(None),
+});
+
+section!(required Taint {
+    key: LabelKey,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<LabelValue>,
+    effect: TaintEffect,
+});
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+section!(required Component {
+    name: Name,
+    url: Option<Url>,
+    /// A file on the host, in place of a URL.
+    file: Option<HostPath>,
+    sha256: Sha256,
+    /// The binary's path, or the folder that an archive is unpacked into.
+    path: HostPath,
+    /// Whether it is a .tar or .tar.gz.
+    #[serde(default)]
+    archive: bool,
+});
