@@ -14,6 +14,8 @@ mod leaves;
 mod problem;
 mod shared;
 mod sign;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod x509;
 

@@ -1,0 +1,45 @@
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+
+use super::*;
+
+const ENCRYPTION: &[u8] = b"
+resources:
+  - providers:
+      - aesgcm: {keys: [{name: old, secret: AAAAAAAAAAAAAAAAAAAAAA==}]}
+      - aescbc: {keys: [{name: key1, secret: AAAAAAAAAAAAAAAAAAAAAA==}]}
+";
+
+#[test]
+fn sealed_data_is_a_nonce_and_then_aes_256_gcm() {
+    // Test case 14 of the GCM specification.
+    let known = hex::decode("cea7403d4d606b6e074ec5d3baf39d18d0d1c8a799996bf0265b98b5d48ab919").unwrap();
+    assert_eq!(unseal(&[0; 32], &[vec![0; 12], known].concat()).unwrap(), [0; 16]);
+    let sealed = seal(&[1; 32], b"ca.key").unwrap();
+    assert_ne!(sealed, seal(&[1; 32], b"ca.key").unwrap());
+    assert_eq!(unseal(&[1; 32], &sealed).unwrap(), b"ca.key");
+    assert!(unseal(&[2; 32], &sealed).is_err() && unseal(&[1; 32], &sealed[..5]).is_err());
+    assert!(seal(&[1; 5], b"").is_err());
+}
+
+#[test]
+fn an_aesgcm_value_opens_only_under_its_own_etcd_key() {
+    let key = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &[0; 16]).unwrap());
+    let mut body = b"k8s\0secret".to_vec();
+    key.seal_in_place_append_tag(Nonce::assume_unique_for_key([7; 12]), Aad::from(b"/a"), &mut body).unwrap();
+    let value = [&b"k8s:enc:aesgcm:v1:old:"[..], &[7; 12], &body].concat();
+    assert_eq!(decrypt_stored(ENCRYPTION, b"/a", &value).unwrap().unwrap(), b"k8s\0secret");
+    assert!(decrypt_stored(ENCRYPTION, b"/b", &value).is_err());
+}
+
+#[test]
+fn values_that_cannot_be_opened_are_told_apart() {
+    let open = |value: &[u8]| decrypt_stored(ENCRYPTION, b"/a", value).map_err(|error| error.to_string());
+    assert_eq!(open(b"k8s\0plain"), Ok(Some(b"k8s\0plain".to_vec())));
+    assert_eq!(open(b"k8s:enc:kms:v2:vault:x"), Ok(None));
+    assert_eq!(open(b"k8s:enc:secretbox:v1:key1:x"), Ok(None));
+    assert!(open(b"k8s:enc:aescbc:v1:key2:x").unwrap_err().contains("lacks the aescbc key"));
+    for length in 0..50 {
+        let value = [b"k8s:enc:aescbc:v1:key1:".to_vec(), vec![9; length]].concat();
+        assert!(open(&value).unwrap_err().contains("does not decrypt"));
+    }
+}
