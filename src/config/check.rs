@@ -13,7 +13,7 @@ use super::{
     paths, resolve,
 };
 
-/// The first release in which both server and agent can be told where their leases are.
+/// Server and agent both need `--lease-namespace`.
 const OLDEST_KONNECTIVITY: Version = Version::new(0, 32, 0);
 
 /// Flags whose value the agent must know, and the key that sets each.

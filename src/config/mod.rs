@@ -9,6 +9,8 @@ mod parts;
 pub mod paths;
 mod resolve;
 mod settings;
+#[cfg(test)]
+pub mod tests;
 mod tree;
 pub mod values;
 mod version;

@@ -6,6 +6,10 @@ mod documents;
 mod flags;
 mod konnectivity;
 mod patches;
+#[cfg(all(test, feature = "real-programs"))]
+mod real_tests;
+#[cfg(test)]
+mod tests;
 
 use anyhow::Result;
 use serde_json::{Value, json};
