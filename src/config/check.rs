@@ -77,6 +77,8 @@ pub fn file(file: &File) -> Result<(), Fault> {
         let at = ["konnectivity", "version"];
         let version: Version = file.konnectivity.version.0.parse().map_err(|why: String| Fault::at(&at, why))?;
         require!(version >= OLDEST_KONNECTIVITY, at, "is too old; use {OLDEST_KONNECTIVITY} or later");
+        let is_accepted = (1025..=49151).contains(&file.konnectivity.port);
+        require!(is_accepted, ["konnectivity", "port"], "the server takes only a port from 1025 to 49151");
         require!(
             file.konnectivity.port != file.api_server.port,
             ["konnectivity", "port"],

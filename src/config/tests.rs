@@ -81,6 +81,7 @@ fn a_mistake_is_named_with_its_line() {
         ("labels: {a: b c}", ":3: labels.a: expected up to 63"),
         ("kubelet:\n  config: {a: 1.30}", ":4: kubelet.config.a: `1.30` is ambiguous"),
         ("backup: {repository: r, keep: {}}", ":3: backup.keep: would keep nothing"),
+        ("konnectivity: {enabled: true, port: 443}", ":3: konnectivity.port: the server takes only"),
         ("clusterName: d", ":3: `clusterName` is given twice"),
         ("---\ndomain: a", ":4: a second document"),
         ("etcd:\n\tdataDir: /a", ":4: not valid YAML"),

@@ -64,7 +64,7 @@ pub fn server(settings: &Settings) -> Option<Value> {
         format!("--server-id={}", settings.node.name),
         "--enable-lease-controller",
         format!("--lease-namespace={LEASE_NAMESPACE}"),
-        "--keepalive-time=30s",
+        "--keepalive-time=1m",
         "--v=1",
     ]);
     let mounts = [
@@ -133,7 +133,7 @@ fn agents(settings: &Settings, Konnectivity { version, endpoint, image_repositor
         "--health-server-host=127.0.0.1",
         "--count-server-leases",
         format!("--lease-namespace={LEASE_NAMESPACE}"),
-        "--keepalive-time=30s",
+        "--keepalive-time=1m",
         "--v=1",
     ]);
     // The leases are read through the endpoint, which works without kube-proxy too.
