@@ -33,8 +33,15 @@ pub fn to_string(value: &impl Serialize) -> Result<String> {
 pub(super) fn tree(text: &str) -> Result<Tree, Fault> {
     let mut builder = Builder::default();
     for event in Parser::new_from_str(text.trim_start_matches('\u{feff}')) {
-        let (event, span) = event
-            .map_err(|error| Fault::on_line(error.marker().line(), format!("not valid YAML: {}", error.info())))?;
+        let (event, span) = event.map_err(|error| {
+            match text.lines().take(error.marker().line()).position(|line| line.contains('\u{a0}')) {
+                // Text copied from a web page has them, and the parser's own message would not help to see them.
+                Some(index) => {
+                    Fault::on_line(index + 1, "not valid YAML; this line has a non-breaking space, so retype it")
+                }
+                None => Fault::on_line(error.marker().line(), format!("not valid YAML: {}", error.info())),
+            }
+        })?;
         builder.take(event, span.start.line())?;
     }
     Ok(builder.document)
