@@ -99,6 +99,11 @@ impl Fault {
     /// restic exits 1 for all else, so only its words tell.
     pub(super) fn from_message(message: &str) -> Option<Self> {
         let message = message.to_lowercase();
+        if message.contains("load(<data/")
+            && ["no such file", "does not exist"].iter().any(|gone| message.contains(gone))
+        {
+            return Some(Self::Damaged);
+        }
         let (fault, _) = SIGNS.iter().find(|(_, signs)| signs.iter().any(|sign| message.contains(sign)))?;
         Some(match fault {
             // restic has read the config and the key before it saves anything.

@@ -19,3 +19,6 @@ pub use entry::Entry;
 pub use fault::Fault;
 pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};
 pub use repository::Repository;
+
+#[cfg(all(test, feature = "real-programs"))]
+mod tests;

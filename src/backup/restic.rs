@@ -1,11 +1,6 @@
 //! One run of restic. It retries a failing backend for 15 minutes, so its stderr is watched and the run cut short.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    path::Path,
-    process::Stdio,
-    time::Duration,
-};
+use std::{collections::BTreeMap, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, Error, Result, anyhow};
 use nix::{
@@ -29,7 +24,7 @@ pub(super) const RETRY_PATIENCE: Duration = Duration::from_secs(20);
 const STOP_GRACE: Duration = Duration::from_secs(3);
 const QUICK_LIMIT: Duration = Duration::from_secs(60);
 const TRANSFER_LIMIT: Duration = Duration::from_secs(2 * 3600);
-const KEPT_LINES: usize = 8;
+const KEPT_LINES: usize = 4;
 const INCOMPLETE: i32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -124,15 +119,12 @@ impl Restic {
     }
 
     fn failure(&self, fault: Option<Fault>, log: &Log, work: Work) -> Error {
-        let text = log.text();
-        let error = anyhow!("restic, on {}: {text}", self.environment.shown());
+        let error = anyhow!("restic, on {}: {}", self.environment.shown(), log.text());
         match fault {
             // A download writes only on this host.
             Some(Fault::Full | Fault::ReadOnly) if work == Work::Download => {
                 error.context("cannot store the backup on this host; make room for the staging folder")
             }
-            // A pack that the index names is gone.
-            None if work == Work::Download && text.contains("Load(<") => error.context(Fault::Damaged),
             Some(fault) => error.context(fault),
             None => error,
         }
@@ -147,10 +139,10 @@ async fn stop(child: &mut Child) {
     }
 }
 
-/// The end of restic's stderr, and the requests that it is retrying.
+/// The gist of restic's stderr, and the requests that it is retrying.
 #[derive(Default)]
 struct Log {
-    lines: VecDeque<String>,
+    lines: Vec<String>,
     failing: BTreeMap<String, Instant>,
     /// The latest, which may have left `lines` since.
     fault: Option<Fault>,
@@ -185,10 +177,11 @@ impl Log {
 
     fn keep(&mut self, line: String) {
         if !line.is_empty() && !self.lines.contains(&line) {
-            self.lines.push_back(line);
+            self.lines.push(line);
         }
+        // The first lines have the cause and the last the verdict; between them come its effects on each file.
         if self.lines.len() > KEPT_LINES {
-            self.lines.pop_front();
+            self.lines.remove(KEPT_LINES / 2);
         }
     }
 
@@ -197,7 +190,7 @@ impl Log {
     }
 
     fn text(&self) -> String {
-        Vec::from(self.lines.clone()).join("; ")
+        self.lines.join("; ")
     }
 }
 

@@ -1,0 +1,147 @@
+//! Revisions, restores and the drill.
+
+use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use etcd_client::{CompactionOptions, Txn, TxnOp, WatchOptions};
+
+use super::*;
+use crate::backup::drill::Secret;
+
+impl Etcd {
+    async fn fill(&mut self, prefix: &str, hundreds: usize) {
+        for hundred in 0..hundreds {
+            let puts: Vec<_> =
+                (0..100).map(|n| TxnOp::put(format!("{prefix}/{hundred}-{n}"), [7; 100], None)).collect();
+            self.client.txn(Txn::new().and_then(puts)).await.unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_revision_in_the_file_is_the_one_that_etcd_serves() {
+    let mut etcd = Etcd::empty().await;
+    // No key, an inline bucket, one branch, and branches of branches.
+    for hundreds in [0, 0, 1, 60] {
+        etcd.fill("/key", hundreds).await;
+        assert_eq!(snapshot::revision(etcd.save().await).unwrap(), etcd.revision().await);
+        etcd.put("one", "more").await;
+    }
+}
+
+#[tokio::test]
+async fn a_compacted_revision_above_the_last_key_counts_in_the_bump() {
+    let mut etcd = Etcd::empty().await;
+    etcd.put("stays", "yes").await;
+    for _ in 0..10 {
+        etcd.put("goes", "soon").await;
+        etcd.client.delete("goes", None).await.unwrap();
+    }
+    let revision = etcd.revision().await;
+    etcd.client.compact(revision, Some(CompactionOptions::new().with_physical())).await.unwrap();
+
+    let path = etcd.save().await;
+    assert_eq!(snapshot::revision(&path).unwrap(), revision);
+    assert_eq!(Etcd::restored(&path, 5, true).await.revision().await, revision + 5);
+}
+
+#[tokio::test]
+async fn r1_each_restore_of_one_snapshot_passes_every_earlier_revision() {
+    let mut original = Etcd::empty().await;
+    let saved = original.put("key", "saved").await;
+    let path = original.save().await;
+    let mut seen = saved;
+    for _ in 0..1000 {
+        seen = original.put("key", "lost").await;
+    }
+
+    for _ in 0..2 {
+        let mut etcd = Etcd::restored(&path, snapshot::bump(saved, saved, Timestamp::now()), true).await;
+        assert!(etcd.revision().await > seen);
+        assert_eq!(etcd.value("key").await.as_deref(), Some("saved"));
+
+        let mut watch = etcd.client.watch("key", Some(WatchOptions::new().with_start_revision(seen))).await.unwrap();
+        assert!(watch.message().await.unwrap().unwrap().created());
+        let answer = tokio::time::timeout(LIMIT, watch.message()).await.unwrap().unwrap().unwrap();
+        assert!(answer.canceled() && answer.compact_revision() > seen, "the watcher must list again");
+
+        assert_eq!(snapshot::revision(etcd.save().await).unwrap(), etcd.revision().await);
+        seen = etcd.put("key", "lost again").await;
+    }
+}
+
+#[tokio::test]
+async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
+    let mut etcd = Etcd::empty().await;
+    let revision = etcd.put("key", "kept").await;
+    let id = etcd.client.status().await.unwrap().header().unwrap().cluster_id();
+    // Taking a snapshot commits the database.
+    etcd.save().await;
+    etcd.server.stop().await.unwrap();
+
+    // The same name and peer URL, so only the token can tell the clusters apart.
+    let (data_dir, peer_url) = (&etcd.server.data_dir(), &etcd.server.peer_url());
+    let snapshot = &etcd.dir.path().join("db");
+    fs::rename(data_dir.join("member/snap/db"), snapshot).unwrap();
+    fs::remove_dir_all(data_dir).unwrap();
+    let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 9, has_digest: false };
+    snapshot::restore(&restore).await.unwrap();
+    etcd.client = etcd.server.start().await.unwrap();
+
+    assert_eq!((etcd.value("key").await.as_deref(), etcd.revision().await), (Some("kept"), revision + 9));
+    assert_ne!(etcd.client.status().await.unwrap().header().unwrap().cluster_id(), id);
+}
+
+fn encrypted(etcd_key: &str, key: [u8; 16]) -> Vec<u8> {
+    let (nonce, mut sealed) = ([1; 12], b"k8s\0secret".to_vec());
+    let cipher = LessSafeKey::new(UnboundKey::new(&AES_128_GCM, &key).unwrap());
+    cipher.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(etcd_key), &mut sealed).unwrap();
+    [b"k8s:enc:aesgcm:v1:one:", &nonce[..], &sealed].concat()
+}
+
+#[tokio::test]
+async fn the_drill_counts_objects_and_opens_a_secret_with_a_key_from_outside_the_pki() {
+    const SECRET: &str = "/registry/secrets/default/token";
+    const POD: &str = "spec:
+      containers: [{args: [--encryption-provider-config=/k], volumeMounts: [{name: k, mountPath: /k}]}]
+      volumes: [{name: k, hostPath: {path: /srv/key}}]";
+    let key = BASE64_STANDARD.encode([5; 16]);
+    let config = format!("resources: [{{providers: [{{aesgcm: {{keys: [{{name: one, secret: '{key}'}}]}}}}]}}]");
+    let mut files = new_pki();
+    files.insert(paths::manifest("kube-apiserver").into(), File::private(POD));
+    files.insert("/srv/key".into(), File::private(config));
+
+    let mut etcd = Etcd::empty().await;
+    etcd.fill("/registry/pods/default", 51).await;
+    let rehearse = async |etcd: &mut Etcd, files: &FileSet| {
+        let (dir, manifest) = etcd.staged("lab", files).await;
+        let contents = Contents { manifest: Some(manifest), files: files.clone(), revision: None };
+        drill::run(&dir, &contents, Timestamp::now()).await.map_err(|error| format!("{error:#}"))
+    };
+    assert_eq!(rehearse(&mut etcd, &files).await.unwrap().secret, Secret::None);
+
+    for (value, secret) in [
+        (b"k8s\0plain".to_vec(), Secret::NotEncrypted),
+        (b"k8s:enc:kms:v2:vault:x".to_vec(), Secret::Unchecked),
+        (encrypted(SECRET, [5; 16]), Secret::Decrypted),
+    ] {
+        let revision = etcd.put(SECRET, value).await;
+        let kinds = [("pods".into(), 5100), ("secrets".into(), 1)].into();
+        assert_eq!(rehearse(&mut etcd, &files).await.unwrap(), drill::Drill { revision, kinds, secret });
+    }
+
+    etcd.put(SECRET, encrypted(SECRET, [6; 16])).await;
+    assert!(rehearse(&mut etcd, &files).await.unwrap_err().contains("do not decrypt"));
+    files.remove(Path::new("/srv/key"));
+    assert!(rehearse(&mut etcd, &files).await.unwrap_err().contains("lacks /srv/key"));
+    files.insert(paths::CA_KEY.into(), new_pki()[Path::new(paths::CA_KEY)].clone());
+    assert!(rehearse(&mut etcd, &files).await.unwrap_err().contains("PKI is not usable"));
+}
+
+#[tokio::test]
+async fn the_drills_etcd_serves_nobody_without_its_certificate() {
+    let etcd = Etcd::empty().await;
+    let trust = etcd_client::Certificate::from_pem(fs::read(etcd.dir.path().join("tls.crt")).unwrap());
+    let options = etcd_client::ConnectOptions::new().with_tls(etcd_client::TlsOptions::new().ca_certificate(trust));
+    let read = async { Client::connect([etcd.server.client_url()], Some(options)).await?.get("key", None).await };
+    assert!(read.await.is_err());
+}
