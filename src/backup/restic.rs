@@ -25,6 +25,8 @@ const STOP_GRACE: Duration = Duration::from_secs(3);
 const QUICK_LIMIT: Duration = Duration::from_secs(60);
 const TRANSFER_LIMIT: Duration = Duration::from_secs(2 * 3600);
 const KEPT_LINES: usize = 4;
+/// A tenth of the usual share: at the lowest priority a busy host would starve restic while it holds its lock.
+const NICENESS: i32 = 10;
 const INCOMPLETE: i32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +34,7 @@ pub(super) enum Work<'a> {
     /// Little data, so silence means that the backend is gone.
     Quick,
     Download,
-    /// Beside a live etcd, so at the lowest priority; from a staging folder, if it has one.
+    /// Beside a live etcd, so at a low priority; from a staging folder, if it has one.
     Background(Option<&'a Path>),
 }
 
@@ -64,7 +66,7 @@ impl Restic {
             // SAFETY: setpriority is a plain system call. If it fails, restic only runs at the usual priority.
             unsafe {
                 command.pre_exec(|| {
-                    libc::setpriority(libc::PRIO_PROCESS, 0, 19);
+                    libc::setpriority(libc::PRIO_PROCESS, 0, NICENESS);
                     Ok(())
                 })
             };
