@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::Value;
 
 use super::{
-    Args, Keep, ListedNode, Networking, PatchKind, Role, Version, Webhook,
+    Args, Keep, ListedNode, Networking, PatchKind, Role, Version, Webhook, addons,
     error::{Fault, require},
     file::File,
     layers::Entry,
@@ -63,6 +63,7 @@ pub fn file(file: &File) -> Result<(), Fault> {
     api_server(file)?;
     host_contents(file)?;
     backup(file)?;
+    addons::resolve(file)?;
     if let Some(volume) = &file.etcd.volume {
         let data = &file.etcd.data_dir.0;
         require!(data.starts_with(&volume.0), ["etcd", "volume"], "does not hold etcd.dataDir, {}", data.display());

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Keep, KeyAlgorithm, PullPolicy, Role, parts::*, values::*};
+use super::{Keep, KeyAlgorithm, PullPolicy, Role, addons, parts::*, values::*};
 
 pub const FORMAT: u32 = 1;
 const DAY: u64 = 86_400;
@@ -48,6 +48,10 @@ section!(File {
     certificates: Certificates,
     backup: Option<Backup>,
     recovery: Recovery,
+    /// What to put into the cluster, in order.
+    // Not in the digest: they change no host.
+    #[serde(skip_serializing)]
+    addons: Vec<addons::Entry>,
     labels: BTreeMap<LabelKey, LabelValue>,
     /// In place of the default, which on a control plane is its NoSchedule taint.
     taints: Option<Vec<Taint>>,

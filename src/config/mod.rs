@@ -1,7 +1,9 @@
 //! The config file, parsed once into valid types.
 
+pub mod addons;
 mod check;
 mod error;
+pub mod facts;
 mod file;
 mod identity;
 mod layers;
@@ -18,6 +20,7 @@ pub mod yaml;
 
 use std::fmt;
 
+pub use addons::Addon;
 pub use error::ConfigError;
 use error::{Fault, require};
 pub use identity::Identity;
@@ -124,6 +127,7 @@ impl Config {
             feature_gates: file.feature_gates.iter().map(|(name, on)| (name.0.clone(), *on)).collect(),
             external_cloud_provider: file.cloud_provider.is_some(),
             profiling: file.profiling,
+            addons: addons::resolve(file)?,
             kube_proxy_config: file.kube_proxy.config.clone(),
             shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),
             digest: sha256(json!([self.layers, images.kubernetes_tag]).to_string().as_bytes()),

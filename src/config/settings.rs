@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Version, parts::*};
+use super::{Addon, Version, parts::*};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -33,6 +33,8 @@ pub struct Settings {
     pub feature_gates: BTreeMap<String, bool>,
     pub external_cloud_provider: bool,
     pub profiling: bool,
+    /// In the order in which they apply.
+    pub addons: Vec<Addon>,
     pub kube_proxy_config: Object,
     /// The cluster layer's alone, since workers download it too.
     pub shared_kubelet_config: Object,

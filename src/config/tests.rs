@@ -306,6 +306,8 @@ fn schema_keys(schema: &Value, path: &str, keys: &mut Vec<String>) {
 fn every_key_is_documented_and_in_the_test_file() {
     let mut keys = Vec::new();
     schema_keys(&schema(), "", &mut keys);
+    // Add-ons have a page and a test of their own.
+    keys.retain(|key| !key.starts_with("addons"));
     for key in ["nodes.NAME.providerID", "roles.worker.etcd.volume", "backup.keep.daily", "patches.type"] {
         assert!(keys.iter().any(|known| known == key), "{key}");
     }

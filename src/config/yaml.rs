@@ -25,6 +25,12 @@ pub fn parse_all<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>> {
     Ok(serde_saphyr::from_slice_multiple(bytes)?)
 }
 
+/// Every document of a file that was written for kubectl: `0644` is octal, and a bundle of CRDs may be huge.
+pub fn parse_foreign<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>> {
+    let options = serde_saphyr::options! { legacy_octal_numbers: true, budget: None };
+    Ok(serde_saphyr::from_bytes_multiple_with_options(bytes, options)?)
+}
+
 pub fn to_string(value: &impl Serialize) -> Result<String> {
     Ok(serde_saphyr::to_string(value)?)
 }

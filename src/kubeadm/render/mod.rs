@@ -12,6 +12,7 @@ mod real_tests;
 mod tests;
 
 use anyhow::Result;
+pub use patches::core_dns_spread;
 use serde_json::{Value, json};
 
 use crate::{

@@ -32,6 +32,9 @@ pub fn files(settings: &Settings, rendered: &FileSet) -> Result<FileSet> {
     // kubeadm fails without the folder, and ignores this file.
     let note = File::public("Written by the agent from `patches` in its config. Changes made here are lost.\n");
     let mut files = FileSet::from([(folder.join("README"), note)]);
+    if settings.node.role == Role::ControlPlane && settings.tuning.core_dns {
+        files.insert(folder.join("corednsdeployment+strategic.yaml"), document(&[core_dns_spread()])?);
+    }
     for (index, Patch { target, kind, patch }) in patches.into_iter().enumerate() {
         let (target, kind) = (json!(target), json!(kind));
         // kubeadm applies them in the order of their names.
@@ -72,4 +75,20 @@ fn restart_trigger(rendered: &FileSet) -> Option<Patch> {
         mounted.map(|(path, file)| format!("{} {}\n", sha256(&file.content), path.display())).collect();
     let patch = json!({"metadata": {"annotations": {"controlplane-agent/files": sha256(listing.as_bytes())}}});
     (!listing.is_empty()).then_some(Patch { target: PatchTarget::KubeApiserver, kind: PatchKind::Strategic, patch })
+}
+
+/// Keeps CoreDNS on different hosts. As a patch it is part of each of kubeadm's rewrites, so an upgrade rolls it once.
+pub fn core_dns_spread() -> Value {
+    json!({"spec": {
+        // Rounds down: a single replica stays until its successor is ready.
+        "strategy": {"rollingUpdate": {"maxUnavailable": "50%"}},
+        "template": {"spec": {"topologySpreadConstraints": [{
+            "topologyKey": "kubernetes.io/hostname",
+            "maxSkew": 1,
+            // A joining host is not Ready at once. A mere preference would put its replica beside the first for good.
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": {"matchLabels": {"k8s-app": "kube-dns"}},
+            "matchLabelKeys": ["pod-template-hash"],
+        }]}},
+    }})
 }

@@ -131,5 +131,5 @@ fn with_the_defaults_off_nothing_is_added_to_kubeadms() {
         assert_eq!(cluster.pointer(component).unwrap()["extraArgs"], json!([]), "{component}");
     }
     assert_eq!(cluster["apiServer"]["extraVolumes"], json!([]));
-    assert_eq!(files.keys().filter(|path| path.starts_with(paths::KUBEADM_PATCHES)).count(), 1, "only the README");
+    assert_eq!(files.keys().filter(|path| path.starts_with(paths::KUBEADM_PATCHES)).count(), 2, "README and CoreDNS");
 }
