@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt, fs,
-    io::{self, ErrorKind, Read},
+    io::{self, ErrorKind, Read, Seek},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
@@ -58,7 +58,8 @@ impl Host {
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<File>> {
         let path = path.as_ref();
         let located = self.locate(path)?;
-        let read = || Ok(File { content: fs::read(&located)?, mode: fs::metadata(&located)?.permissions().mode() & 0o777 });
+        let read =
+            || Ok(File { content: fs::read(&located)?, mode: fs::metadata(&located)?.permissions().mode() & 0o777 });
         found(read()).with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -66,6 +67,15 @@ impl Host {
     pub fn require(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
         let path = path.as_ref();
         Ok(self.read(path)?.with_context(|| format!("{} does not exist on the host", path.display()))?.content)
+    }
+
+    /// The end of a log, however long the log is.
+    pub fn read_end(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let mut file = fs::File::open(self.locate(path)?)?;
+        file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(1 << 20)))?;
+        let mut end = Vec::new();
+        file.read_to_end(&mut end)?;
+        Ok(end)
     }
 
     /// A folder's entries as host paths, sorted; none if the folder is missing.
@@ -105,10 +115,6 @@ impl Host {
         Ok(true)
     }
 
-    pub fn write_all(&self, files: &FileSet) -> Result<()> {
-        files.iter().try_for_each(|(path, file)| self.write(path, file).map(drop))
-    }
-
     /// Atomic and synced, with the final mode from the start.
     pub fn write_from(&self, path: impl AsRef<Path>, mut content: impl Read, mode: u32) -> Result<()> {
         let path = path.as_ref();
@@ -125,7 +131,9 @@ impl Host {
             fs::rename(&partial, &target)?;
             sync_parent(&target)
         };
-        write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", path.display()))
+        write()
+            .inspect_err(|_| drop(fs::remove_file(&partial)))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// Makes a folder, and any missing parent, that only its owner can enter. Returns where this process finds it.
@@ -202,8 +210,10 @@ impl Host {
         let located = self.locate(path)?;
         let table = fs::read_to_string("/proc/self/mounts").context("cannot read the mount table")?;
         let points = table.lines().filter_map(|line| line.split(' ').nth(1));
-        let mut below: Vec<_> =
-            points.map(|point| PathBuf::from(point.replace("\\040", " "))).filter(|p| p.starts_with(&located)).collect();
+        let mut below: Vec<_> = points
+            .map(|point| PathBuf::from(point.replace("\\040", " ")))
+            .filter(|p| p.starts_with(&located))
+            .collect();
         below.sort_by(|a, b| b.cmp(a));
         Ok(below)
     }

@@ -1,12 +1,19 @@
 //! The only code that touches the host: files under its root, child processes, services, the container runtime.
 
+mod components;
 mod files;
+mod lock;
+pub mod network;
 pub mod process;
+mod runtime;
+pub mod services;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 pub use files::{File, FileSet};
+pub use lock::{FileLock, Staging};
+pub use runtime::Runtime;
 
 /// A host, seen through its root folder: `/`, or `/host` from a container.
 #[derive(Clone, Debug)]

@@ -48,7 +48,9 @@ impl Host {
         if !self.is_own_root() {
             let root = CString::new(self.root().as_os_str().as_bytes())?;
             // SAFETY: chroot and chdir are async-signal-safe, and their arguments are allocated beforehand.
-            unsafe { command.pre_exec(move || Ok(nix::unistd::chroot(root.as_c_str()).and(nix::unistd::chdir(c"/"))?)) };
+            unsafe {
+                command.pre_exec(move || Ok(nix::unistd::chroot(root.as_c_str()).and(nix::unistd::chdir(c"/"))?))
+            };
         }
         Ok(command)
     }

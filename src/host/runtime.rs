@@ -1,0 +1,169 @@
+//! The container runtime, through the CRI: the only witness of what really runs on the host.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use k8s_cri::v1::{
+    self as cri, image_service_client::ImageServiceClient, runtime_service_client::RuntimeServiceClient,
+};
+use tonic::transport::{Channel, Endpoint};
+
+use super::{Host, process::tail};
+
+const POD_NAME: &str = "io.kubernetes.pod.name";
+const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
+
+#[derive(Clone)]
+pub struct Runtime {
+    channel: Channel,
+    host: Host,
+    node: String,
+}
+
+/// The newest container of a static pod.
+#[derive(Clone, Debug)]
+pub struct Container {
+    pub id: String,
+    pub running: bool,
+    pub exited: bool,
+    pub image: String,
+}
+
+fn failed(status: tonic::Status) -> anyhow::Error {
+    anyhow!("the container runtime said: {}", status.message())
+}
+
+/// The kubelet may have removed the thing already.
+fn unless_gone<T>(result: Result<T, tonic::Status>) -> Result<()> {
+    match result {
+        Err(status) if status.code() != tonic::Code::NotFound => Err(failed(status)),
+        _ => Ok(()),
+    }
+}
+
+impl Host {
+    pub async fn runtime(&self, socket: &Path, node: &str) -> Result<Runtime> {
+        let endpoint = Endpoint::from_shared(format!("unix://{}", self.locate(socket)?.display()))?;
+        let channel =
+            endpoint.connect_timeout(Duration::from_secs(5)).timeout(Duration::from_secs(900)).connect().await;
+        let channel = channel.with_context(|| {
+            format!("no container runtime answers at {}; start it, or set criSocket in the config", socket.display())
+        })?;
+        Ok(Runtime { channel, host: self.clone(), node: node.to_owned() })
+    }
+}
+
+impl Runtime {
+    fn client(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel.clone())
+    }
+
+    fn labels(&self, pod: &str) -> std::collections::HashMap<String, String> {
+        [(POD_NAME.into(), format!("{pod}-{}", self.node)), (POD_NAMESPACE.into(), "kube-system".into())].into()
+    }
+
+    async fn containers(&self, pod: &str) -> Result<Vec<cri::Container>> {
+        let filter = Some(cri::ContainerFilter { label_selector: self.labels(pod), ..Default::default() });
+        let list = self.client().list_containers(cri::ListContainersRequest { filter }).await.map_err(failed)?;
+        Ok(list.into_inner().containers)
+    }
+
+    async fn status(&self, id: &str) -> Result<cri::ContainerStatus> {
+        let request = cri::ContainerStatusRequest { container_id: id.into(), verbose: false };
+        Ok(self.client().container_status(request).await.map_err(failed)?.into_inner().status.unwrap_or_default())
+    }
+
+    pub async fn container(&self, pod: &str) -> Result<Option<Container>> {
+        let newest = self.containers(pod).await?.into_iter().max_by_key(|container| container.created_at);
+        Ok(newest.map(|container| Container {
+            running: container.state() == cri::ContainerState::ContainerRunning,
+            exited: container.state() == cri::ContainerState::ContainerExited,
+            image: container.image.map(|image| image.user_specified_image).unwrap_or_default(),
+            id: container.id,
+        }))
+    }
+
+    /// The last log lines of a static pod's newest container that has any.
+    pub async fn log(&self, pod: &str, lines: usize) -> Result<String> {
+        let mut containers = self.containers(pod).await?;
+        containers.sort_by_key(|container| -container.created_at);
+        for container in containers {
+            let Ok(log) = self.host.read_end(self.status(&container.id).await?.log_path) else { continue };
+            // A CRI log line is `TIME STREAM TAG TEXT`.
+            let text = tail(&log, lines);
+            let text: Vec<_> = text.lines().filter_map(|line| line.splitn(4, ' ').nth(3)).collect();
+            if !text.is_empty() {
+                return Ok(text.join("\n"));
+            }
+        }
+        Ok(String::new())
+    }
+
+    /// Ends a static pod's containers, by SIGTERM and after `grace` by SIGKILL.
+    pub async fn stop(&self, pod: &str, grace: Duration) -> Result<()> {
+        for container in self.containers(pod).await? {
+            let request = cri::StopContainerRequest { container_id: container.id, timeout: grace.as_secs() as i64 };
+            unless_gone(self.client().stop_container(request).await)?;
+        }
+        Ok(())
+    }
+
+    /// Removes a stopped static pod, so that the kubelet starts it afresh, with no back-off.
+    pub async fn remove(&self, pod: &str) -> Result<()> {
+        self.remove_sandboxes(self.labels(pod), |_| true).await
+    }
+
+    /// Removes every pod but the one with this name, which is the agent's own when it runs in one.
+    pub async fn remove_all_but(&self, own_pod: Option<&str>) -> Result<()> {
+        self.remove_sandboxes(Default::default(), |name| Some(name) != own_pod).await
+    }
+
+    async fn remove_sandboxes(
+        &self,
+        label_selector: std::collections::HashMap<String, String>,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let filter = Some(cri::PodSandboxFilter { label_selector, ..Default::default() });
+        let list = self.client().list_pod_sandbox(cri::ListPodSandboxRequest { filter }).await.map_err(failed)?;
+        for sandbox in list.into_inner().items {
+            if wanted(&sandbox.metadata.unwrap_or_default().name) {
+                let id = sandbox.id;
+                unless_gone(
+                    self.client().stop_pod_sandbox(cri::StopPodSandboxRequest { pod_sandbox_id: id.clone() }).await,
+                )?;
+                unless_gone(
+                    self.client().remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id: id }).await,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The name of the pod that this process runs in, if any: the source of its /etc/hosts names the pod's UID.
+    pub async fn own_pod(&self) -> Result<Option<String>> {
+        if self.host.is_own_root() {
+            return Ok(None);
+        }
+        let mounts = std::fs::read_to_string("/proc/self/mountinfo")?;
+        let hosts_file = mounts.lines().find(|line| line.split(' ').nth(4) == Some("/etc/hosts")).unwrap_or_default();
+        let list = self.client().list_pod_sandbox(cri::ListPodSandboxRequest::default()).await.map_err(failed)?;
+        let mut pods = list.into_inner().items.into_iter().filter_map(|sandbox| sandbox.metadata);
+        Ok(pods.find(|pod| hosts_file.contains(&pod.uid)).map(|pod| pod.name))
+    }
+
+    pub async fn has_image(&self, image: &str) -> Result<bool> {
+        let request = cri::ImageStatusRequest { image: Some(spec(image)), verbose: false };
+        let status = ImageServiceClient::new(self.channel.clone()).image_status(request).await.map_err(failed)?;
+        Ok(status.into_inner().image.is_some())
+    }
+
+    pub async fn pull(&self, image: &str) -> Result<()> {
+        let request = cri::PullImageRequest { image: Some(spec(image)), ..Default::default() };
+        let pulled = ImageServiceClient::new(self.channel.clone()).pull_image(request).await;
+        pulled.map(drop).map_err(failed).with_context(|| format!("cannot pull {image}"))
+    }
+}
+
+fn spec(image: &str) -> cri::ImageSpec {
+    cri::ImageSpec { image: image.into(), ..Default::default() }
+}

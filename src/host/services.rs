@@ -1,0 +1,177 @@
+//! The host's services, under systemd or OpenRC.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::{File, FileLock, Host, process::Run};
+use crate::config::paths;
+
+const LIMIT: Duration = Duration::from_secs(120);
+pub const KUBELET: &str = "kubelet";
+const GUARD: &str = "agent-kubelet-guard";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Init {
+    Systemd,
+    OpenRc,
+}
+
+pub struct Services<'a> {
+    host: &'a Host,
+    init: Init,
+}
+
+impl Host {
+    /// Tells the two apart as kubeadm does, by their programs.
+    pub fn services(&self) -> Result<Services<'_>> {
+        let init = match (self.find_program("systemctl"), self.find_program("openrc")) {
+            (Some(_), _) => Init::Systemd,
+            (None, Some(_)) => Init::OpenRc,
+            (None, None) => bail!("the host has neither systemd nor OpenRC; is --host-root the host's root?"),
+        };
+        Ok(Services { host: self, init })
+    }
+}
+
+impl Services<'_> {
+    fn command(&self, program: &str, args: &[&str]) -> Result<tokio::process::Command> {
+        let mut command = self.host.command(program)?;
+        // From a container systemctl would otherwise ignore the request, and exit 0.
+        command.args(args).env("SYSTEMD_IGNORE_CHROOT", "1");
+        Ok(command)
+    }
+
+    async fn run(&self, program: &str, args: &[&str]) -> Result<()> {
+        self.command(program, args)?.run(LIMIT).await.map(drop).with_context(|| format!("{program} {}", args.join(" ")))
+    }
+
+    async fn control(&self, verb: &str, name: &str) -> Result<()> {
+        match self.init {
+            Init::Systemd => self.run("systemctl", &[verb, name]).await,
+            Init::OpenRc => self.run("rc-service", &[name, verb]).await,
+        }
+    }
+
+    pub async fn start(&self, name: &str) -> Result<()> {
+        self.control("start", name).await
+    }
+
+    pub async fn stop(&self, name: &str) -> Result<()> {
+        self.control("stop", name).await
+    }
+
+    pub async fn restart(&self, name: &str) -> Result<()> {
+        self.control("restart", name).await
+    }
+
+    /// Starts it at boot. Under systemd this also reloads the unit files.
+    pub async fn enable(&self, name: &str) -> Result<()> {
+        match self.init {
+            Init::Systemd => self.run("systemctl", &["enable", name]).await,
+            Init::OpenRc => self.run("rc-update", &["add", name, "default"]).await,
+        }
+    }
+
+    pub async fn is_running(&self, name: &str) -> Result<bool> {
+        let mut command = match self.init {
+            Init::Systemd => self.command("systemctl", &["is-active", name])?,
+            Init::OpenRc => self.command("rc-service", &[name, "status"])?,
+        };
+        Ok(command.capture(LIMIT).await?.status.success())
+    }
+
+    /// The service's last log lines.
+    pub async fn log(&self, name: &str, lines: usize) -> Result<String> {
+        let text = match self.init {
+            Init::Systemd => {
+                let args = ["--no-pager", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
+                self.command("journalctl", &args)?.run(Duration::from_secs(10)).await?
+            }
+            Init::OpenRc => self.host.read_end(format!("/var/log/{name}/{name}.log"))?,
+        };
+        Ok(super::process::tail(&text, lines))
+    }
+
+    fn definition(&self, name: &str) -> String {
+        match self.init {
+            Init::Systemd => format!("/etc/systemd/system/{name}.service"),
+            Init::OpenRc => format!("/etc/init.d/{name}"),
+        }
+    }
+
+    /// Defines a service that keeps `command` running from boot on. Returns whether the definition changed.
+    pub async fn install(&self, name: &str, description: &str, command: &[&str]) -> Result<bool> {
+        let file = match self.init {
+            Init::Systemd => {
+                let words: Vec<_> = command.iter().map(|word| systemd_word(word)).collect();
+                File::public(format!(
+                    "[Unit]\nDescription={description}\nStartLimitIntervalSec=0\n\n[Service]\nExecStart={}\n\
+                     Restart=always\nRestartSec=5\nNoNewPrivileges=true\n\n[Install]\nWantedBy=multi-user.target\n",
+                    words.join(" ")
+                ))
+            }
+            Init::OpenRc => openrc_script(command, "supervisor=supervise-daemon\nrespawn_delay=5\nrespawn_max=0")?,
+        };
+        let changed = self.host.write(self.definition(name), &file)?;
+        self.enable(name).await?;
+        Ok(changed)
+    }
+
+    pub async fn uninstall(&self, name: &str) -> Result<()> {
+        if !self.host.exists(self.definition(name))? {
+            return Ok(());
+        }
+        self.stop(name).await?;
+        match self.init {
+            Init::Systemd => self.run("systemctl", &["disable", name]).await?,
+            Init::OpenRc => self.host.remove(format!("/etc/runlevels/default/{name}"))?,
+        }
+        self.host.remove(self.definition(name))
+    }
+
+    /// Stops the kubelet until the returned lock is dropped, or the agent dies: a service of the host waits on that
+    /// lock and then starts it. Without a kubelet nothing could restart the agent's own pod.
+    pub async fn pause_kubelet(&self) -> Result<FileLock> {
+        let guard = format!("{}/kubelet-guard", paths::STATE);
+        // A guard of an earlier pause may hold the lock for as long as the kubelet takes to start.
+        let mut tries = 0;
+        let lock = loop {
+            match self.host.try_lock(&guard)? {
+                Some(lock) => break lock,
+                None if tries < 300 => tries += 1,
+                None => bail!("{guard} stays locked; look for a process of the service {GUARD}"),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        };
+        match self.init {
+            Init::Systemd => {
+                let unit = format!("--unit={GUARD}-{}", jiff::Timestamp::now().as_millisecond());
+                self.run("systemd-run", &["--collect", &unit, "flock", &guard, "systemctl", "start", KUBELET]).await?;
+            }
+            Init::OpenRc => {
+                let flock = self.host.find_program("flock").context("the host has no flock; install it there")?;
+                let command = [&flock.to_string_lossy(), &*guard, "rc-service", KUBELET, "start"];
+                let background = format!("command_background=true\npidfile=/run/{GUARD}.pid");
+                self.host.write(self.definition(GUARD), &openrc_script(&command, &background)?)?;
+                self.control("zap", GUARD).await?;
+                self.start(GUARD).await?;
+            }
+        }
+        self.stop(KUBELET).await?;
+        Ok(lock)
+    }
+}
+
+fn systemd_word(word: &str) -> String {
+    format!("\"{}\"", word.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$"))
+}
+
+fn openrc_script(command: &[&str], options: &str) -> Result<File> {
+    let (program, args) = command.split_first().context("a service needs a command")?;
+    // OpenRC evaluates command_args once more.
+    let args = shlex::try_join(args.iter().copied())?;
+    let (program, args) = (shlex::try_quote(program)?, shlex::try_quote(&args)?);
+    let script = format!("#!/sbin/openrc-run\ncommand={program}\ncommand_args={args}\n{options}\n");
+    Ok(File { content: script.into(), mode: 0o755 })
+}
