@@ -98,7 +98,7 @@ pub fn referenced(manifest: &Value) -> Vec<PathBuf> {
 }
 
 /// The host path of the file that one flag names.
-pub(super) fn named_by(manifest: &Value, flag: &str) -> Option<PathBuf> {
+pub fn named_by(manifest: &Value, flag: &str) -> Option<PathBuf> {
     containers(manifest).find_map(|container| container.on_host(&container.flagged(|name| name == flag).last()?))
 }
 

@@ -7,10 +7,13 @@ use etcd_client::{Client, GetOptions};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Contents, Fault, SNAPSHOT_FILE, collect, throwaway::Throwaway};
+use super::{Contents, Fault, SNAPSHOT_FILE, collect};
 use crate::{
     config::{paths, yaml},
-    etcd::snapshot::{self, Restore},
+    etcd::{
+        snapshot::{self, Restore},
+        throwaway::Throwaway,
+    },
     host::FileSet,
     pki,
 };
@@ -59,7 +62,7 @@ pub async fn run(scratch: impl AsRef<Path>, contents: &Contents, now: Timestamp)
     let (data_dir, peer_url) = (&etcd.data_dir(), &etcd.peer_url());
     let restore = Restore { snapshot: &snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
     snapshot::restore(&restore).await?;
-    let drill = read_back(&mut etcd.start().await?, &contents.files).await;
+    let drill = read_back(&mut etcd.start(&[]).await?, &contents.files).await;
     etcd.stop().await?;
 
     let drill = drill?;

@@ -110,6 +110,12 @@ impl Snapshot {
 }
 
 impl Entry {
+    /// What the listing will say of a backup that has just been stored.
+    pub fn of(id: String, manifest: &Manifest) -> Option<Self> {
+        let (hostname, tags) = (manifest.cluster.clone(), Some(tags(manifest)));
+        Snapshot { id, time: manifest.time, hostname, paths: None, tags, summary: None }.entry()
+    }
+
     /// As restic shows it.
     pub fn short_id(&self) -> &str {
         self.id.get(..8).unwrap_or(&self.id)

@@ -11,10 +11,9 @@ mod locks;
 mod repository;
 mod restic;
 pub mod retention;
-mod throwaway;
 
 pub use catalog::Choice;
-pub use collect::{collect, referenced};
+pub use collect::{collect, named_by, referenced};
 pub use entry::Entry;
 pub use fault::Fault;
 pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};

@@ -168,7 +168,7 @@ pub fn backup(file: &File) -> Option<Backup> {
         repository: backup.repository.0,
         password: backup.password_file.map(|file| Password::File(file.0)).or(password_command),
         environment_file: backup.environment_file.map(|file| file.0),
-        keep: backup.keep.unwrap_or(Keep { hourly: 24, daily: 7, ..Keep::default() }),
+        keep: backup.keep.unwrap_or(Keep::DEFAULT),
     })
 }
 

@@ -257,6 +257,10 @@ pub struct Keep {
     pub monthly: u32,
 }
 
+impl Keep {
+    pub const DEFAULT: Self = Self { last: 0, hourly: 24, daily: 7, weekly: 0, monthly: 0 };
+}
+
 #[derive(Clone, Debug)]
 pub struct Recovery {
     /// Whether `up` may restore a cluster that is gone.

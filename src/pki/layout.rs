@@ -74,6 +74,14 @@ pub fn is_shared(path: &Path) -> bool {
     Ca::ALL.iter().any(|ca| path == ca.cert() || path == ca.key()) || others.map(Path::new).contains(&path)
 }
 
+/// Whether it is a certificate, key or kubeconfig that is issued for one host.
+pub fn is_leaf(path: &Path) -> bool {
+    let unread = [paths::ADMIN_CONF, paths::SUPER_ADMIN_CONF, "/etc/kubernetes/pki/etcd/healthcheck-client"];
+    let is_unread = unread.iter().any(|name| Path::new(name).with_extension("") == path.with_extension(""));
+    let is_kubelets_own = path.parent() == Some(Path::new(paths::KUBELET_DIR));
+    is_unread || !(consumers(path).is_empty() || is_shared(path) || is_kubelets_own)
+}
+
 pub const ETCD: &str = "etcd";
 pub const API_SERVER: &str = "kube-apiserver";
 const CONTROLLER_MANAGER: &str = "kube-controller-manager";

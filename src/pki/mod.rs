@@ -25,7 +25,7 @@ pub use fitness::State;
 pub use identity::{Identity, api_identity, etcd_identity, is_issued_by, kubeconfig};
 pub use inspect::{Report, inspect};
 pub use issue::{Scope, issue};
-pub use layout::{consumers, is_shared, read};
+pub use layout::{consumers, is_leaf, is_shared, read};
 pub use problem::Problem;
 pub use shared::{found, missing_shared};
 pub use tls::{presented, served};

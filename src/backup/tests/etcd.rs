@@ -85,7 +85,7 @@ async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
     fs::remove_dir_all(data_dir).unwrap();
     let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 9, has_digest: false };
     snapshot::restore(&restore).await.unwrap();
-    etcd.client = etcd.server.start().await.unwrap();
+    etcd.client = etcd.server.start(&[]).await.unwrap();
 
     assert_eq!((etcd.value("key").await.as_deref(), etcd.revision().await), (Some("kept"), revision + 9));
     assert_ne!(etcd.client.status().await.unwrap().header().unwrap().cluster_id(), id);

@@ -16,7 +16,8 @@ use jiff::Timestamp;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use super::{throwaway::Throwaway, *};
+use super::*;
+use crate::etcd::throwaway::Throwaway;
 use crate::{
     config::{self, Keep, Password, paths},
     etcd::snapshot::{self, Restore, Writer},
@@ -36,7 +37,7 @@ impl Etcd {
     async fn empty() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut server = Throwaway::prepare(dir.path()).unwrap();
-        Self { client: server.start().await.unwrap(), server, dir }
+        Self { client: server.start(&[]).await.unwrap(), server, dir }
     }
 
     async fn restored(snapshot: &Path, bump: i64, has_digest: bool) -> Self {
@@ -45,7 +46,7 @@ impl Etcd {
         let (data_dir, peer_url) = (&server.data_dir(), &server.peer_url());
         let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump, has_digest };
         snapshot::restore(&restore).await.unwrap();
-        Self { client: server.start().await.unwrap(), server, dir }
+        Self { client: server.start(&[]).await.unwrap(), server, dir }
     }
 
     async fn put(&mut self, key: &str, value: impl Into<Vec<u8>>) -> i64 {

@@ -1,4 +1,4 @@
-//! An etcd of one member on free loopback ports, for the drill.
+//! An etcd of one member on free loopback ports, for the drill and for replaying a log.
 //!
 //! It serves a whole cluster's data, and every user of the host can reach loopback. So both ports ask for a
 //! certificate that is made for this one run.
@@ -23,7 +23,7 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(60);
 /// A snapshot from a cluster with any quota must fit.
 const QUOTA: i64 = 64 << 30;
 
-pub(super) struct Throwaway {
+pub struct Throwaway {
     dir: PathBuf,
     ports: [u16; 2],
     /// Keep the ports from others until etcd starts.
@@ -51,6 +51,10 @@ impl Throwaway {
         Ok(Self { dir: folder.root().to_owned(), ports, reservations: vec![client, peer], tls, child: None })
     }
 
+    pub fn credentials(&self) -> super::Etcd {
+        super::Etcd { tls: self.tls.clone() }
+    }
+
     pub fn data_dir(&self) -> PathBuf {
         self.dir.join("data")
     }
@@ -64,7 +68,7 @@ impl Throwaway {
     }
 
     /// Returns once etcd serves. Dropping `self` kills it.
-    pub async fn start(&mut self) -> Result<Client> {
+    pub async fn start(&mut self, flags: &[&str]) -> Result<Client> {
         let (client_url, peer_url, log) = (self.client_url(), self.peer_url(), self.dir.join("etcd.log"));
         let mut etcd = process::command("etcd")?;
         etcd.current_dir(&self.dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
@@ -77,6 +81,7 @@ impl Throwaway {
             let flags = ["cert-file=tls.crt", "key-file=tls.key", "trusted-ca-file=tls.crt", "client-cert-auth"];
             etcd.args(flags.map(|flag| format!("{side}{flag}")));
         }
+        etcd.args(flags);
         self.reservations.clear();
         let child = self.child.insert(etcd.spawn().context("cannot start etcd")?);
 
@@ -103,7 +108,7 @@ impl Throwaway {
     /// Waits for the end, after which nothing writes to the folder.
     pub async fn stop(&mut self) -> Result<()> {
         if let Some(mut child) = self.child.take() {
-            child.kill().await.context("cannot stop the drill's etcd")?;
+            child.kill().await.context("cannot stop the throwaway etcd")?;
         }
         Ok(())
     }

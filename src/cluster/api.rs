@@ -1,0 +1,193 @@
+//! A connection to one API server, or to the endpoint in front of them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{Method, StatusCode};
+use jiff::{SignedDuration, Timestamp};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{
+    config::{Endpoint, Version, yaml},
+    engine::within,
+    pki,
+};
+
+const REQUEST: Duration = Duration::from_secs(10);
+const MANAGER: &str = "controlplane-agent";
+
+pub enum Credentials<'a> {
+    Certificate(&'a pki::Identity),
+    Token {
+        ca: &'a [u8],
+        token: &'a str,
+    },
+    /// Trusts anybody: only for asking what is public and checked by other means.
+    Unverified,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    client: kube::Client,
+    url: String,
+}
+
+struct Answer {
+    status: StatusCode,
+    date: Option<String>,
+    body: Vec<u8>,
+}
+
+fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
+    let encode = |pem: &[u8]| BASE64_STANDARD.encode(pem);
+    let verified = |ca| json!({"server": url, "certificate-authority-data": encode(ca)});
+    let (cluster, user) = match credentials {
+        Credentials::Certificate(own) => (
+            verified(&own.ca),
+            json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(&own.key)}),
+        ),
+        Credentials::Token { ca, token } => (verified(ca), json!({"token": token})),
+        Credentials::Unverified => (json!({"server": url, "insecure-skip-tls-verify": true}), json!({})),
+    };
+    json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": MANAGER,
+        "clusters": [{"name": MANAGER, "cluster": cluster}],
+        "users": [{"name": MANAGER, "user": user}],
+        "contexts": [{"name": MANAGER, "context": {"cluster": MANAGER, "user": MANAGER}}],
+    })
+}
+
+impl Credentials<'_> {
+    /// The same access as a file, for kubeadm and helm.
+    pub fn kubeconfig(&self, server: &Endpoint) -> Result<String> {
+        yaml::to_string(&kubeconfig(&server.url(), self))
+    }
+}
+
+/// Makes a pod's own HTTP probe, as the kubelet would.
+pub async fn probe(origin: &str, path: &str) -> Result<()> {
+    Api::at(origin, &Credentials::Unverified).await?.text(path).await.map(drop)
+}
+
+impl Api {
+    pub async fn new(server: &Endpoint, credentials: &Credentials<'_>) -> Result<Self> {
+        Self::at(&server.url(), credentials).await
+    }
+
+    async fn at(url: &str, credentials: &Credentials<'_>) -> Result<Self> {
+        let file = serde_json::from_value(kubeconfig(url, credentials))?;
+        let mut config = kube::Config::from_custom_kubeconfig(file, &Default::default()).await?;
+        config.connect_timeout = Some(Duration::from_secs(2));
+        // A proxy in the environment is for downloads; and waits decide themselves what to repeat.
+        config.proxy_url = None;
+        config.default_retry = false;
+        Ok(Self { client: config.try_into()?, url: url.into() })
+    }
+
+    pub fn client(&self) -> kube::Client {
+        self.client.clone()
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Answer> {
+        let (content_type, body) =
+            body.map_or(("application/json", Vec::new()), |(kind, v)| (kind, v.to_string().into()));
+        let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);
+        let exchange = async {
+            let (head, body) = self.client.send(request.body(body.into())?).await?.into_parts();
+            let date = head.headers.get("date").and_then(|date| date.to_str().ok()).map(String::from);
+            anyhow::Ok(Answer { status: head.status, date, body: body.collect_bytes().await?.to_vec() })
+        };
+        within(REQUEST, exchange).await.map_err(|error| anyhow!("{}: {}", self.url, error.root_cause()))
+    }
+
+    /// `None` for "not found".
+    async fn request(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Option<Vec<u8>>> {
+        let Answer { status, body, .. } = self.send(method.clone(), path, body).await?;
+        if status == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        ensure!(status.is_success(), "{method} {path}: {status}: {}", complaint(&body));
+        Ok(Some(body))
+    }
+
+    async fn change(&self, method: Method, path: &str, content_type: &str, body: &Value) -> Result<Value> {
+        let answer = self.request(method, path, Some((content_type, body))).await?;
+        Ok(serde_json::from_slice(&answer.with_context(|| format!("{path} does not exist"))?)?)
+    }
+
+    pub async fn text(&self, path: &str) -> Result<String> {
+        let body = self.request(Method::GET, path, None).await?.with_context(|| format!("{path} does not exist"))?;
+        Ok(String::from_utf8_lossy(&body).into_owned())
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        Ok(self.request(Method::GET, path, None).await?.map(|body| serde_json::from_slice(&body)).transpose()?)
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        let mut list: Value = serde_json::from_str(&self.text(path).await?)?;
+        Ok(serde_json::from_value::<Option<_>>(list["items"].take())?.unwrap_or_default())
+    }
+
+    pub async fn create(&self, collection: &str, object: &Value) -> Result<Value> {
+        self.change(Method::POST, collection, "application/json", object).await
+    }
+
+    pub async fn merge(&self, path: &str, patch: &Value) -> Result<Value> {
+        self.change(Method::PATCH, path, "application/merge-patch+json", patch).await
+    }
+
+    /// Succeeds also when the object is gone already.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        self.request(Method::DELETE, path, None).await.map(drop)
+    }
+
+    /// Where an object lives, by the server's discovery.
+    pub async fn path_of(&self, object: &Value) -> Result<String> {
+        let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
+        let ((version, kind), name) = (text("/apiVersion").zip(text("/kind")))
+            .zip(text("/metadata/name"))
+            .context("an object needs apiVersion, kind and metadata.name")?;
+        let base = if version == "v1" { "/api/v1".into() } else { format!("/apis/{version}") };
+        let served = self.get::<Value>(&base).await?.unwrap_or_default();
+        let is_it = |r: &&Value| r["kind"] == kind && r["name"].as_str().is_some_and(|name| !name.contains('/'));
+        let resource = served["resources"].as_array().into_iter().flatten().find(is_it);
+        let resource = resource.with_context(|| format!("the cluster does not serve {kind} in {version}"))?;
+        let scope = match resource["namespaced"] == true {
+            true => format!("/namespaces/{}", text("/metadata/namespace").unwrap_or("default")),
+            false => String::new(),
+        };
+        Ok(format!("{base}{scope}/{}/{name}", resource["name"].as_str().unwrap_or_default()))
+    }
+
+    /// Server-side apply, taking over fields that others have set.
+    pub async fn apply(&self, object: &Value) -> Result<Value> {
+        let path = format!("{}?fieldManager={MANAGER}&force=true", self.path_of(object).await?);
+        self.change(Method::PATCH, &path, "application/apply-patch+yaml", object).await
+    }
+
+    pub async fn ready(&self) -> Result<()> {
+        self.text("/readyz").await.map(drop)
+    }
+
+    pub async fn version(&self) -> Result<Version> {
+        let info: Value = serde_json::from_str(&self.text("/version").await?)?;
+        info["gitVersion"].as_str().unwrap_or_default().parse().map_err(anyhow::Error::msg)
+    }
+
+    /// How far this host's clock is ahead of the server's, to the second.
+    pub async fn clock_skew(&self) -> Result<SignedDuration> {
+        let date = self.send(Method::GET, "/livez", None).await?.date.context("the API server sent no date")?;
+        Ok(Timestamp::now().duration_since(jiff::fmt::rfc2822::parse(&date)?.timestamp()))
+    }
+}
+
+/// A Status object's message, or the failing lines of a health report.
+fn complaint(body: &[u8]) -> String {
+    let text = String::from_utf8_lossy(body);
+    let status: Value = serde_json::from_str(&text).unwrap_or_default();
+    let text = status["message"].as_str().unwrap_or(&text);
+    text.lines().filter(|line| !line.starts_with("[+]")).take(4).collect::<Vec<_>>().join("; ")
+}

@@ -1,0 +1,8 @@
+//! The Kubernetes API.
+
+mod api;
+pub mod nodes;
+pub mod records;
+pub mod ticket;
+
+pub use api::{Api, Credentials, probe};

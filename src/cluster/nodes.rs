@@ -1,0 +1,156 @@
+//! Node objects: marking this host's, and removing those of hosts that are gone.
+
+use std::{net::IpAddr, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use serde_json::{Value, json};
+
+use super::Api;
+use crate::{
+    config::{Role, Settings, Version},
+    engine::wait_for,
+};
+
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+
+fn path(name: &str) -> String {
+    format!("/api/v1/nodes/{name}")
+}
+
+fn lease_path(name: &str) -> String {
+    format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}")
+}
+
+/// The part of a Node that the agent decides by.
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeFacts {
+    pub name: String,
+    pub control_plane: bool,
+    pub ready: bool,
+    pub kubelet_version: Option<Version>,
+    pub addresses: Vec<IpAddr>,
+    #[serde(skip)]
+    pub provider_id: Option<String>,
+}
+
+impl From<Node> for NodeFacts {
+    fn from(node: Node) -> Self {
+        let status = node.status.unwrap_or_default();
+        let internal = status.addresses.into_iter().flatten().filter(|address| address.type_ == "InternalIP");
+        Self {
+            name: node.metadata.name.unwrap_or_default(),
+            control_plane: node.metadata.labels.is_some_and(|labels| labels.contains_key(CONTROL_PLANE)),
+            ready: status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True"),
+            kubelet_version: status.node_info.and_then(|info| info.kubelet_version.parse().ok()),
+            addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),
+            provider_id: node.spec.and_then(|spec| spec.provider_id),
+        }
+    }
+}
+
+impl Api {
+    pub async fn nodes(&self) -> Result<Vec<NodeFacts>> {
+        Ok(self.list::<Node>("/api/v1/nodes").await?.into_iter().map(NodeFacts::from).collect())
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Option<NodeFacts>> {
+        Ok(self.get::<Node>(&path(name)).await?.map(NodeFacts::from))
+    }
+
+    /// When the Node's kubelet last gave a sign of life.
+    pub async fn last_heard(&self, name: &str) -> Result<Option<Timestamp>> {
+        let lease = self.get::<Lease>(&lease_path(name)).await?;
+        let renewed = lease.and_then(|lease| lease.spec?.renew_time).map(|time| time.0);
+        let conditions = self.get::<Node>(&path(name)).await?.and_then(|node| node.status?.conditions);
+        let reported = conditions.into_iter().flatten().filter_map(|c| c.last_heartbeat_time).map(|time| time.0).max();
+        Ok(renewed.max(reported))
+    }
+
+    async fn pods_on(&self, node: &str) -> Result<Vec<Value>> {
+        self.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")).await
+    }
+
+    /// With its mirror pods, from which stock kubeadm would go on reading a member that is no more.
+    pub async fn delete_node(&self, name: &str) -> Result<()> {
+        for pod in self.pods_on(name).await?.iter().filter(|pod| is_mirror(pod)) {
+            self.delete(&format!("{}?gracePeriodSeconds=0", pod_path(pod))).await?;
+        }
+        self.delete(&lease_path(name)).await?;
+        self.delete(&path(name)).await
+    }
+
+    /// Sets the labels and taints of the config, and for a control plane what kubeadm marks it with.
+    pub async fn mark_node(&self, settings: &Settings) -> Result<()> {
+        let own = &settings.node;
+        let node: Value = self.get(&path(&own.name)).await?.context("the Node is not registered")?;
+        let mut labels = json!(own.labels);
+        if own.role == Role::ControlPlane {
+            labels[CONTROL_PLANE] = "".into();
+            labels["node.kubernetes.io/exclude-from-external-load-balancers"] = "".into();
+        }
+        let replaced =
+            |old: &&Value| own.taints.iter().any(|new| (&new["key"], &new["effect"]) == (&old["key"], &old["effect"]));
+        let kept = node["spec"]["taints"].as_array().into_iter().flatten();
+        let kept = kept.filter(|old| !replaced(old) && old["key"] != CONTROL_PLANE);
+        // Until 1.34 `kubeadm upgrade` finds the runtime by this annotation.
+        let socket = format!("unix://{}", own.cri_socket.display());
+        let patch = json!({
+            "metadata": {
+                "resourceVersion": node["metadata"]["resourceVersion"],
+                "labels": labels,
+                "annotations": {"kubeadm.alpha.kubernetes.io/cri-socket": socket},
+            },
+            "spec": {"taints": kept.chain(&own.taints).collect::<Vec<_>>()},
+        });
+        self.merge(&path(&own.name), &patch).await.map(drop)
+    }
+
+    /// Remembers on the Node that the cordon is the agent's, so that an operator's own is never lifted.
+    pub async fn cordon(&self, name: &str, cordoned: bool) -> Result<()> {
+        const OURS: &str = "controlplane-agent/cordoned";
+        let node: Value = self.get(&path(name)).await?.context("the Node is not registered")?;
+        let due = match cordoned {
+            true => node["spec"]["unschedulable"] != true,
+            false => node["metadata"]["annotations"].get(OURS).is_some(),
+        };
+        let patch = json!({"metadata": {"annotations": {OURS: cordoned.then_some("true")}}, "spec": {"unschedulable": cordoned}});
+        if due { self.merge(&path(name), &patch).await.map(drop) } else { Ok(()) }
+    }
+
+    /// Evicts every pod but static ones, those of DaemonSets and `own_pod`, as fast as disruption budgets allow.
+    pub async fn drain(&self, name: &str, own_pod: Option<&str>, limit: Duration) -> Result<()> {
+        wait_for(&format!("the pods of {name} to leave"), limit, async || {
+            let mut pods = self.pods_on(name).await?;
+            pods.retain(|pod| {
+                let mut owners = pod["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+                let ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+                !(is_mirror(pod)
+                    || ended
+                    || owners.any(|o| o["kind"] == "DaemonSet")
+                    || pod["metadata"]["name"].as_str() == own_pod)
+            });
+            let mut evictions = Vec::new();
+            for pod in pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()) {
+                let metadata = json!({"name": pod["metadata"]["name"], "namespace": pod["metadata"]["namespace"]});
+                let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
+                evictions.push(self.create(&format!("{}/eviction", pod_path(pod)), &eviction).await);
+            }
+            evictions.into_iter().collect::<Result<Vec<_>>>()?;
+            ensure!(pods.is_empty(), "{} still there", pods.len());
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn is_mirror(pod: &Value) -> bool {
+    pod["metadata"]["annotations"].get("kubernetes.io/config.mirror").is_some()
+}
+
+fn pod_path(pod: &Value) -> String {
+    let text = |key: &str| pod["metadata"][key].as_str().unwrap_or_default();
+    format!("/api/v1/namespaces/{}/pods/{}", text("namespace"), text("name"))
+}

@@ -1,0 +1,105 @@
+//! The objects that make a cluster a kubeadm cluster, where kubeadm's phases do not write them, and the agent's own.
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::Api;
+use crate::config::{Endpoint, Version, yaml};
+
+pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
+const RBAC: &str = "rbac.authorization.k8s.io";
+const PROGRESS: &str = "controlplane-agent";
+
+/// How far the control plane is, for workers, which cannot ask etcd.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Progress {
+    /// No API server is older.
+    pub reached: Version,
+    pub target: Version,
+}
+
+/// A Role in kube-system that lets one subject read one object, and its binding.
+pub(super) fn reader(name: &str, resource: &str, subject: (&str, &str), owners: &[Value]) -> [Value; 2] {
+    let metadata = json!({"name": name, "namespace": "kube-system", "ownerReferences": owners});
+    let rule = json!({"apiGroups": [""], "resources": [resource], "resourceNames": [name], "verbs": ["get"]});
+    [
+        json!({"apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata, "rules": [rule]}),
+        json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
+            "subjects": [{"apiGroup": RBAC, "kind": subject.0, "name": subject.1}],
+        }),
+    ]
+}
+
+impl Api {
+    /// Without this binding `admin.conf` can do nothing.
+    pub async fn bind_admins(&self) -> Result<()> {
+        let binding = json!({
+            "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRoleBinding",
+            "metadata": {"name": "kubeadm:cluster-admins"},
+            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "cluster-admin"},
+            "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": "kubeadm:cluster-admins"}],
+        });
+        self.apply(&binding).await.map(drop)
+    }
+
+    /// kubeadm publishes the address that it was itself given, which was this host's and not the endpoint.
+    pub async fn advertise(&self, endpoint: &Endpoint, ca: &[u8]) -> Result<()> {
+        let cluster = json!({"server": endpoint.url(), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
+        let config = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});
+        self.merge(CLUSTER_INFO, &json!({"data": {"kubeconfig": yaml::to_string(&config)?}})).await.map(drop)
+    }
+
+    /// The ClusterConfiguration that kubeadm uploaded.
+    pub async fn kubeadm_config(&self) -> Result<Value> {
+        let map: Option<Value> = self.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?;
+        let text = map.as_ref().and_then(|map| map["data"]["ClusterConfiguration"].as_str());
+        yaml::parse(text.context("the cluster has no kubeadm-config")?.as_bytes())
+    }
+
+    pub async fn publish_progress(&self, progress: Progress) -> Result<()> {
+        let map = json!({
+            "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": PROGRESS, "namespace": "kube-system"},
+            "data": {"reached": progress.reached, "target": progress.target},
+        });
+        for object in reader(PROGRESS, "configmaps", ("Group", "system:nodes"), &[]).iter().chain([&map]) {
+            self.apply(object).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn progress(&self) -> Result<Progress> {
+        let map: Option<Value> = self.get(&format!("/api/v1/namespaces/kube-system/configmaps/{PROGRESS}")).await?;
+        let map = map.context("no control-plane host has published its version")?;
+        let version = |key: &str| serde_json::from_value(map["data"][key].clone());
+        Ok(Progress { reached: version("reached")?, target: version("target")? })
+    }
+
+    /// Frees leases that hosts from before a restore hold, which spares their successors the wait.
+    pub async fn free_leader_leases(&self, own_prefix: &str) -> Result<()> {
+        for name in ["kube-controller-manager", "kube-scheduler"] {
+            let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
+            let lease = self.get::<Value>(&path).await?.unwrap_or_default();
+            if lease["spec"]["holderIdentity"].as_str().is_some_and(|holder| !holder.starts_with(own_prefix)) {
+                self.delete(&path).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An Event on this host's Node.
+    pub async fn announce(&self, node: &str, reason: &str, message: &str, warning: bool) -> Result<()> {
+        let now = Timestamp::now().strftime("%FT%TZ").to_string();
+        let event = json!({
+            "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": format!("{node}.")},
+            "involvedObject": {"kind": "Node", "name": node, "uid": node},
+            "reason": reason, "message": message, "type": if warning { "Warning" } else { "Normal" },
+            "source": {"component": "controlplane-agent", "host": node},
+            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+        });
+        self.create("/api/v1/namespaces/default/events", &event).await.map(drop)
+    }
+}

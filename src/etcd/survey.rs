@@ -1,0 +1,129 @@
+//! Asks every address that may have a member, and sorts the answers into clusters.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use anyhow::Result;
+use etcd_client::{Client, GetOptions};
+use futures::future::join_all;
+
+use super::{Cluster, Etcd, Member, Pulse};
+
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// Highest revision first. A restore raises the revision, so that is the latest line of the cluster.
+    pub clusters: Vec<Cluster>,
+    /// Why an address gave no answer.
+    pub silent: BTreeMap<String, String>,
+}
+
+struct Sighting {
+    cluster: u64,
+    member: Member,
+    /// Its view of the members; a learner has none to give.
+    roster: Vec<Member>,
+}
+
+impl Survey {
+    pub fn cluster(&self, id: u64) -> Option<&Cluster> {
+        self.clusters.iter().find(|cluster| cluster.id == id)
+    }
+
+    pub fn silence(&self) -> String {
+        self.silent.iter().map(|(url, why)| format!("{url}: {why}")).collect::<Vec<_>>().join("; ")
+    }
+}
+
+impl Etcd {
+    /// Starts from `seeds` and goes on to every member that they name. Changes nothing.
+    pub async fn survey(&self, seeds: impl IntoIterator<Item = String>) -> Survey {
+        let mut asked = BTreeSet::new();
+        let mut next: BTreeSet<_> = seeds.into_iter().collect();
+        let (mut sightings, mut silent) = (Vec::new(), BTreeMap::new());
+        while !next.is_empty() {
+            for (url, sighting) in next.iter().zip(join_all(next.iter().map(|url| self.sight(url))).await) {
+                match sighting {
+                    Ok(sighting) => sightings.push(sighting),
+                    Err(error) => drop(silent.insert(url.clone(), format!("{error:#}"))),
+                }
+            }
+            asked.append(&mut next);
+            let named = sightings.iter().flat_map(|sighting| &sighting.roster).flat_map(where_to_ask);
+            next = named.filter(|url| !asked.contains(url)).collect();
+        }
+        let ids: BTreeSet<_> = sightings.iter().map(|sighting| sighting.cluster).collect();
+        let mut clusters: Vec<_> = ids.into_iter().map(|id| assemble(id, &sightings)).collect();
+        clusters.sort_by_key(|cluster| -cluster.revision());
+        Survey { clusters, silent }
+    }
+
+    async fn sight(&self, url: &str) -> Result<Sighting> {
+        let look = |mut client: Client| async move {
+            // The read comes first: the member list is not linearizable, but after a read it is as fresh as that.
+            let read = client.get("health", Some(GetOptions::new().with_count_only()));
+            let serving = matches!(tokio::time::timeout(PATIENCE, read).await, Ok(Ok(_)));
+            let status = client.status().await?;
+            let roster = if status.is_learner() { Vec::new() } else { client.member_list().await?.members().to_vec() };
+            Ok((serving, status, roster))
+        };
+        let (serving, status, roster) = self.ask(url, PATIENCE + Duration::from_millis(700), look).await?;
+        let header = status.header().ok_or_else(|| anyhow::anyhow!("the answer has no header"))?;
+        let pulse = Pulse {
+            url: url.into(),
+            serving,
+            leader: status.leader() == header.member_id(),
+            version: status.version().parse().map_err(anyhow::Error::msg)?,
+            revision: header.revision(),
+            raft_index: status.raft_index(),
+            size: status.db_size().unsigned_abs(),
+            size_in_use: status.raft_used_db_size().unsigned_abs(),
+            alarms: status.errors().iter().filter(|error| error.contains("alarm")).cloned().collect(),
+        };
+        let roster = roster.iter().map(|member| Member {
+            id: member.id(),
+            name: member.name().into(),
+            peer_urls: member.peer_urls().to_vec(),
+            client_urls: member.client_urls().to_vec(),
+            learner: member.is_learner(),
+            pulse: None,
+        });
+        let member = Member {
+            id: header.member_id(),
+            name: String::new(),
+            peer_urls: Vec::new(),
+            client_urls: vec![url.into()],
+            learner: status.is_learner(),
+            pulse: Some(pulse),
+        };
+        Ok(Sighting { cluster: header.cluster_id(), member, roster: roster.collect() })
+    }
+}
+
+/// A member that has not published its client URLs yet is looked for on the host of its peer URL.
+fn where_to_ask(member: &Member) -> Vec<String> {
+    let guess = |host| crate::config::Endpoint::new(host, crate::config::ETCD_CLIENT_PORT).url();
+    if member.client_urls.is_empty() {
+        member.hosts().into_iter().map(guess).collect()
+    } else {
+        member.client_urls.clone()
+    }
+}
+
+/// The roster of the most current member, with each one's own answer.
+fn assemble(id: u64, sightings: &[Sighting]) -> Cluster {
+    let own: Vec<_> = sightings.iter().filter(|sighting| sighting.cluster == id).collect();
+    let rank = |s: &&&Sighting| (s.member.is_serving(), s.member.pulse.as_ref().map(|pulse| pulse.raft_index));
+    let mut members = match own.iter().filter(|sighting| !sighting.roster.is_empty()).max_by_key(rank) {
+        Some(best) => best.roster.clone(),
+        None => own.iter().map(|sighting| sighting.member.clone()).collect(),
+    };
+    for member in &mut members {
+        member.pulse = own.iter().find(|s| s.member.id == member.id).and_then(|s| s.member.pulse.clone());
+    }
+    members.sort_by(|a, b| a.name.cmp(&b.name));
+    Cluster { id, members }
+}

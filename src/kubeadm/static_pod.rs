@@ -1,0 +1,131 @@
+//! A static pod's manifest, kept untyped so that fields unknown to us survive an edit.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::{
+    config::{Endpoint, Version, paths, yaml},
+    host::{File, FileSet, Host},
+};
+
+pub const ETCD: &str = "etcd";
+pub const API_SERVER: &str = "kube-apiserver";
+pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+pub const SCHEDULER: &str = "kube-scheduler";
+/// In the order in which they stop: each before what it depends on.
+pub const CORE: [&str; 4] = [SCHEDULER, CONTROLLER_MANAGER, API_SERVER, ETCD];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StaticPod(pub Value);
+
+impl StaticPod {
+    pub fn parse(file: &File) -> Result<Self> {
+        yaml::parse(&file.content).map(Self)
+    }
+
+    pub fn on_host(host: &Host, name: &str) -> Result<Option<Self>> {
+        let path = paths::manifest(name);
+        host.read(&path)?
+            .map(|file| Self::parse(&file).with_context(|| format!("{path} is not valid YAML")))
+            .transpose()
+    }
+
+    pub fn among(files: &FileSet, name: &str) -> Result<Self> {
+        let path = paths::manifest(name);
+        Self::parse(files.get(std::path::Path::new(&path)).with_context(|| format!("there is no {path}"))?)
+    }
+
+    pub fn to_file(&self) -> Result<File> {
+        yaml::to_string(&self.0).map(File::private)
+    }
+
+    pub fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    fn containers(&self) -> impl Iterator<Item = &Value> {
+        ["containers", "initContainers"]
+            .into_iter()
+            .flat_map(|key| self.0["spec"][key].as_array().into_iter().flatten())
+    }
+
+    fn main(&self) -> &Value {
+        &self.0["spec"]["containers"][0]
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &str> {
+        self.containers().filter_map(|container| container["image"].as_str())
+    }
+
+    pub fn version(&self) -> Option<Version> {
+        Version::of_image(self.images().next()?)
+    }
+
+    pub fn set_image(&mut self, image: &str) {
+        if let Some(slot) = self.0.pointer_mut("/spec/containers/0/image") {
+            *slot = image.into();
+        }
+    }
+
+    /// The value of `--name=`; the last one counts, as it does for the program.
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        let prefix = format!("--{name}=");
+        let words = ["command", "args"].into_iter().flat_map(|key| self.main()[key].as_array().into_iter().flatten());
+        words.filter_map(|word| word.as_str()?.strip_prefix(&prefix)).next_back()
+    }
+
+    /// Sets or removes a flag, keeping kubeadm's alphabetical order.
+    pub fn set_flag(&mut self, name: &str, value: Option<&str>) {
+        let Some(command) = self.0.pointer_mut("/spec/containers/0/command").and_then(Value::as_array_mut) else {
+            return;
+        };
+        let flag_name = |word: &Value| Some(word.as_str()?.strip_prefix("--")?.split('=').next()?.to_owned());
+        command.retain(|word| flag_name(word).as_deref() != Some(name));
+        if let Some(value) = value {
+            let place = command.iter().position(|word| flag_name(word).is_some_and(|other| other.as_str() > name));
+            command.insert(place.unwrap_or(command.len()), format!("--{name}={value}").into());
+        }
+    }
+
+    /// The origin and path of the pod's own HTTP probe.
+    pub fn probe(&self) -> Option<(String, String)> {
+        let probes = ["readinessProbe", "startupProbe", "livenessProbe"];
+        let get = probes.iter().map(|probe| &self.main()[probe]["httpGet"]).find(|get| get.is_object())?;
+        let named =
+            || self.main()["ports"].as_array()?.iter().find(|p| p["name"] == get["port"])?["containerPort"].as_u64();
+        let port = u16::try_from(get["port"].as_u64().or_else(named)?).ok()?;
+        let scheme = get["scheme"].as_str().unwrap_or("http").to_lowercase();
+        let server = Endpoint::new(get["host"].as_str().unwrap_or("127.0.0.1"), port);
+        (self.0["spec"]["hostNetwork"] == true)
+            .then(|| (format!("{scheme}://{server}"), get["path"].as_str().unwrap_or("/").into()))
+    }
+
+    /// Whether it could hold a virtual IP, as kube-vip and keepalived do.
+    pub fn manages_addresses(&self) -> bool {
+        let mut added =
+            self.containers().filter_map(|c| c["securityContext"]["capabilities"]["add"].as_array()).flatten();
+        self.0["spec"]["hostNetwork"] == true && added.any(|capability| capability == "NET_ADMIN")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn flags_are_edited_in_order_and_a_named_probe_port_is_found() {
+        let mut pod = StaticPod(json!({"spec": {"hostNetwork": true, "containers": [{
+            "command": ["etcd", "--initial-cluster=a", "--name=a"],
+            "ports": [{"name": "probe-port", "containerPort": 2381}],
+            "readinessProbe": {"httpGet": {"host": "::1", "path": "/readyz", "port": "probe-port", "scheme": "HTTP"}},
+        }]}}));
+        pod.set_flag("initial-cluster-state", Some("existing"));
+        pod.set_flag("initial-cluster", Some("a=x,b=y"));
+        let expected = json!(["etcd", "--initial-cluster=a=x,b=y", "--initial-cluster-state=existing", "--name=a"]);
+        assert_eq!(pod.main()["command"], expected);
+        assert_eq!(pod.flag("initial-cluster"), Some("a=x,b=y"));
+        assert_eq!(pod.probe(), Some(("http://[::1]:2381".into(), "/readyz".into())));
+    }
+}
