@@ -1,10 +1,22 @@
 //! `agent`: bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
 
+mod addons;
 mod backup;
+mod cli;
+mod cluster;
 mod config;
+mod engine;
 mod etcd;
 mod host;
 mod kubeadm;
+mod ops;
 mod pki;
 
-fn main() {}
+fn main() -> std::io::Result<std::process::ExitCode> {
+    // Operations run on this thread, which outlives their children; the workers keep connections and leases alive.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let code = runtime.block_on(cli::main());
+    // After a signal, a download or a new key is not worth waiting for.
+    runtime.shutdown_background();
+    Ok(code)
+}

@@ -1,0 +1,297 @@
+//! The command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use jiff::Timestamp;
+
+use crate::config::{Role, parse_duration};
+
+/// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
+#[derive(Parser)]
+#[command(name = "agent", version, max_term_width = 110)]
+#[command(after_help = "Exit codes: 0 done or nothing to do, 1 failed, 2 bad usage or config, 3 refused as unsafe.")]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// The config [default: the host's /etc/kubernetes/agent.yaml]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the host's root is mounted
+    #[arg(long, global = true, value_name = "DIR", env = "HOSTFS", default_value = "/")]
+    pub host_root: PathBuf,
+    /// The kubeadm to run [default: the one under `components`, or on PATH]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub kubeadm: Option<PathBuf>,
+    /// Which entry under `nodes` this host is [default: by its host name]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub node: Option<String>,
+    /// With json, the result goes to stdout as one document and events to stderr as lines
+    #[arg(long, short, global = true, value_enum, default_value_t)]
+    pub output: Output,
+    /// Show the plan, and change nothing
+    #[arg(long, global = true)]
+    pub dry_run: bool,
+    /// Answer questions with yes; it overrides no refusal
+    #[arg(long, short, global = true)]
+    pub yes: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Output {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Do whichever of bootstrap, join and restore this host needs, or nothing
+    #[command(after_help = "Example: agent up --node cp2")]
+    Up(Joining),
+    /// Make a new cluster on this host
+    #[command(after_help = "Example: agent bootstrap --dry-run")]
+    Bootstrap(SkipAddons),
+    /// Add this host, with the PKI from the newest backup or by a ticket
+    #[command(after_help = "Example: agent join --ticket ticket.yaml")]
+    Join(Joining),
+    /// Bring the cluster back from a backup, on this host
+    #[command(after_help = "Example: agent restore --before 2026-03-01T12:00:00Z")]
+    Restore {
+        #[command(flatten)]
+        which: WhichBackup,
+        /// Set this host's etcd data aside
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Take this host to the config's version and settings
+    #[command(alias = "node-upgrade", after_help = "Example: agent upgrade --dry-run")]
+    Upgrade {
+        /// Evict this host's pods before its kubelet changes
+        #[arg(long)]
+        drain: bool,
+        #[command(flatten)]
+        addons: SkipAddons,
+    },
+    /// Take a backup, or create, list or verify them
+    #[command(after_help = "Example: agent backup")]
+    Backup {
+        #[command(subcommand)]
+        command: Option<Backup>,
+    },
+    /// Apply the config's add-ons
+    #[command(after_help = "Example: agent addons")]
+    Addons,
+    /// Write what this host would get into a folder
+    #[command(after_help = "Example: agent render --config agent.yaml --node cp1 --out rendered")]
+    Render {
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        /// For a host that is not under `nodes`: control-plane or worker
+        #[arg(long)]
+        role: Option<Role>,
+    },
+    /// Check the config, or print its schema
+    #[command(subcommand, after_help = "Example: agent config check --config agent.yaml")]
+    Config(Config),
+    /// Check, renew and approve certificates
+    #[command(subcommand, after_help = "Example: agent certs check")]
+    Certs(Certs),
+    /// Print a kubeconfig, by default for an admin
+    #[command(after_help = "Example: agent kubeconfig --user ci --group deployers --ttl 8h")]
+    Kubeconfig {
+        /// [default: CLUSTER-admin, in kubeadm:cluster-admins]
+        #[arg(long)]
+        user: Option<String>,
+        /// May be repeated
+        #[arg(long)]
+        group: Vec<String>,
+        /// [default: certificates.validity]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        ttl: Option<Duration>,
+    },
+    /// Print what a host needs to join with no access to the backups
+    #[command(after_help = "Example: agent ticket --role worker --ttl 30m > ticket.yaml")]
+    Ticket {
+        /// control-plane or worker
+        #[arg(long, default_value = "worker")]
+        role: Role,
+        #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
+        ttl: Duration,
+        /// Store it in this Secret, under the key `ticket`, instead of printing it
+        #[arg(long, value_name = "NAMESPACE/NAME", value_parser = parse_secret)]
+        secret: Option<(String, String)>,
+    },
+    /// Look at etcd's members, and repair them
+    #[command(subcommand, after_help = "Example: agent etcd members")]
+    Etcd(Etcd),
+    /// Take this host out of the cluster, and set its data aside
+    #[command(after_help = "Example: agent leave")]
+    Leave(LoseQuorum),
+    /// Keep this host's control plane down, with its data, until `up`
+    #[command(after_help = "Example: agent stop")]
+    Stop(LoseQuorum),
+    /// Leave the cluster, and delete this host's data and keys
+    #[command(after_help = "Example: agent reset --yes")]
+    Reset {
+        #[command(flatten)]
+        quorum: LoseQuorum,
+        /// Go on although this may be the last copy of the data
+        #[arg(long)]
+        lose_data: bool,
+    },
+    /// Print the completions for a shell
+    #[command(after_help = "Example: agent completions bash > /etc/bash_completion.d/agent")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Joining {
+    /// The output of `agent ticket` or a `kubeadm join` command; - reads standard input
+    #[arg(long, value_name = "FILE")]
+    pub ticket: Option<PathBuf>,
+    /// For a host that is not under `nodes`: control-plane or worker
+    #[arg(long)]
+    pub role: Option<Role>,
+    #[command(flatten)]
+    pub addons: SkipAddons,
+}
+
+#[derive(Args)]
+pub struct SkipAddons {
+    /// Leave out the config's add-ons
+    #[arg(long)]
+    pub skip_addons: bool,
+}
+
+#[derive(Args)]
+pub struct LoseQuorum {
+    /// Go on although the cluster loses its quorum
+    #[arg(long)]
+    pub lose_quorum: bool,
+}
+
+#[derive(Args)]
+pub struct WhichBackup {
+    /// A backup's ID, or the start of it [default: the newest]
+    #[arg(long, value_name = "ID")]
+    pub snapshot: Option<String>,
+    /// The newest from before this time, with its zone
+    #[arg(long, value_name = "TIME", conflicts_with = "snapshot", value_parser = parse_time)]
+    pub before: Option<Timestamp>,
+    #[command(flatten)]
+    pub of: OfCluster,
+}
+
+#[derive(Args)]
+pub struct OfCluster {
+    /// Whose backups, where there is no config and several clusters share the repository
+    #[arg(long, value_name = "NAME")]
+    pub cluster: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Backup {
+    /// Create the repository
+    #[command(after_help = "Example: agent backup init")]
+    Init,
+    /// List this cluster's backups, newest first
+    #[command(after_help = "Example: agent backup list --output json")]
+    List(OfCluster),
+    /// Prove that a backup restores, touching nothing live
+    #[command(after_help = "Example: agent backup verify --snapshot 4f2a9c1e")]
+    Verify(WhichBackup),
+}
+
+#[derive(Subcommand)]
+pub enum Config {
+    /// Check every layer and every listed node
+    #[command(after_help = "Example: agent config check --config agent.yaml")]
+    Check,
+    /// Print the JSON Schema, for editors
+    #[command(after_help = "Example: agent config schema > agent.schema.json")]
+    Schema,
+}
+
+#[derive(Subcommand)]
+pub enum Certs {
+    /// List this host's certificates; exits 1 when one is due
+    #[command(after_help = "Example: agent certs check")]
+    Check,
+    /// Renew those that are due or no longer fit the config
+    #[command(after_help = "Example: agent certs renew --all")]
+    Renew {
+        /// Also those that are not due
+        #[arg(long)]
+        all: bool,
+    },
+    /// Approve the serving certificates that kubelets honestly ask for
+    #[command(after_help = "Example: agent certs approve --watch")]
+    Approve {
+        /// Keep running
+        #[arg(long)]
+        watch: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Etcd {
+    /// List the members
+    #[command(after_help = "Example: agent etcd members")]
+    Members,
+    /// Remove a member, if the cluster that results has quorum
+    #[command(after_help = "Example: agent etcd remove cp2")]
+    Remove {
+        /// Its name, or its ID in hex
+        name: String,
+    },
+    /// Defragment each member in turn, and clear a NOSPACE alarm
+    #[command(after_help = "Example: agent etcd defrag")]
+    Defrag,
+    /// Turn the survivor of a lost quorum into a cluster of one
+    #[command(after_help = "Example: agent etcd recover --yes")]
+    Recover,
+}
+
+fn parse_secret(text: &str) -> Result<(String, String), String> {
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c))
+    };
+    let parts = text.split_once('/').filter(|(namespace, name)| is_name(namespace) && is_name(name));
+    parts
+        .map(|(namespace, name)| (namespace.into(), name.into()))
+        .ok_or_else(|| "expected NAMESPACE/NAME, as in kube-system/ticket".into())
+}
+
+/// A time without a zone could be hours off, and so be the wrong backup.
+fn parse_time(text: &str) -> Result<Timestamp, String> {
+    text.parse()
+        .map_err(|_| "expected a time with its zone, as in 2026-03-01T12:00:00Z or '2026-03-01 13:00+01:00'".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        fn check(command: &clap::Command) {
+            for command in command.get_subcommands() {
+                let help = command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
+                let example = help.strip_prefix("Example: ").unwrap().split(" > ").next().unwrap();
+                assert!(Cli::try_parse_from(shlex::split(example).unwrap()).is_ok(), "{example}");
+                check(command);
+            }
+        }
+        check(&Cli::command());
+    }
+}

@@ -1,0 +1,90 @@
+//! Events on stderr: spinners with step times on a terminal, plain lines otherwise, or JSON lines.
+
+use std::{
+    collections::HashMap,
+    io::{IsTerminal, Write},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use super::args::Output;
+use crate::engine::events::{self, Event, State};
+
+#[derive(Clone)]
+pub struct Progress {
+    output: Output,
+    terminal: Option<MultiProgress>,
+    running: Arc<Mutex<HashMap<String, ProgressBar>>>,
+}
+
+/// A closed stderr must not stop an operation half-way.
+pub fn say(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+impl Progress {
+    pub fn start(output: Output) -> Self {
+        let live = output == Output::Text && std::io::stderr().is_terminal();
+        let terminal = live.then(MultiProgress::new).filter(|bars| !bars.is_hidden());
+        let progress = Self { output, terminal, running: Arc::default() };
+        let sink = progress.clone();
+        events::subscribe(move |event| sink.show(event));
+        progress
+    }
+
+    fn show(&self, event: Event) {
+        if self.output == Output::Json {
+            return say(&serde_json::to_string(&event).unwrap_or_default());
+        }
+        let Some(bars) = &self.terminal else { return say(&plain(&event)) };
+        let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        match &event {
+            Event::Step { state: State::Started, description, .. } => {
+                let style = ProgressStyle::with_template("{spinner:.cyan} {prefix} {elapsed:.dim} {wide_msg:.dim}");
+                let bar =
+                    ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
+                let bar = bars.add(bar.with_prefix(description.clone()));
+                bar.enable_steady_tick(Duration::from_millis(100));
+                running.insert(description.clone(), bar);
+            }
+            Event::Step { state, description, seconds, .. } => {
+                running.remove(description).inspect(|bar| bars.remove(bar));
+                let mark = if *state == State::Done { '✓' } else { '✗' };
+                bars.suspend(|| say(&format!("{mark} {description:<62} {:>5.1} s", seconds.unwrap_or_default())));
+            }
+            Event::Waiting { what, seen } if !running.is_empty() => {
+                running.values().for_each(|bar| bar.set_message(format!("{what}: {seen}")));
+            }
+            other => bars.suspend(|| say(&format!("  {}", plain(other)))),
+        }
+    }
+
+    /// Steps that a failure or a signal cut short would otherwise spin on.
+    pub fn finish(&self) {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner).drain().for_each(|(_, bar)| bar.finish_and_clear());
+    }
+
+    pub fn ask(&self, question: &str) -> bool {
+        let _ = write!(std::io::stderr(), "{question} Go on? [y/N] ");
+        let mut answer = String::new();
+        std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+    }
+}
+
+fn plain(event: &Event) -> String {
+    match event {
+        Event::Step { state: State::Started, description, .. } => format!("start: {description}"),
+        Event::Step { state, description, seconds, .. } => {
+            format!(
+                "{}: {description} ({:.1} s)",
+                if *state == State::Done { "done" } else { "failed" },
+                seconds.unwrap_or_default()
+            )
+        }
+        Event::Waiting { what, seen } => format!("waiting for {what}: {seen}"),
+        Event::Note { message } => message.clone(),
+        Event::Warning { message } => format!("warning: {message}"),
+    }
+}

@@ -1,0 +1,171 @@
+//! Results on stdout, as text or JSON.
+
+use std::{io::Write, process::ExitCode};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{args::Output, progress::say};
+use crate::{
+    backup::Entry,
+    config::yaml,
+    etcd::{Cluster, Member},
+    ops::{
+        Report,
+        backup::{Verified, age},
+    },
+    pki,
+};
+
+/// One result in both forms.
+pub struct Shown {
+    json: Value,
+    text: String,
+    code: u8,
+}
+
+impl Shown {
+    pub fn new(value: &impl Serialize, text: String) -> Result<Self> {
+        Ok(Self { json: serde_json::to_value(value)?, text, code: 0 })
+    }
+
+    /// For a check that found a fault.
+    pub fn failing_if(self, fault: bool) -> Self {
+        Self { code: fault.into(), ..self }
+    }
+
+    pub fn print(self, output: Output) -> ExitCode {
+        let text = if output == Output::Json { format!("{:#}", self.json) } else { self.text };
+        match if text.is_empty() { Ok(()) } else { writeln!(std::io::stdout(), "{}", text.trim_end()) } {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                say(&format!("error: cannot write the result: {error}"));
+                ExitCode::FAILURE
+            }
+            _ => ExitCode::from(self.code),
+        }
+    }
+}
+
+pub fn failure(error: &anyhow::Error, code: u8, output: Output) {
+    let message = format!("{error:#}");
+    match output {
+        Output::Text => say(&format!("{}: {message}", if code == 3 { "refused" } else { "error" })),
+        Output::Json => {
+            say(&json!({"event": "error", "message": message}).to_string());
+            Shown { json: json!({"error": message, "exitCode": code}), text: String::new(), code }.print(output);
+        }
+    }
+}
+
+/// Columns as wide as their widest cell.
+pub fn table<const N: usize>(head: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+}
+
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+pub fn mebibytes(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+pub fn report(report: &Report) -> Result<Shown> {
+    let steps = report.steps.iter().zip(1..).map(|(step, n)| format!("{n:>2}. {}\n", step.description));
+    let plan = if report.dry_run { steps.collect() } else { String::new() };
+    Shown::new(report, format!("{}{plan}{}", report.diff, report.summary))
+}
+
+pub fn lines<T: Serialize>(items: &[T], line: impl Fn(&T) -> String) -> Result<Shown> {
+    Shown::new(&items, items.iter().map(|item| line(item) + "\n").collect())
+}
+
+/// Something that is YAML by nature.
+pub fn document(text: String) -> Result<Shown> {
+    Shown::new(&yaml::parse::<Value>(text.as_bytes())?, text)
+}
+
+pub fn backups(entries: &[Entry]) -> Result<Shown> {
+    let row = |entry: &Entry| {
+        let note = match entry {
+            Entry { superseded: true, .. } => "superseded".into(),
+            Entry { legacy: true, .. } => "by KubeZero".into(),
+            Entry { reason, .. } => or_dash(*reason),
+        };
+        let time = entry.time.strftime("%FT%TZ").to_string();
+        [
+            entry.short_id().into(),
+            time,
+            age(entry.time),
+            or_dash(entry.kubernetes_version),
+            or_dash(entry.bytes.map(mebibytes)),
+            note,
+        ]
+    };
+    let text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND"], entries.iter().map(row));
+    Shown::new(
+        &entries,
+        if entries.is_empty() { "This cluster has no backup yet; `agent backup` takes one.".into() } else { text },
+    )
+}
+
+pub fn drill(verified: &Verified) -> Result<Shown> {
+    let Verified { id, time, drill, seconds } = verified;
+    let counts = table(["KIND", "COUNT"], drill.kinds.iter().map(|(kind, count)| [kind.clone(), count.to_string()]));
+    let proof = format!("its hashes, revision {} and PKI are good, and {}", drill.revision, drill.secret);
+    Shown::new(
+        verified,
+        format!("{counts}Backup {id:.8}, {} old, restores: {proof}. That took {seconds:.1} s.", age(*time)),
+    )
+}
+
+pub fn certificates(reports: &[pki::Report]) -> Result<Shown> {
+    let row = |report: &pki::Report| {
+        let expires = or_dash(report.expires.map(|time| time.strftime("%F %RZ")));
+        [report.path.display().to_string(), expires, report.issuer.clone(), report.state.to_string()]
+    };
+    let due = reports.iter().any(|report| report.state.needs_action());
+    let advice = if due { "`agent certs renew` renews what is due." } else { "" };
+    Ok(Shown::new(&reports, table(["CERTIFICATE", "EXPIRES", "ISSUER", "STATE"], reports.iter().map(row)) + advice)?
+        .failing_if(due))
+}
+
+fn member_state(member: &Member) -> &'static str {
+    match (&member.pulse, member.learner) {
+        (None, _) => "silent",
+        (Some(_), true) => "learning",
+        (Some(pulse), _) if !pulse.serving => "no quorum",
+        (Some(pulse), _) if pulse.leader => "leader",
+        (Some(_), _) => "follower",
+    }
+}
+
+pub fn members(cluster: &Cluster) -> Result<Shown> {
+    let object = |member: &Member| {
+        let pulse = member.pulse.as_ref();
+        json!({
+            "name": member.name, "id": format!("{:x}", member.id), "peerUrls": member.peer_urls, "learner": member.learner,
+            "leader": member.is_leader(), "serving": member.is_serving(), "version": pulse.map(|pulse| pulse.version),
+            "bytes": pulse.map(|pulse| pulse.size), "alarms": pulse.map(|pulse| &pulse.alarms),
+        })
+    };
+    let row = |member: &Member| {
+        let (version, size) = member.pulse.as_ref().map(|pulse| (pulse.version, mebibytes(pulse.size))).unzip();
+        [
+            member.label().into(),
+            format!("{:x}", member.id),
+            member_state(member).into(),
+            or_dash(version),
+            or_dash(size),
+            member.peer_urls.join(","),
+        ]
+    };
+    let text = table(["MEMBER", "ID", "STATE", "VERSION", "SIZE", "PEER URL"], cluster.members.iter().map(row));
+    Shown::new(&Vec::from_iter(cluster.members.iter().map(object)), text)
+}

@@ -1,0 +1,88 @@
+//! Finding the repository, and this cluster's backups in it.
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use crate::{
+    backup::{Choice, Entry, Fault, Repository, catalog},
+    config::Config,
+    ops::{Agent, Usage, session::Session},
+};
+
+pub struct Catalog {
+    pub repository: Repository,
+    /// One cluster's, newest first.
+    pub entries: Vec<Entry>,
+}
+
+pub fn no_repository() -> Usage {
+    Usage("no backup repository is named; set backup.repository in the config, or RESTIC_REPOSITORY".into())
+}
+
+pub async fn repository(agent: &Agent, config: Option<&Config>) -> Result<Repository> {
+    Ok(Repository::open(&agent.host, config.and_then(Config::backup).as_ref()).await?.ok_or_else(no_repository)?)
+}
+
+impl Catalog {
+    /// The cluster is the one named, the config's, or the only one in the repository.
+    pub async fn open(agent: &Agent, config: Option<&Config>, cluster: Option<&str>) -> Result<Self> {
+        let configured = config.map(Config::cluster_name);
+        if let Some((named, configured)) = cluster.zip(configured).filter(|(named, configured)| named != configured) {
+            return Err(
+                Usage(format!("--cluster says `{named}` and the config `{configured}`; drop one of them")).into()
+            );
+        }
+        let repository = repository(agent, config).await?;
+        let all = repository.list().await?;
+        let entries = match (cluster.or(configured), catalog::clusters(&all).as_slice()) {
+            (Some(name), _) => catalog::of_cluster(&all, name),
+            (None, []) => Vec::new(),
+            (None, [only]) => catalog::of_cluster(&all, only),
+            (None, several) => {
+                return Err(
+                    Usage(format!("the repository has {}; name one with --cluster", several.join(" and "))).into()
+                );
+            }
+        };
+        Ok(Self { repository, entries })
+    }
+
+    pub fn choose(&self, choice: &Choice) -> Result<Vec<Entry>> {
+        catalog::choose(&self.entries, choice)
+    }
+}
+
+/// What is known of this cluster's backups. A failure to look is never taken for "there are none".
+#[derive(Clone, Debug, PartialEq)]
+pub enum Shelf {
+    NotConfigured,
+    NoRepository,
+    Empty,
+    /// With the newest one's ID.
+    Backups(String),
+    Unknown(String),
+}
+
+pub async fn shelf(session: &Session<'_>) -> Shelf {
+    let look = async {
+        let Some(repository) = Repository::open(session.host(), session.settings.backup.as_ref()).await? else {
+            return anyhow::Ok(Shelf::NotConfigured);
+        };
+        let entries = catalog::of_cluster(&repository.list().await?, &session.settings.cluster_name);
+        Ok(entries.into_iter().next().map_or(Shelf::Empty, |newest| Shelf::Backups(newest.id)))
+    };
+    look.await.unwrap_or_else(|error| match error.downcast_ref() {
+        Some(Fault::NoRepository) => Shelf::NoRepository,
+        _ => Shelf::Unknown(format!("{error:#}")),
+    })
+}
+
+/// How long ago, in the one unit that suits.
+pub fn age(time: Timestamp) -> String {
+    match Timestamp::now().duration_since(time).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds / 60),
+        seconds @ ..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
+}

@@ -1,0 +1,235 @@
+//! The difference between the files that a host has and those that it should have, and what it restarts.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{state::HostState, target::Target};
+use crate::{
+    backup,
+    config::{paths, yaml},
+    host::{File, FileSet, Host, services::KUBELET},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    pki,
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    /// `None` removes the file.
+    pub files: BTreeMap<PathBuf, Option<File>>,
+    /// What the host has at those paths now.
+    pub previous: FileSet,
+    /// Manifests' names, and `kubelet`.
+    pub restart: BTreeSet<String>,
+    /// Those that somebody changed after the agent wrote them.
+    pub edited: Vec<PathBuf>,
+    /// The hashes to remember afterwards, where the changes come from the config.
+    pub remember: Option<BTreeMap<PathBuf, String>>,
+}
+
+pub fn pod_name(path: &Path) -> Option<String> {
+    let name = path.strip_prefix(paths::MANIFESTS).ok()?.to_str()?;
+    name.strip_suffix(".yaml").map(String::from)
+}
+
+/// A manifest or the kubelet's config as data, so that another spelling is no change.
+fn as_data(path: &Path, file: &File) -> Option<Value> {
+    let generated = pod_name(path).is_some() || path == Path::new(paths::KUBELET_CONFIG);
+    let mut data: Value = generated.then(|| yaml::parse(&file.content).ok())??;
+    // kubeadm's minors differ in whether they write this empty field.
+    if let Some(metadata) = data.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.remove("creationTimestamp");
+    }
+    Some(data)
+}
+
+fn same(path: &Path, old: Option<&File>, new: Option<&File>) -> bool {
+    let same_data = |(old, new)| as_data(path, old).is_some_and(|old| Some(old) == as_data(path, new));
+    old == new || old.zip(new).is_some_and(same_data)
+}
+
+impl Changes {
+    pub fn toward(host: &Host, target: &Target) -> Result<Self> {
+        let written = HostState::load(host)?.files;
+        let mut wanted: BTreeMap<_, _> = written.keys().map(|path| (path.clone(), None)).collect();
+        wanted
+            .extend(target.material.iter().chain(&target.files).map(|(path, file)| (path.clone(), Some(file.clone()))));
+        let mut changes = Self::between(host, wanted)?;
+        let is_ours = |path: &PathBuf, old: &File| written.get(path) == Some(&pki::sha256_hex(&old.content));
+        let edited =
+            changes.previous.iter().filter(|(path, old)| !target.material.contains_key(*path) && !is_ours(path, old));
+        changes.edited = edited.map(|(path, _)| path.clone()).collect();
+        let mut remember = BTreeMap::new();
+        for (path, file) in &target.files {
+            // One that only differs in spelling stays as it is.
+            let staying = if changes.files.contains_key(path) { None } else { host.read(path)? };
+            remember.insert(path.clone(), pki::sha256_hex(&staying.as_ref().unwrap_or(file).content));
+        }
+        changes.remember = Some(remember);
+        Ok(changes)
+    }
+
+    pub fn between(host: &Host, wanted: BTreeMap<PathBuf, Option<File>>) -> Result<Self> {
+        let mut changes = Self::default();
+        for (path, new) in wanted {
+            let old = host.read(&path)?;
+            if !same(&path, old.as_ref(), new.as_ref()) {
+                changes.previous.extend(old.map(|old| (path.clone(), old)));
+                changes.files.insert(path, new);
+            }
+        }
+        let mut manifests = host.read_tree(paths::MANIFESTS)?;
+        manifests.extend(changes.files.iter().filter_map(|(path, file)| Some((path.clone(), file.clone()?))));
+        changes.restart = restarts(changes.files.keys(), &manifests);
+        Ok(changes)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    pub fn restarts(&self, name: &str) -> bool {
+        self.restart.contains(name)
+    }
+
+    /// What would otherwise be lost: edits by hand, keys, and files that the agent did not make.
+    pub fn to_set_aside(&self) -> FileSet {
+        let managed = |path: &Path| self.remember.as_ref().is_some_and(|managed| managed.contains_key(path));
+        let precious = |path: &PathBuf| self.edited.contains(path) || !(managed(path) || pki::is_leaf(path));
+        let replaced = self.previous.iter().filter(|(path, _)| self.remember.is_some() && precious(path));
+        replaced.map(|(path, file)| (path.clone(), file.clone())).collect()
+    }
+
+    /// A unified diff. Only what kubeadm generates is shown: any other file may hold a secret.
+    pub fn diff(&self) -> String {
+        let mut text = String::new();
+        for (path, new) in &self.files {
+            let (old, name) = (self.previous.get(path), path.display().to_string());
+            let public = |file: &File| file.mode & 0o004 != 0 && !pki::is_leaf(path) && !pki::is_shared(path);
+            let shown = |file: Option<&File>| match (file, file.and_then(|file| as_data(path, file))) {
+                (None, _) => Some(String::new()),
+                (_, Some(data)) => yaml::to_string(&hide_secrets(data)).ok(),
+                (Some(file), None) => public(file).then(|| String::from_utf8_lossy(&file.content).into_owned()),
+            };
+            match shown(old).zip(shown(new.as_ref())).filter(|(old, new)| old != new) {
+                Some((old, new)) => {
+                    text += &similar::TextDiff::from_lines(&old, &new).unified_diff().header(&name, &name).to_string()
+                }
+                None => {
+                    let verb = if new.is_none() {
+                        "removed"
+                    } else if old.is_none() {
+                        "new"
+                    } else {
+                        "changed"
+                    };
+                    text += &format!("{name}: {verb} (content hidden)\n");
+                }
+            }
+        }
+        text
+    }
+}
+
+/// Hides the values of environment variables, and of flags whose name suggests a secret.
+pub fn hide_secrets(mut data: Value) -> Value {
+    const HIDDEN: &str = "(hidden)";
+    let containers = data.get_mut("spec").and_then(Value::as_object_mut).into_iter().flatten();
+    let containers =
+        containers.filter(|(key, _)| key.ends_with("ontainers")).filter_map(|(_, list)| list.as_array_mut());
+    for (key, list) in containers.flatten().filter_map(Value::as_object_mut).flatten() {
+        for item in list.as_array_mut().into_iter().flatten() {
+            if key == "env" && item.get("value").is_some() {
+                item["value"] = HIDDEN.into();
+            } else if let Some((flag, _)) = item.as_str().and_then(|word| word.split_once('='))
+                && ["password", "secret", "token"].iter().any(|word| flag.ends_with(word))
+            {
+                *item = format!("{flag}={HIDDEN}").into();
+            }
+        }
+    }
+    data
+}
+
+fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet) -> BTreeSet<String> {
+    let pods = manifests.iter().filter_map(|(path, file)| Some((pod_name(path)?, StaticPod::parse(file).ok()?)));
+    let reads: BTreeMap<_, _> = pods.map(|(name, pod)| (name, backup::referenced(&pod.0))).collect();
+    let mut restart = BTreeSet::new();
+    for path in changed {
+        restart.extend(pod_name(path));
+        let consumers = pki::consumers(path).iter().filter(|name| **name == KUBELET || reads.contains_key(**name));
+        restart.extend(consumers.map(|name| name.to_string()));
+        restart.extend(reads.iter().filter(|(_, read)| read.contains(path)).map(|(name, _)| name.clone()));
+        restart.extend(path.starts_with(paths::API_SERVER_FILES).then(|| API_SERVER.into()));
+    }
+    // An API server talks only to its own etcd, so it must drain before that one stops.
+    if restart.contains(ETCD) && reads.contains_key(API_SERVER) {
+        restart.insert(API_SERVER.into());
+    }
+    restart
+}
+
+/// Whether the pod is one of kubeadm's four.
+pub fn is_core(name: &str) -> bool {
+    CORE.contains(&name)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn manifest(flag: &str) -> File {
+        let container = json!({
+            "command": ["run", flag], "env": [{"name": "KEY", "value": "hunter2"}],
+            "volumeMounts": [{"name": "own", "mountPath": "/etc/own"}],
+        });
+        let volume = json!({"name": "own", "hostPath": {"path": "/etc/own"}});
+        StaticPod(json!({"spec": {"containers": [container], "volumes": [volume]}})).to_file().unwrap()
+    }
+
+    fn changes(path: &str, file: File) -> Changes {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        for pod in CORE {
+            host.write(paths::manifest(pod), &manifest(&format!("--config=/etc/own/{pod}.yaml"))).unwrap();
+        }
+        Changes::between(&host, [(path.into(), Some(file))].into()).unwrap()
+    }
+
+    #[test]
+    fn only_what_reads_a_changed_file_restarts() {
+        for (path, restart) in [
+            ("/etc/kubernetes/manifests/kube-scheduler.yaml", "kube-scheduler"),
+            ("/etc/kubernetes/manifests/etcd.yaml", "etcd kube-apiserver"),
+            ("/etc/kubernetes/pki/apiserver.crt", "kube-apiserver"),
+            ("/etc/own/kube-scheduler.yaml", "kube-scheduler"),
+            ("/var/lib/kubelet/config.yaml", "kubelet"),
+            ("/etc/kubernetes/admin.conf", ""),
+        ] {
+            assert_eq!(Vec::from_iter(changes(path, manifest("--v=2")).restart).join(" "), restart, "{path}");
+        }
+    }
+
+    #[test]
+    fn another_spelling_of_a_manifest_is_no_change() {
+        let as_json = StaticPod::parse(&manifest("--config=/etc/own/etcd.yaml")).unwrap().0.to_string();
+        assert!(changes(&paths::manifest(ETCD), File::private(as_json)).is_empty());
+    }
+
+    #[test]
+    fn a_diff_shows_flags_and_hides_secrets() {
+        assert!(changes(&paths::manifest(ETCD), manifest("--v=2")).diff().contains("--v=2"));
+        for (path, file) in
+            [(paths::manifest(ETCD), manifest("--db-password=hunter2")), ("/key".into(), File::private("hunter2"))]
+        {
+            let diff = changes(&path, file).diff();
+            assert!(diff.contains(&path) && !diff.contains("hunter2"), "{diff}");
+        }
+    }
+}

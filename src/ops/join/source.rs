@@ -1,0 +1,63 @@
+//! Where a joining control plane gets the files that all share: a ticket, or the newest backup.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    backup::Choice,
+    cluster::ticket::Ticket,
+    config::{Config, paths},
+    engine::events,
+    etcd::members::url_host,
+    host::{FileSet, Staging},
+    ops::{Agent, Usage, backup::Catalog},
+};
+
+pub struct Source {
+    pub files: FileSet,
+    /// Where members were when the backup was taken.
+    pub hosts: Vec<String>,
+}
+
+impl Source {
+    pub async fn fetch(
+        agent: &Agent,
+        staging: &Staging,
+        config: Option<&Config>,
+        ticket: Option<&Ticket>,
+    ) -> Result<Self> {
+        if let Some(ticket) = ticket {
+            let (_, api) = ticket.verify().await?;
+            return Ok(Self { files: ticket.shared_files(&api).await?, hosts: vec![ticket.server()?.host] });
+        }
+        let catalog =
+            Catalog::open(agent, config, None).await.context("joining needs a backup of the cluster, or --ticket")?;
+        let mut first_error = None;
+        for entry in catalog.choose(&Choice::Newest)?.iter().take(3) {
+            match catalog.repository.fetch_files(entry, staging.path()).await {
+                Ok(contents) => {
+                    let members = contents.manifest.iter().flat_map(|manifest| &manifest.members);
+                    let hosts = members.flat_map(|member| &member.peer_urls).filter_map(|url| url_host(url)).collect();
+                    return Ok(Self { files: contents.files, hosts });
+                }
+                Err(error) if error.downcast_ref() == Some(&crate::backup::Fault::Damaged) => {
+                    events::warn(format!("passing over backup {}: {error:#}", entry.short_id()));
+                    first_error.get_or_insert(error);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(first_error.context("there is no backup")?)
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        config_among(&self.files)
+    }
+}
+
+/// For a host that has no config of its own.
+pub fn config_among(files: &FileSet) -> Result<Config> {
+    let missing = || Usage(format!("neither the host nor the cluster's files have a config; write {}", paths::CONFIG));
+    Ok(Config::parse("the cluster's agent.yaml", &files.get(Path::new(paths::CONFIG)).ok_or_else(missing)?.content)?)
+}

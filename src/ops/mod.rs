@@ -1,0 +1,33 @@
+//! A file an operation. Each observes, plans without side effects, and has the engine run the plan.
+
+pub mod addons;
+mod agent;
+pub mod approve;
+pub mod backup;
+pub mod bootstrap;
+mod changes;
+pub mod credentials;
+pub mod defrag;
+mod fixed;
+mod install;
+pub mod join;
+pub mod leave;
+mod local;
+pub mod recover;
+mod refusal;
+pub mod render;
+pub mod renew;
+mod report;
+pub mod restore;
+mod session;
+mod start;
+mod state;
+mod steps;
+mod target;
+pub mod up;
+pub mod upgrade;
+mod worker;
+
+pub use agent::{Agent, Options, Usage};
+pub use refusal::Refusal;
+pub use report::Report;

@@ -1,0 +1,75 @@
+//! The way back from an upgrade: the old files, kept on disk until the new version has proven itself.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::{Deserialize, Serialize};
+
+use super::control_plane;
+use crate::{
+    config::paths,
+    engine::{events, journal::read_versioned},
+    host::{File, Host},
+    kubeadm::static_pod::{ETCD, StaticPod},
+    ops::{changes::Changes, session::Session, state},
+};
+
+const PATH: &str = "/var/lib/controlplane-agent/rollback.json";
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    /// Mode and base64 content; `None` for a file that was not there.
+    files: BTreeMap<PathBuf, Option<(u32, String)>>,
+}
+
+fn load(host: &Host) -> Result<Saved> {
+    let none = Saved { version: FORMAT, files: BTreeMap::new() };
+    host.read(PATH)?.map_or(Ok(none), |file| read_versioned(PATH, &file.content, FORMAT))
+}
+
+pub fn is_pending(host: &Host) -> Result<bool> {
+    host.exists(PATH)
+}
+
+/// What an interrupted run saved stays: only that is known to have worked.
+pub fn save(host: &Host, changes: &Changes) -> Result<()> {
+    let mut saved = load(host)?;
+    for path in changes.files.keys().cloned().chain([state::PATH.into()]) {
+        let old = host.read(&path)?.map(|file| (file.mode, BASE64_STANDARD.encode(file.content)));
+        saved.files.entry(path).or_insert(old);
+    }
+    host.write(PATH, &File::private(serde_json::to_vec(&saved)?)).map(drop)
+}
+
+pub fn discard(host: &Host) -> Result<()> {
+    host.remove(PATH)
+}
+
+pub async fn roll_back(session: &Session<'_>) -> Result<()> {
+    let host = session.host();
+    let mut files = BTreeMap::new();
+    for (path, old) in load(host)?.files {
+        let decode = |(mode, content)| BASE64_STANDARD.decode(content).map(|content| File { content, mode });
+        files.insert(path, old.map(decode).transpose().with_context(|| format!("{PATH} is damaged"))?);
+    }
+    let manifest = PathBuf::from(paths::manifest(ETCD));
+    let old_etcd = files.get(&manifest).cloned().flatten().map(|file| StaticPod::parse(&file)).transpose()?;
+    // Once every member runs a new minor, etcd moves the whole cluster to it, and the old one refuses to start.
+    if let Some(old) = old_etcd.and_then(|pod| pod.version())
+        && let Ok(cluster) = session.cluster().await
+        && cluster.members.iter().all(|m| m.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > old.minor))
+    {
+        events::warn(format!(
+            "etcd cannot go back to {old}: the whole cluster has moved to the next minor. It stays as it is, and the \
+             rest is rolled back. Only `agent restore` with the backup from before the upgrade brings {old} back"
+        ));
+        files.remove(&manifest);
+    }
+    let changes = Changes::between(host, files)?;
+    control_plane::swap(session, &changes).await?;
+    control_plane::await_pods(session, &Vec::from_iter(changes.restart)).await?;
+    discard(host)
+}

@@ -1,0 +1,181 @@
+//! What a host should have, worked out in staging before anything on it changes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use jiff::Timestamp;
+
+use super::{Agent, Refusal, local, refusal::require};
+use crate::{
+    backup,
+    config::{Component, Config, Role, Settings, paths},
+    engine::events,
+    host::{File, FileSet, Staging, network},
+    kubeadm::{
+        Input, Kubeadm, minor, render,
+        static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    },
+    pki,
+};
+
+/// etcd reads these only when it has no data, so the config has no say in them.
+const FIRST_START: [&str; 3] = ["initial-cluster", "initial-cluster-state", "initial-cluster-token"];
+
+pub struct Target {
+    pub kubeadm: Kubeadm,
+    pub input: Input,
+    /// What follows from the config.
+    pub files: FileSet,
+    /// Keys, certificates, inherited files and the config itself: written, but never taken for the agent's to remove.
+    pub material: FileSet,
+    /// Those that are not on the host yet, each with its checked copy.
+    pub components: Vec<(Component, PathBuf)>,
+}
+
+impl Target {
+    /// `credentials` are the shared files to go by, with whatever certificates of this host may stay.
+    pub async fn prepare(
+        agent: &Agent,
+        staging: &Staging,
+        settings: &Settings,
+        credentials: &FileSet,
+        scope: pki::Scope,
+    ) -> Result<Self> {
+        let (version, oldest) = (settings.kubernetes_version, minor::OLDEST);
+        anyhow::ensure!(
+            version >= oldest,
+            "Kubernetes {version} is older than {oldest}, the first that the agent supports"
+        );
+        require(network::is_own_address(settings.node.address), || Refusal::ForeignAddress(settings.node.address))?;
+        if let Some(warning) = minor::warning(settings.kubernetes_version) {
+            events::warn(warning);
+        }
+        let issuing = {
+            let (settings, credentials) = (settings.clone(), credentials.clone());
+            tokio::task::spawn_blocking(move || pki::issue(&settings, &credentials, scope, Timestamp::now()))
+        };
+        let components = fetch_components(agent, staging, settings).await?;
+        let kubeadm = open_kubeadm(agent, settings, &components).await?;
+        let mut files = render::files(settings)?;
+        let input = Input::stage(&agent.host, staging.host_path()?.join("kubeadm"), &files)?;
+        let generated = kubeadm.generate(&input, settings.node.role).await;
+        let mut material = credentials.clone();
+        material.extend(issuing.await??);
+        files.extend(generated?);
+        material.retain(|path, _| !files.contains_key(path));
+        let mut target = Self { kubeadm, input, files, material, components };
+        if settings.node.role == Role::ControlPlane
+            && let Some(installed) = local::pod(&agent.host, ETCD)?
+        {
+            target.edit(ETCD, |pod| FIRST_START.iter().for_each(|flag| pod.set_flag(flag, installed.flag(flag))))?;
+        }
+        Ok(target)
+    }
+
+    /// The host keeps the config that it was brought to, for its timers and its backups.
+    pub fn keep_config(&mut self, agent: &Agent, config: &Config) -> Result<()> {
+        if agent.host.read(paths::CONFIG)?.is_none_or(|own| own.content != config.text()) {
+            self.material.insert(paths::CONFIG.into(), File::private(config.text()));
+        }
+        Ok(())
+    }
+
+    pub fn pod(&self, name: &str) -> Result<StaticPod> {
+        StaticPod::among(&self.files, name)
+    }
+
+    pub fn edit(&mut self, name: &str, edit: impl FnOnce(&mut StaticPod)) -> Result<()> {
+        let mut pod = self.pod(name)?;
+        edit(&mut pod);
+        self.files.insert(paths::manifest(name).into(), pod.to_file()?);
+        Ok(())
+    }
+
+    /// How etcd starts without data. With `existing` it can only join, and never founds a cluster by accident.
+    pub fn first_start(&mut self, peers: &str, state: &str, token: Option<&str>) -> Result<()> {
+        let values = [Some(peers), Some(state), token];
+        self.edit(ETCD, |pod| FIRST_START.iter().zip(values).for_each(|(flag, value)| pod.set_flag(flag, value)))
+    }
+
+    /// The names of the manifests, without `.yaml`.
+    pub fn pod_names(&self) -> Vec<String> {
+        self.files.keys().filter_map(|path| super::changes::pod_name(path)).collect()
+    }
+
+    pub fn images(&self) -> Result<Vec<String>> {
+        let pods = self.pod_names().iter().map(|name| self.pod(name)).collect::<Result<Vec<_>>>()?;
+        Ok(pods.iter().flat_map(StaticPod::images).map(String::from).collect())
+    }
+
+    /// Refuses a control plane that would name a file which neither it nor the host has.
+    pub fn require_whole(&self, agent: &Agent) -> Result<()> {
+        let mut missing = Vec::new();
+        for name in CORE {
+            for path in backup::referenced(&self.pod(name)?.0) {
+                if !(self.files.contains_key(&path) || self.material.contains_key(&path) || agent.host.exists(&path)?) {
+                    missing.push(path);
+                }
+            }
+        }
+        missing.sort();
+        missing.dedup();
+        Ok(require(missing.is_empty(), || Refusal::MissingFiles(missing))?)
+    }
+}
+
+async fn fetch_components(agent: &Agent, staging: &Staging, settings: &Settings) -> Result<Vec<(Component, PathBuf)>> {
+    let fetch = async |(index, component): (usize, &Component)| {
+        let (host, component) = (agent.host.clone(), component.clone());
+        let copy = staging.path().join(format!("component-{index}"));
+        let fetching = move || {
+            if host.has_component(&component)? {
+                return anyhow::Ok(None);
+            }
+            events::note(format!("fetching {}", component.name));
+            host.fetch_component(&component, &copy)?;
+            Ok(Some((component, copy)))
+        };
+        tokio::task::spawn_blocking(fetching).await?
+    };
+    Ok(try_join_all(settings.tuning.components.iter().enumerate().map(fetch)).await?.into_iter().flatten().collect())
+}
+
+/// A kubeadm under `components` is the one to use, also before it is installed.
+async fn open_kubeadm(agent: &Agent, settings: &Settings, fetched: &[(Component, PathBuf)]) -> Result<Kubeadm> {
+    let is_kubeadm = |component: &Component| !component.archive && component.path.ends_with("kubeadm");
+    let copy = fetched.iter().find(|(component, _)| is_kubeadm(component));
+    let program = match (&agent.options.kubeadm, copy, settings.tuning.components.iter().find(|c| is_kubeadm(c))) {
+        (None, Some((_, copy)), _) => copy.clone(),
+        (None, None, Some(installed)) => agent.host.locate(&installed.path)?,
+        _ => agent.kubeadm_program()?,
+    };
+    let kubeadm = Kubeadm::open(&agent.host, &program).await?;
+    let (found, wanted) = (kubeadm.version, settings.kubernetes_version);
+    require((found.major, found.minor) == (wanted.major, wanted.minor), || Refusal::KubeadmMisfit { found, wanted })?;
+    Ok(kubeadm)
+}
+
+/// Of another host's files, those that this one needs too: the shared keys and the operator's own files, but not
+/// that host's certificates or what its config produced.
+pub fn inheritable(files: &FileSet) -> FileSet {
+    let produced =
+        |path: &Path| [paths::MANIFESTS, paths::KUBEADM_INPUT, paths::CONFIG].iter().any(|p| path.starts_with(p));
+    let wanted = |path: &Path| pki::is_shared(path) || !(produced(path) || pki::is_leaf(path));
+    files.iter().filter(|(path, _)| wanted(path)).map(|(path, file)| (path.clone(), file.clone())).collect()
+}
+
+/// The host's credentials once it has taken over a cluster's files. Keys are always the cluster's; any other file that
+/// the host has already is its own business.
+pub fn inherit(agent: &Agent, cluster_files: &FileSet) -> Result<FileSet> {
+    let api_server = StaticPod::among(cluster_files, API_SERVER).ok();
+    let encryption = api_server.and_then(|pod| backup::named_by(&pod.0, "encryption-provider-config"));
+    let mut credentials = pki::read(&agent.host)?;
+    for (path, file) in inheritable(cluster_files) {
+        let is_key = pki::is_shared(&path) || Some(&path) == encryption.as_ref();
+        if is_key || !agent.host.exists(&path).context("cannot compare the host's files with the cluster's")? {
+            credentials.insert(path, file);
+        }
+    }
+    Ok(credentials)
+}
