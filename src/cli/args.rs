@@ -86,6 +86,13 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<Backup>,
     },
+    /// Say what is healthy, what is not, and what to do; exits 1 on a fault
+    #[command(after_help = "Example: agent status --wait")]
+    Status {
+        /// Until it is healthy, at most for recovery.patience
+        #[arg(long)]
+        wait: bool,
+    },
     /// Apply the config's add-ons
     #[command(after_help = "Example: agent addons")]
     Addons,

@@ -3,6 +3,7 @@
 mod args;
 mod progress;
 mod show;
+mod status;
 
 use std::{
     io::{IsTerminal, Read},
@@ -143,6 +144,8 @@ async fn dispatch(agent: &Agent, command: Command) -> Result<Shown> {
                 ..ops::Report::idle("ticket", format!("The ticket is in the Secret {namespace}/{name}."))
             })
         }
+        Command::Status { wait: false } => return status::show(&ops::status::look(agent).await?),
+        Command::Status { wait: true } => return status::show(&ops::status::wait(agent).await?),
         Command::Etcd(Etcd::Members) => return show::members(&ops::leave::members(agent).await?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -136,7 +136,7 @@ pub fn certificates(reports: &[pki::Report]) -> Result<Shown> {
         .failing_if(due))
 }
 
-fn member_state(member: &Member) -> &'static str {
+pub fn member_state(member: &Member) -> &'static str {
     match (&member.pulse, member.learner) {
         (None, _) => "silent",
         (Some(_), true) => "learning",

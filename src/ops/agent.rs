@@ -120,7 +120,10 @@ impl Agent {
         }
         let allowed = nix::unistd::geteuid().is_root() || !self.host.is_own_root();
         ensure!(allowed, Usage("this command changes the host, so it needs root".into()));
-        let lock = self.host.try_lock(paths::STATE)?.ok_or(Refusal::Busy)?;
+        // `status` holds the lock for an instant, to see whether it is free.
+        let pause = |tries| std::thread::sleep(std::time::Duration::from_millis(20) * tries);
+        let lock = (0..5).map(pause).find_map(|()| self.host.try_lock(paths::STATE).transpose());
+        let lock = lock.ok_or(Refusal::Busy)??;
         self.host_lock.get_or_init(|| lock);
         Ok(())
     }

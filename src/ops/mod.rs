@@ -22,6 +22,7 @@ pub mod restore;
 mod session;
 mod start;
 mod state;
+pub mod status;
 mod steps;
 mod target;
 pub mod up;

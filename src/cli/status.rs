@@ -1,0 +1,96 @@
+//! `status` as one screen.
+
+use anyhow::Result;
+
+use super::show::{Shown, mebibytes, member_state, or_dash, table};
+use crate::{
+    cluster::nodes::NodeFacts,
+    etcd::{Cluster, Member, records::BackupRecord},
+    ops::{
+        backup::age,
+        status::{Facts, Finding, Standing, Status},
+    },
+};
+
+/// With more Nodes than this, workers are only counted.
+const LISTED_NODES: usize = 10;
+
+pub fn show(status: &Status) -> Result<Shown> {
+    let facts = &status.facts;
+    let finding = |label: &str, finding: &Finding| {
+        format!("{label}: {}\n  -> {}\n", finding.problem.trim_end().replace('\n', "\n  "), finding.remedy)
+    };
+    let warnings = status.warnings.iter().map(|warning| finding("warning", warning));
+    let findings: String = warnings.chain(status.faults.iter().map(|fault| finding("FAULT", fault))).collect();
+    let verdict = match status.faults.len() {
+        0 => "Healthy.".into(),
+        1 => "Not healthy: 1 fault.".into(),
+        count => format!("Not healthy: {count} faults."),
+    };
+    let sections = [
+        overview(facts),
+        facts.cluster().map(members).unwrap_or_default(),
+        facts.nodes.as_deref().map(nodes).unwrap_or_default(),
+        findings + &verdict,
+    ];
+    let text = sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n");
+    Ok(Shown::new(&status.json(), text)?.failing_if(!status.is_healthy()))
+}
+
+fn overview(facts: &Facts) -> String {
+    let standing = match facts.standing {
+        Standing::Blank => "blank",
+        Standing::ControlPlane => "control plane",
+        Standing::Worker => "worker",
+        Standing::Stopped => "stopped control plane",
+        Standing::Left => "former member",
+    };
+    let version = facts.version.map(|version| format!(" {version}")).unwrap_or_default();
+    let components = |wanted| {
+        let names = facts.components.iter().filter(|(_, health)| health.is_well() == wanted);
+        Some(names.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+    };
+    let expiry = facts.nearest_expiry().map(|(path, time)| format!("{}, {}", time.strftime("%F %RZ"), path.display()));
+    let ago = |record: &Option<BackupRecord>| {
+        record.as_ref().map_or("none".into(), |record| format!("{} ago, {:.8}", age(record.time), record.id))
+    };
+    let config = facts.is_at_config().map(|applied| if applied { "applied" } else { "not applied" }.into());
+    let lines = [
+        ("Host", Some(format!("{}, {standing}{version}", facts.node))),
+        ("Cluster", facts.cluster_name.clone()),
+        ("Running", components(Some(true))),
+        ("Ailing", components(Some(false))),
+        ("Not seen", components(None)),
+        ("Config", config),
+        ("Next expiry", expiry),
+        ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup))),
+        ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill))),
+    ];
+    lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<13}{}\n", value?))).collect()
+}
+
+fn members(cluster: &Cluster) -> String {
+    let row = |member: &Member| {
+        let pulse = member.pulse.as_ref();
+        let alarms = pulse.into_iter().flat_map(|pulse| &pulse.alarms).filter_map(|alarm| alarm.rsplit(':').next());
+        let alarms = Some(alarms.map(str::trim).collect::<Vec<_>>().join(",")).filter(|text| !text.is_empty());
+        let (version, size) = pulse.map(|pulse| (pulse.version, mebibytes(pulse.size))).unzip();
+        [member.label().into(), member_state(member).into(), or_dash(version), or_dash(size), or_dash(alarms)]
+    };
+    table(["ETCD", "STATE", "VERSION", "SIZE", "ALARMS"], cluster.members.iter().map(row))
+}
+
+fn nodes(nodes: &[NodeFacts]) -> String {
+    let (listed, counted): (Vec<_>, Vec<_>) =
+        nodes.iter().partition(|node| node.control_plane || nodes.len() <= LISTED_NODES);
+    let row = |node: &NodeFacts| {
+        let state = if node.ready { "Ready" } else { "NotReady" };
+        let role = if node.control_plane { "control-plane" } else { "worker" };
+        [node.name.clone(), state.into(), or_dash(node.kubelet_version), role.into()]
+    };
+    let mut text = table(["NODE", "STATE", "VERSION", "ROLE"], listed.into_iter().map(row));
+    if !counted.is_empty() {
+        text += &format!("and {} workers, {} Ready\n", counted.len(), counted.iter().filter(|node| node.ready).count());
+    }
+    text
+}
