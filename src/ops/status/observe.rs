@@ -1,9 +1,9 @@
 //! Gathers the facts side by side. Every limit is chosen so that the slowest chain ends within 5 s.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, pin::Pin, time::Duration};
 
 use anyhow::{Result, ensure};
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all, try_join_all};
 use jiff::Timestamp;
 
 use super::{
@@ -59,8 +59,9 @@ pub async fn observe(vantage: &Vantage<'_>) -> Facts {
     facts
 }
 
-async fn when<T>(wanted: bool, look: impl Future<Output = T>) -> Option<T> {
-    if wanted { Some(look.await) } else { None }
+/// Boxed, since these futures together are too large for a thread's stack.
+fn when<F: Future>(wanted: bool, look: F) -> OptionFuture<Pin<Box<F>>> {
+    wanted.then(|| Box::pin(look)).into()
 }
 
 fn health<T>(result: Result<T>) -> Health {
@@ -235,7 +236,7 @@ async fn etcd(session: &Session<'_>, of_data: Option<u64>) -> Result<(Survey, Op
 async fn records(session: &Session<'_>, cluster: &Cluster) -> Result<Records> {
     let store = &session.etcd()?.store(cluster);
     let host = async |name: &String| anyhow::Ok(store.get(name).await?.map(|record| (name.clone(), record)));
-    let hosts = futures::future::try_join_all(cluster.members.iter().map(|member| host(&member.name)));
+    let hosts = try_join_all(cluster.members.iter().map(|member| host(&member.name)));
     let (backup, drill, rollout, hosts) =
         tokio::try_join!(store.get(LAST_BACKUP), store.get(LAST_DRILL), store.get(ROLLOUT), hosts)?;
     Ok(Records { backup, drill, rollout, hosts: hosts.into_iter().flatten().collect() })
