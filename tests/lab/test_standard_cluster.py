@@ -82,9 +82,4 @@ def test_a_worker_joins_with_stock_kubeadm_and_serves_logs(module_lab, cluster):
     join = cp1.run("kubeadm", "token", "create", "--print-join-command").stdout
     w6.run(*shlex.split(join))
     eventually(lambda: "w6" in cp1.ready_nodes(), "the worker to be Ready")
-
-    # The API server verifies kubelets, so the worker's serving certificate must be approved first.
-    serving = "--field-selector=spec.signerName=kubernetes.io/kubelet-serving"
-    eventually(lambda: "system:node:w6" in cp1.kubectl("get", "csr", serving), "its request")
-    cp1.agent("certs", "approve")
     assert cp1.run_pod("on-worker", node=w6) == "hello from on-worker"

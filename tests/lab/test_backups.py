@@ -1,0 +1,175 @@
+"""Backups of one host, and restores from them. The tests share a cluster, and each leaves it running."""
+
+import base64
+import json
+
+import pytest
+
+from harness import eventually
+from harness.paths import SHARE
+
+KEY_FILE = "/etc/operator/encryption.yaml"
+ENCRYPTION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "EncryptionConfiguration",
+    "resources": [
+        {
+            "resources": ["secrets"],
+            "providers": [{"aescbc": {"keys": [{"name": "own", "secret": base64.b64encode(b"k" * 32).decode()}]}}],
+        }
+    ],
+}
+CONFIG = {
+    "apiServer": {
+        "encryptSecrets": False,
+        "extraArgs": {"encryption-provider-config": KEY_FILE},
+        "extraVolumes": [{"name": "operator", "hostPath": "/etc/operator", "readOnly": True}],
+    },
+    "etcd": {"extraArgs": {"quota-backend-bytes": str(24 << 20)}},
+}
+
+
+@pytest.fixture(scope="module")
+def cp1(module_lab):
+    [cp1] = module_lab.up("cp1", config=CONFIG)
+    cp1.write(KEY_FILE, json.dumps(ENCRYPTION))
+    cp1.agent("bootstrap")
+    cp1.kubectl("create", "secret", "generic", "kept", "--from-literal=a=b", local=True)
+    return cp1
+
+
+def back_up(host, **options):
+    return host.agent("backup", "--output", "json", **options).json()["backup"]
+
+
+def listed(host):
+    return [entry["id"] for entry in host.agent("backup", "list", "--output", "json").json()]
+
+
+def revision(host):
+    return json.loads(host.etcdctl("get", "none", "-w", "json"))["header"]["revision"]
+
+
+def staging(host):
+    return host.sh("find /var/lib/controlplane-agent/staging -type f")
+
+
+def test_the_first_backup_makes_the_repository_and_the_drill_proves_it(module_lab, cp1):
+    first = back_up(cp1)
+    assert listed(cp1) == [first]
+    drill = cp1.agent("backup", "verify", "--output", "json").json()
+    assert (drill["id"], drill["secret"], drill["kinds"]["nodes"]) == (first, "decrypted", 1)
+    assert "aescbc" in module_lab.restic("dump", first, f"/files{KEY_FILE}").stdout
+    assert staging(cp1) == ""
+
+
+def test_each_fault_of_the_repository_has_its_own_message_and_loses_nothing(cp1):
+    before = listed(cp1)
+    s3 = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "lab-secret"}
+    cp1.write("/tmp/wrong", "wrong")
+    cp1.sh(
+        """mkdir /tmp/ro /tmp/full; mount --bind -o ro /lab/share/repo /tmp/ro
+        mount -t tmpfs -o size=8m tmpfs /tmp/full; cp -r /lab/share/repo/. /tmp/full
+        cat /dev/zero >/tmp/full/filler || true"""
+    )
+    working = cp1.config["backup"]
+    for change, message in (
+        ({"passwordFile": "/tmp/wrong"}, "password"),
+        ({"repository": "/tmp/ro"}, "read-only"),
+        ({"repository": "/tmp/full"}, "full"),
+        ({"repository": "s3:http://127.0.0.1:9/none"}, "unreachable"),
+    ):
+        cp1.configure({"backup": working | change})
+        assert message in cp1.agent("backup", code=1, env=s3).stderr
+    cp1.configure({"backup": working})
+
+    cp1.sh("mv /lab/share/repo /lab/share/elsewhere")
+    assert "vanished" in cp1.agent("backup", code=1).stderr
+    cp1.sh("mv /lab/share/elsewhere /lab/share/repo")
+    assert (listed(cp1), staging(cp1)) == (before, "")
+
+
+def test_b1_a_backup_with_an_unreadable_input_or_a_kill_is_not_stored(cp1):
+    before = listed(cp1)
+    cp1.run("mv", KEY_FILE, "/tmp/key")
+    assert KEY_FILE in cp1.agent("backup", code=1).stderr
+    cp1.run("mv", "/tmp/key", KEY_FILE)
+
+    backup = cp1.start_agent("backup")
+    cp1.sh("timeout 20 sh -c 'until ls /var/lib/controlplane-agent/staging/*/.tmp*/etcd.snapshot; do :; done'")
+    backup.kill()
+    assert staging(cp1)
+    assert listed(cp1) == before
+    back_up(cp1)
+    assert staging(cp1) == ""
+
+
+def test_b5_over_its_quota_etcd_is_backed_up_and_then_repaired(cp1):
+    put = " ".join([*cp1.etcdctl_command, "put", "filler"])
+    cp1.sh(f"for _ in $(seq 60); do head -c 750000 /dev/urandom | base64 | {put} || break; done")
+    eventually(lambda: "NOSPACE" in cp1.etcdctl("alarm", "list"), "the alarm")
+    assert "over its quota" in cp1.agent("backup").stderr
+
+    cp1.sh("mount -t tmpfs -o size=64k tmpfs /tmp/ro")
+    cp1.configure({"etcd": {"dataDir": "/tmp/ro"}})
+    assert "make room" in cp1.agent("etcd", "defrag", code=3).stderr
+    cp1.configure({"etcd": {"dataDir": None}})
+
+    cp1.agent("etcd", "defrag")
+    assert cp1.etcdctl("alarm", "list") == ""
+    cp1.kubectl("create", "configmap", "writable", local=True)
+
+
+def test_r4_a_damaged_newest_backup_is_found_before_anything_stops(module_lab, cp1):
+    good = back_up(cp1)
+    packs = set(SHARE.glob("repo/data/*/*"))
+    cp1.kubectl("create", "configmap", "newer", local=True)
+    damaged = back_up(cp1)
+    pack = max(set(SHARE.glob("repo/data/*/*")) - packs, key=lambda path: path.stat().st_size)
+    whole = pack.read_bytes()
+    pack.write_bytes(whole[: len(whole) // 2])
+    before = cp1.digest(), cp1.sh("pgrep -x etcd")
+    said = cp1.agent("restore", "--replace", code=1).stderr
+    assert damaged[:8] in said
+    assert "agent restore --snapshot" in said
+    assert (cp1.digest(), cp1.sh("pgrep -x etcd")) == before
+    assert good != damaged
+    pack.write_bytes(whole)
+
+
+def test_r1_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
+    snapshot = back_up(cp1)
+    assert "--replace" in cp1.agent("restore", code=3).stderr
+    for _ in range(2):
+        transaction = "\\n" + "put key value\\n" + "\\n\\n"
+        cp1.sh(f"for _ in $(seq 20); do printf '{transaction}' | {' '.join(cp1.etcdctl_command)} txn; done")
+        cp1.kubectl("create", "configmap", "too-late", local=True)
+        held = revision(cp1)
+        cp1.agent("restore", "--replace", "--snapshot", snapshot)
+        assert revision(cp1) > held + 1000
+        watch = f"/api/v1/namespaces/default/configmaps?watch=1&timeoutSeconds=2&resourceVersion={held}"
+        assert '"code":410' in cp1.kubectl("get", "--raw", watch, local=True)
+        assert cp1.kubectl("get", "configmap", "too-late", "--ignore-not-found", local=True) == ""
+    assert len(cp1.sh("ls -d /var/lib/etcd/aside-*").split()) == 2
+
+
+def test_r2_r3_a_blank_host_of_another_name_restores_from_s3_alone_and_a_third_joins(module_lab, cp1):
+    repository, env = module_lab.minio()
+    cp1.configure({"backup": {"repository": repository}})
+    back_up(cp1, env=env)
+    ca = cp1.read("/etc/kubernetes/pki/ca.crt")
+    cp2, cp3 = module_lab.up("cp2", "cp3")
+    env |= {"RESTIC_REPOSITORY": repository, "RESTIC_PASSWORD": "lab"}
+    for host in (cp2, cp3):
+        host.run("rm", "/etc/kubernetes/agent.yaml")
+    assert "still answers" in cp2.agent("restore", code=3, env=env).stderr
+
+    cp1.wipe()
+    cp2.agent("restore", env=env)
+    cp3.agent("join", env=env)
+    assert cp2.voters() == ["cp2", "cp3"]
+    assert cp2.kubectl("get", "nodes", "-o", "name").split() == ["node/cp2", "node/cp3"]
+    assert cp2.read("/etc/kubernetes/pki/ca.crt") == ca
+    assert "10.77.0.11" not in cp2.sh("openssl x509 -in /etc/kubernetes/pki/etcd/peer.crt -text")
+    assert cp3.get("secret", "kept", local=True)["data"] == {"a": "Yg=="}
+    assert staging(cp2) == ""

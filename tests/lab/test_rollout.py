@@ -1,0 +1,51 @@
+"""Upgrades of three hosts and a worker."""
+
+import pytest
+
+from harness import together
+
+pytestmark = pytest.mark.full
+
+
+def to_version(host, version):
+    def component(name):
+        path = f"/lab/k8s/{version}/bin/{name}"
+        return {"name": name, "file": path, "path": f"/usr/bin/{name}", "sha256": host.sh(f"sha256sum {path}")[:64]}
+
+    host.configure({"kubernetesVersion": f"v{version}", "components": [component("kubeadm"), component("kubelet")]})
+
+
+def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(lab):
+    options = {"version": "1.32.3", "images": ["1.33.4", "1.34.3", "extras"]}
+    hosts = cp1, cp2, cp3 = lab.three_hosts(**options)
+    [w6] = lab.up("w6", **options)
+    w6.agent("join", "--ticket", "-", stdin=cp1.agent("ticket").stdout)
+    cp1.run_pod("steady", node=w6)
+    pod = w6.sh("pgrep -ax sleep")
+
+    with lab.writer(cp1, connections=3) as writer:
+        for version in ("1.33.4", "1.34.3"):
+            together([*hosts, w6], lambda host, version=version: to_version(host, version))
+            if version == "1.34.3":
+                together(hosts, lambda host: host.configure({"etcd": {"imageTag": "3.5.30-0"}}))
+            together([*hosts, w6], lambda host: host.agent("upgrade", timeout=600))
+            assert {node["status"]["nodeInfo"]["kubeletVersion"] for node in cp1.get("nodes")["items"]} == {
+                f"v{version}"
+            }
+            assert all(f'"v{version}"' in host.kubectl("get", "--raw", "/version", local=True) for host in hosts)
+    writer.assert_none_lost()
+    assert {member["version"] for member in cp1.agent("etcd", "members", "-o", "json").json()} == {"v3.5.30"}
+    assert cp1.get("pod", "steady")["status"]["containerStatuses"][0]["restartCount"] == 0
+    assert pod.splitlines()[0] in w6.sh("pgrep -ax sleep")
+
+    w6.configure({"kubelet": {"config": {"maxPods": 50}}})
+    w6.agent("node-upgrade", "--drain")
+    assert cp1.kubectl("get", "pod", "steady", "--ignore-not-found") == ""
+    assert "unschedulable" not in cp1.get("node", "w6")["spec"]
+
+    together(hosts, lambda host: host.configure({"apiServer": {"extraArgs": {"no-such-flag": "1"}}}))
+    assert sorted(together(hosts, lambda host: host.agent("upgrade", code=None).code)) == [1, 3, 3]
+    assert all(host.api_ready() for host in hosts)
+
+    cp3.off()
+    assert "cp3 is not serving" in cp2.agent("upgrade", code=3).stderr

@@ -1,0 +1,51 @@
+"""`agent up`, the same command on every host."""
+
+import pytest
+
+from harness import together
+
+THREE = ["cp1", "cp2", "cp3"]
+RECOVERY = {"recovery": {"autoRestore": True, "restoreGrace": "3s"}}
+
+
+def up_together(lab):
+    hosts = lab.up(*THREE, config=RECOVERY)
+    hosts[0].agent("backup", "init")
+    together(hosts, lambda host: host.agent("up"))
+    assert [host.voters() for host in hosts] == [THREE] * 3
+    assert len({host.read("/etc/kubernetes/pki/ca.crt") for host in hosts}) == 1
+    return hosts
+
+
+def test_three_blank_hosts_make_one_cluster_and_bring_it_back_but_one_that_is_cut_off_does_not(lab):
+    hosts = cp1, cp2, _ = up_together(lab)
+    cp2.kubectl("create", "configmap", "kept")
+    cp2.agent("backup")
+
+    lab.replace(cp1)
+    cp1.cut()
+    cp1.configure({"recovery": {"patience": "3s"}})
+    before = cp1.digest()
+    assert "only 1 of 3 hosts" in cp1.agent("up", code=3).stderr
+    assert cp1.digest() == before
+    cp1.configure({"recovery": {"patience": None}})
+
+    lab.replace(*hosts)
+    together(hosts, lambda host: host.agent("up"))
+    assert cp1.voters() == THREE
+    assert cp2.kubectl("get", "configmap", "kept", "-o", "name", local=True) == "configmap/kept"
+
+
+def test_up_refuses_what_it_cannot_know(lab):
+    cp1, cp4 = lab.up("cp1", "cp4", config={"recovery": {"patience": "1s"}, "nodes": {"cp2": None, "cp3": None}})
+    assert "--role" in cp4.agent("up", code=3).stderr
+    assert "backup init" in cp1.agent("up", code=3).stderr
+    cp1.agent("backup", "init")
+    cp1.configure({"etcd": {"volume": "/var/lib/etcd"}})
+    assert "nothing is mounted" in cp1.agent("up", code=3).stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("attempt", range(10))
+def test_three_blank_hosts_make_one_cluster_every_time(lab, attempt):
+    up_together(lab)
