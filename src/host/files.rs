@@ -115,6 +115,11 @@ impl Host {
         Ok(true)
     }
 
+    #[cfg(test)]
+    pub fn write_all(&self, files: &FileSet) -> Result<()> {
+        files.iter().try_for_each(|(path, file)| self.write(path, file).map(drop))
+    }
+
     /// Atomic and synced, with the final mode from the start.
     pub fn write_from(&self, path: impl AsRef<Path>, mut content: impl Read, mode: u32) -> Result<()> {
         let path = path.as_ref();

@@ -115,7 +115,7 @@ fn certificates_of_others_are_read_and_reported_but_left_alone() {
     files.insert(at("cloud.conf"), File::private("[Global]\nzone = a\n"));
     let root = tempfile::tempdir().unwrap();
     let host = crate::host::Host::open(root.path()).unwrap();
-    files.iter().for_each(|(path, file)| assert!(host.write(path, file).unwrap()));
+    host.write_all(&files).unwrap();
     host.write(paths::CONFIG, &File::private(CONFIG)).unwrap();
     assert_eq!(read(&host).unwrap(), files);
     let faults = faults(&settings, &complete(&settings, files, day(400)), day(400));
