@@ -93,6 +93,33 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
     },
+    /// Print Prometheus metrics of backups, certificates and etcd
+    #[command(after_help = "Example: agent metrics --textfile /var/lib/node_exporter/controlplane-agent.prom")]
+    Metrics {
+        /// Write them to this file, for the node exporter
+        #[arg(long, value_name = "PATH", conflicts_with = "listen")]
+        textfile: Option<PathBuf>,
+        /// Keep serving /metrics at this address, as in 127.0.0.1:9479 or [::]:9479
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<std::net::SocketAddr>,
+    },
+    /// Open a shell with kubectl, etcdctl and restic ready
+    #[command(alias = "debug_shell", after_help = "Example: agent debug-shell -- etcdctl endpoint status --cluster")]
+    DebugShell {
+        /// From a container, enter the host's namespaces
+        #[arg(long)]
+        host: bool,
+        /// Run this instead of a shell, and exit with its code
+        #[arg(last = true)]
+        command: Vec<std::ffi::OsString>,
+    },
+    /// Pack status, journal, manifests and logs into one archive, without secrets
+    #[command(after_help = "Example: agent support-bundle --out cp1.tar.gz")]
+    SupportBundle {
+        /// [default: support-HOST-TIME.tar.gz]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
     /// Apply the config's add-ons
     #[command(after_help = "Example: agent addons")]
     Addons,

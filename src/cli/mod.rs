@@ -73,6 +73,10 @@ async fn run(global: &Global, command: Command, progress: Progress) -> Result<Sh
     let (yes, can_ask) = (*yes, global.output == Output::Text && std::io::stdin().is_terminal());
     let host = Host::open(&global.host_root).map_err(|error| Usage(format!("{error:#}")))?;
     let agent = Agent::new(host, options, move |question| yes || (can_ask && progress.ask(question)));
+    // Ctrl-C in a shell is not for the agent, and its output and exit code are the shell's own.
+    if let Command::DebugShell { host, command } = &command {
+        std::process::exit(ops::debug_shell::run(&agent, *host, command).await?.into());
+    }
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
     let result = tokio::select! {
         biased;
@@ -146,6 +150,11 @@ async fn dispatch(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Status { wait: false } => return status::show(&ops::status::look(agent).await?),
         Command::Status { wait: true } => return status::show(&ops::status::wait(agent).await?),
+        Command::Metrics { textfile: Some(path), .. } => ops::metrics::write(agent, &path).await,
+        Command::Metrics { listen: Some(address), .. } => match ops::metrics::serve(agent, address).await? {},
+        Command::Metrics { .. } => return ops::metrics::text(agent).await.and_then(|it| Shown::new(&it, it.clone())),
+        Command::SupportBundle { out } => ops::support_bundle::run(agent, out).await,
+        Command::DebugShell { .. } => unreachable!("it runs outside the signal handling"),
         Command::Etcd(Etcd::Members) => return show::members(&ops::leave::members(agent).await?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -3,6 +3,7 @@
 mod components;
 mod files;
 mod lock;
+mod namespaces;
 pub mod network;
 pub mod process;
 mod runtime;

@@ -10,7 +10,8 @@ mod vantage;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-pub use facts::{Facts, Health, Standing};
+use facts::Health;
+pub use facts::{Facts, Standing};
 pub use findings::Finding;
 use serde_json::{Value, json};
 pub(super) use vantage::Vantage;

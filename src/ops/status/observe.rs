@@ -1,6 +1,10 @@
 //! Gathers the facts side by side. Every limit is chosen so that the slowest chain ends within 5 s.
 
-use std::{path::PathBuf, pin::Pin, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    pin::Pin,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 use futures::future::{OptionFuture, join_all, try_join_all};
@@ -84,6 +88,12 @@ fn on_disk(Vantage { session, config, config_error }: &Vantage, whole: bool) -> 
         Some(noting(errors, agent.settings(config, version))?.shared_digest())
     });
     let mut certificates = if installed { pki::inspect(settings, &session.credentials, now) } else { Vec::new() };
+    // A kubelet's serving certificate that nobody verifies may run out unrenewed, and must raise no alert.
+    let is_idle = |path: &Path| match settings.node.role == Role::ControlPlane && settings.api_server.verify_kubelets {
+        true => path.ends_with("kubelet-server-current.pem"),
+        false => path == paths::KUBELET_SERVING_CERT,
+    };
+    certificates.retain(|report| !is_idle(&report.path));
     if config.is_none() {
         // Only their dates can be judged without the config.
         certificates.retain(|report| report.expires.is_some());
