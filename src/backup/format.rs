@@ -84,8 +84,6 @@ pub struct Contents {
     /// KubeZero's backups have none.
     pub manifest: Option<Manifest>,
     pub files: FileSet,
-    /// Read from the snapshot, if that was fetched.
-    pub revision: Option<i64>,
 }
 
 impl Manifest {
@@ -135,7 +133,7 @@ pub(super) fn read(dir: &Path) -> Result<Contents> {
         ensure!(sha256_hex(&content) == record.sha256, "{} does not match its hash in the manifest", path.display());
         files.insert(path.clone(), File { content, mode: record.mode & 0o777 });
     }
-    Ok(Contents { manifest: Some(manifest), files, revision: None })
+    Ok(Contents { manifest: Some(manifest), files })
 }
 
 /// KubeZero's folder is a part of /etc/kubernetes.
@@ -147,7 +145,7 @@ pub(super) fn read_kubezero(dir: &Path) -> Result<Contents> {
         files.extend(found.into_iter().map(|(path, file)| (Path::new(paths::KUBERNETES).join(path), file)));
     }
     ensure!(files.contains_key(Path::new(paths::CA_CERT)), "it lacks pki/ca.crt");
-    Ok(Contents { manifest: None, files, revision: None })
+    Ok(Contents { manifest: None, files })
 }
 
 #[cfg(test)]

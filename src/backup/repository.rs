@@ -227,7 +227,7 @@ fn with_snapshot(contents: Contents, path: &Path) -> Result<Contents> {
         ensure!(digest == manifest.snapshot, "its etcd snapshot is not the one that its manifest records");
         ensure!(revision == manifest.revision, "its snapshot has revision {revision}, not {}", manifest.revision);
     }
-    Ok(Contents { revision: Some(revision), ..contents })
+    Ok(contents)
 }
 
 fn damaged(entry: &Entry, error: Error) -> Error {

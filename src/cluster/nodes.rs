@@ -86,8 +86,11 @@ impl Api {
     pub async fn mark_node(&self, settings: &Settings) -> Result<()> {
         let own = &settings.node;
         let node: Value = self.get(&path(&own.name)).await?.context("the Node is not registered")?;
-        let mut labels = json!(own.labels);
+        let (mut labels, mut annotations) = (json!(own.labels), json!({}));
         if own.role == Role::ControlPlane {
+            // Until 1.34 `kubeadm upgrade` finds the runtime by this; on a worker, `kubeadm join` has set it.
+            annotations["kubeadm.alpha.kubernetes.io/cri-socket"] =
+                format!("unix://{}", own.cri_socket.display()).into();
             labels[CONTROL_PLANE] = "".into();
             labels["node.kubernetes.io/exclude-from-external-load-balancers"] = "".into();
         }
@@ -95,13 +98,11 @@ impl Api {
             |old: &&Value| own.taints.iter().any(|new| (&new["key"], &new["effect"]) == (&old["key"], &old["effect"]));
         let kept = node["spec"]["taints"].as_array().into_iter().flatten();
         let kept = kept.filter(|old| !replaced(old) && old["key"] != CONTROL_PLANE);
-        // Until 1.34 `kubeadm upgrade` finds the runtime by this annotation.
-        let socket = format!("unix://{}", own.cri_socket.display());
         let patch = json!({
             "metadata": {
                 "resourceVersion": node["metadata"]["resourceVersion"],
                 "labels": labels,
-                "annotations": {"kubeadm.alpha.kubernetes.io/cri-socket": socket},
+                "annotations": annotations,
             },
             "spec": {"taints": kept.chain(&own.taints).collect::<Vec<_>>()},
         });

@@ -17,6 +17,8 @@ pub const ROOT_KUBECONFIG: &str = "/root/.kube/config";
 /// kubeadm's input for this host, and the part of it that the whole cluster shares.
 pub const KUBEADM_CONFIG: &str = "/etc/kubernetes/agent/kubeadm.yaml";
 pub const KUBEADM_SHARED_CONFIG: &str = "/etc/kubernetes/agent/kubeadm-shared.yaml";
+/// The config as it was last applied; the operator's own may be ahead of it.
+pub const APPLIED_CONFIG: &str = "/etc/kubernetes/agent/applied.yaml";
 pub const KUBEADM_PATCHES: &str = "/etc/kubernetes/agent/patches";
 pub const KUBEADM_INPUT: &str = "/etc/kubernetes/agent";
 /// Mounted into the API server: audit policy, admission, egress and webhook files.

@@ -65,9 +65,8 @@ impl Journal {
         self.steps.iter().any(|entry| entry.step == step && entry.state == state)
     }
 
-    pub(super) fn record(&mut self, host: &Host, step: &str, state: State) -> Result<()> {
+    pub(super) fn record(&mut self, step: &str, state: State) {
         self.steps.push(Entry { step: step.into(), state, time: Timestamp::now() });
-        self.save(host)
     }
 
     pub(super) fn close(&mut self, host: &Host, outcome: Outcome) -> Result<()> {
@@ -75,7 +74,7 @@ impl Journal {
         self.save(host)
     }
 
-    fn save(&self, host: &Host) -> Result<()> {
+    pub(super) fn save(&self, host: &Host) -> Result<()> {
         host.write_from(PATH, serde_json::to_vec_pretty(self)?.as_slice(), 0o600)
     }
 }

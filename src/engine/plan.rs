@@ -12,7 +12,9 @@ pub trait Step: Display + Sized {
 
 /// What becomes of a step's work when the operation fails.
 pub enum Recovery<S> {
-    /// It changes nothing that matters, or nothing that a rerun would not redo.
+    /// It only checks or prepares. An operation that gets no further than such steps leaves nothing unfinished.
+    Harmless,
+    /// It stays, and a rerun goes on from it.
     Keep,
     /// This step takes it back.
     Undo(S),

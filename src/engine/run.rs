@@ -1,6 +1,9 @@
 //! Runs a plan: stage by stage, journalling each step, and undoing in reverse when one fails.
 
-use std::{cell::RefCell, time::Instant};
+use std::{
+    cell::{Cell, RefCell},
+    time::Instant,
+};
 
 use anyhow::{Error, Result};
 use futures::future::try_join_all;
@@ -39,11 +42,19 @@ pub async fn run<S: Step>(
     performer: &impl Performer<S>,
     journal: Option<(&Host, Journal)>,
 ) -> Result<()> {
-    let runner = Runner { performer, journal: RefCell::new(journal), undos: RefCell::default() };
+    let runner = Runner {
+        performer,
+        journal: RefCell::new(journal),
+        undos: RefCell::default(),
+        touched: Cell::new(false),
+        committed: Cell::new(false),
+    };
     for stage in &plan.stages {
         if let Err(error) = try_join_all(stage.iter().map(|step| runner.advance(step))).await {
-            runner.undo().await;
-            return Err(error);
+            return Err(match runner.undo().await {
+                true => error.context(format!("{} failed, and was rolled back", plan.operation)),
+                false => error,
+            });
         }
     }
     runner.close(Outcome::Done)
@@ -53,10 +64,14 @@ struct Runner<'a, S, P> {
     performer: &'a P,
     journal: RefCell<Option<(&'a Host, Journal)>>,
     undos: RefCell<Vec<S>>,
+    /// Until then the journal stays in memory, and the last operation's stays on disk.
+    touched: Cell<bool>,
+    committed: Cell<bool>,
 }
 
 impl<S: Step, P: Performer<S>> Runner<'_, S, P> {
     async fn advance(&self, step: &S) -> Result<()> {
+        self.touched.set(self.touched.get() || !matches!(step.recovery(), Recovery::Harmless));
         self.record(step, State::Started)?;
         // Noted before the step runs: one that fails half-way needs its undo too.
         if let Recovery::Undo(undo) = step.recovery() {
@@ -65,6 +80,7 @@ impl<S: Step, P: Performer<S>> Runner<'_, S, P> {
         let result = self.perform(step).await;
         if result.is_ok() && matches!(step.recovery(), Recovery::NoReturn) {
             self.undos.borrow_mut().clear();
+            self.committed.set(true);
         }
         let recorded = self.record(step, if result.is_ok() { State::Done } else { State::Failed });
         result.and(recorded)
@@ -81,23 +97,27 @@ impl<S: Step, P: Performer<S>> Runner<'_, S, P> {
         result
     }
 
-    /// Undoing does not depend on the journal: a full disk must not leave a learner behind.
-    async fn undo(&self) {
+    /// Returns whether all is as it was. It does not depend on the journal: a full disk must not leave a learner behind.
+    async fn undo(&self) -> bool {
         let undos = self.undos.take();
         for undo in undos.iter().rev() {
             if let Err(error) = self.perform(undo).await {
-                return warn(format!("could not {undo}: {error:#}"));
+                warn(format!("could not {undo}: {error:#}"));
+                return false;
             }
         }
-        if !undos.is_empty()
-            && let Err(error) = self.close(Outcome::Undone)
-        {
+        let undone = !undos.is_empty() && !self.committed.get();
+        if undone && let Err(error) = self.close(Outcome::Undone) {
             warn(format!("{error:#}"));
         }
+        undone
     }
 
     fn record(&self, step: &S, state: State) -> Result<()> {
-        self.journal.borrow_mut().as_mut().map_or(Ok(()), |(host, journal)| journal.record(host, step.name(), state))
+        let mut journal = self.journal.borrow_mut();
+        let Some((host, journal)) = journal.as_mut() else { return Ok(()) };
+        journal.record(step.name(), state);
+        if self.touched.get() { journal.save(host) } else { Ok(()) }
     }
 
     fn close(&self, outcome: Outcome) -> Result<()> {
@@ -127,6 +147,7 @@ mod tests {
                 "add" => Recovery::Undo(Named("remove")),
                 "start" => Recovery::Undo(Named("stop")),
                 "commit" => Recovery::NoReturn,
+                "check" => Recovery::Harmless,
                 _ => Recovery::Keep,
             }
         }
@@ -148,20 +169,22 @@ mod tests {
     #[tokio::test]
     async fn a_failure_undoes_in_reverse_until_the_point_of_no_return() {
         for (failing, performed, outcome) in [
-            ("", "add start commit finish", Outcome::Done),
-            ("add", "add remove", Outcome::Undone),
-            ("commit", "add start commit stop remove", Outcome::Undone),
-            ("finish", "add start commit finish", Outcome::Unfinished),
+            ("", "check add start commit finish", Some(Outcome::Done)),
+            ("check", "check", None),
+            ("add", "check add remove", Some(Outcome::Undone)),
+            ("commit", "check add start commit stop remove", Some(Outcome::Undone)),
+            ("finish", "check add start commit finish", Some(Outcome::Unfinished)),
         ] {
             let root = tempfile::tempdir().unwrap();
             let host = Host::open(root.path()).unwrap();
-            let plan =
-                ["add", "start", "commit", "finish"].into_iter().fold(Plan::new("test"), |p, s| p.then([Named(s)]));
+            let plan = ["check", "add", "start", "commit", "finish"]
+                .into_iter()
+                .fold(Plan::new("test"), |p, s| p.then([Named(s)]));
             let recorder = Recorder { failing, performed: RefCell::default() };
             let result = run(&plan, &recorder, Some((&host, Journal::begin(&host, "test", None).unwrap()))).await;
             assert_eq!(result.is_ok(), failing.is_empty());
             assert_eq!(recorder.performed.take().join(" "), performed);
-            assert_eq!(Journal::load(&host).unwrap().unwrap().outcome, outcome);
+            assert_eq!(Journal::load(&host).unwrap().map(|journal| journal.outcome), outcome);
         }
     }
 }

@@ -50,6 +50,9 @@ async fn round(session: &Session<'_>, api: &Api) -> Result<(Vec<Verdict>, String
         let name = request.metadata.name.clone().unwrap_or_default();
         let reason = csr::judge(request, &nodes, &session.settings).err().map(|rejection| rejection.to_string());
         if reason.is_none() && !session.agent.options.dry_run {
+            // The one moment at which a control-plane host hears of a new worker.
+            let node = request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:node:"));
+            super::worker::mark(session, api, node).await?;
             let condition = json!({"type": "Approved", "status": "True", "reason": "ControlPlaneAgent", "message": "Its names are its Node's"});
             // The UID ties the approval to the request that was judged, should another take its name meanwhile.
             let patch = json!({"metadata": {"uid": request.metadata.uid}, "status": {"conditions": [condition]}});

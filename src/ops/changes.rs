@@ -99,7 +99,10 @@ impl Changes {
     /// What would otherwise be lost: edits by hand, keys, and files that the agent did not make.
     pub fn to_set_aside(&self) -> FileSet {
         let managed = |path: &Path| self.remember.as_ref().is_some_and(|managed| managed.contains_key(path));
-        let precious = |path: &PathBuf| self.edited.contains(path) || !(managed(path) || pki::is_leaf(path));
+        let precious = |path: &PathBuf| {
+            self.edited.contains(path)
+                || !(managed(path) || pki::is_leaf(path) || path.starts_with(paths::KUBEADM_INPUT))
+        };
         let replaced = self.previous.iter().filter(|(path, _)| self.remember.is_some() && precious(path));
         replaced.map(|(path, file)| (path.clone(), file.clone())).collect()
     }

@@ -67,7 +67,9 @@ fn plan_stop(facts: &Facts, accepting: Accepting) -> Result<Plan<Step>, Refusal>
     let own = facts.own.as_ref().filter(|own| own.pulse.is_some() && !own.learner);
     if let Some((cluster, own)) = facts.cluster.as_ref().filter(|cluster| cluster.has_quorum()).zip(own) {
         if cluster.survives_stopping(own.id) {
-            plan = plan.then([Step::HandOver(own.into())]).then([Step::ConfirmSafe(own.into())]);
+            plan = plan
+                .then([Step::HandOver(own.into())])
+                .then((!cluster.is_out_of_space()).then(|| Step::ConfirmSafe(own.into())));
         } else {
             require(accepting.lost_quorum, || Refusal::WouldLoseQuorum {
                 member: own.label().into(),

@@ -73,10 +73,6 @@ impl Local {
         self.unfinished().is_some() && began && self.owner().is_some()
     }
 
-    pub fn was_undone(&self) -> bool {
-        self.journal.as_ref().is_some_and(|journal| journal.outcome == Outcome::Undone)
-    }
-
     pub fn has_left(&self) -> bool {
         self.journal.as_ref().is_some_and(|journal| journal.operation == "leave" && journal.outcome == Outcome::Done)
     }

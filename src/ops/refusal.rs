@@ -18,6 +18,8 @@ pub enum Refusal {
     NotInstalled,
     #[error("{0} is not an address of this host; correct its entry under `nodes`, or name the right one with --node")]
     ForeignAddress(std::net::IpAddr),
+    #[error("this host's control plane is stopped; start it with `agent up` first")]
+    Stopped,
     #[error("an `agent {0}` was interrupted here; run it again first, or `agent up`")]
     Unfinished(String),
     #[error(

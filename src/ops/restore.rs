@@ -13,7 +13,7 @@ use super::{
     join::source::config_among,
     local::Local,
     refusal::require,
-    session::{Session, answering},
+    session::{Session, answering, api_answers, etcd_port},
     steps::{Step, Work},
     target::{Target, inherit},
 };
@@ -22,7 +22,7 @@ use crate::{
     config::{Config, Role, Version, paths},
     engine::{Plan, events, journal::Journal},
     etcd::{data::Data, members::url_host},
-    host::{FileSet, Staging},
+    host::{FileSet, Staging, network::Port},
     kubeadm::static_pod::{ETCD, StaticPod},
     pki,
 };
@@ -60,9 +60,8 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let config = own_config.map_or_else(|| config_among(&contents.files), Ok)?;
     let mut session = session(agent, &config, entry, &contents)?;
     let settings = session.settings.clone();
-    let others = session.other_hosts();
     let prepare = Target::prepare(agent, &staging, &settings, &session.credentials, pki::Scope::Unfit);
-    let (answering, target) = tokio::join!(answering(&others), prepare);
+    let (answering, target) = tokio::join!(other_member(&session), prepare);
     let local = session.local()?;
     let placed = check_host(&local, goes_on, request.replace)?;
     if !placed {
@@ -88,6 +87,18 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         age(entry.time)
     );
     Ok(Report { backup: Some(entry.id.clone()), ..report.saying(done, "") })
+}
+
+/// The first other host that runs etcd. One may have joined since the backup, so whatever answers is asked for more.
+async fn other_member(session: &Session<'_>) -> Option<String> {
+    let (known, settings) = (session.other_hosts(), &session.settings);
+    let (member, endpoint, own) =
+        tokio::join!(answering(&known), api_answers(&settings.endpoint), etcd_port(&settings.node.etcd_host));
+    if member.is_some() || !(endpoint || own == Port::Open) {
+        return member;
+    }
+    let _ = tokio::join!(session.discover(), session.survey());
+    answering(&Vec::from_iter(session.other_hosts().into_iter().filter(|host| !known.contains(host)))).await
 }
 
 fn session<'a>(agent: &'a Agent, config: &Config, entry: &Entry, contents: &Contents) -> Result<Session<'a>> {

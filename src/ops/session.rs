@@ -267,7 +267,8 @@ impl<'a> Session<'a> {
     pub async fn lock_if_quorate(&self, operation: &str) -> Result<Option<Cluster>> {
         let survey = self.survey().await?;
         match self.own_cluster(&survey)? {
-            Some(cluster) if cluster.has_quorum() => {
+            // Over its quota etcd grants no lease, and stopping may be the way to a restore.
+            Some(cluster) if cluster.has_quorum() && !(cluster.is_out_of_space() && operation == "stop") => {
                 self.commit_to(cluster);
                 self.lock(cluster, operation).await?;
                 self.cluster().await.map(Some)

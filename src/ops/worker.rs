@@ -14,7 +14,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    cluster::{records::Progress, ticket::Ticket},
+    cluster::{Api, records::Progress, ticket::Ticket},
     config::{Config, Identity, Role, Version, paths},
     engine::{Hopeless, Plan, events, wait_for},
     host::{FileSet, Host, process::Run},
@@ -38,8 +38,8 @@ pub async fn join(agent: &Agent, own_config: Option<Config>, ticket: &Ticket) ->
     require(local.is_blank(), || Refusal::NotBlank)?;
     let own_ca = session.credentials.get(Path::new(paths::CA_CERT)).map(|ca| pki::ca_pin(&ca.content)).transpose()?;
     require(own_ca.as_ref().is_none_or(|pin| ticket.ca_pins.contains(pin)), || Refusal::NotBlank)?;
-    if own_ca.is_some() && !local.is_resuming("join") && is_registered(&session).await.unwrap_or(false) {
-        return Ok(already(&session));
+    if own_ca.is_some() && !local.is_resuming("join") && is_registered(&session).await.is_ok() {
+        return rejoin(&session, false).await;
     }
 
     let (_, api) = ticket.verify().await?;
@@ -77,7 +77,7 @@ fn already(session: &Session) -> Report {
     Report::idle("join", format!("{} is a worker of this cluster already.", session.settings.node.name))
 }
 
-/// Without a worker's ticket. One that a restored cluster does not know only has to register again.
+/// By its own certificate. One that a restored cluster does not know only has to register again.
 pub async fn rejoin(session: &Session<'_>, wrong_ticket: bool) -> Result<Report> {
     require(!wrong_ticket, || Refusal::NotControlPlane("that ticket"))?;
     let needs_ticket = || {
@@ -91,6 +91,22 @@ pub async fn rejoin(session: &Session<'_>, wrong_ticket: bool) -> Result<Report>
     let plan = Plan::new("join").then([Step::RestartKubelet]);
     let report = Work::new(session, &session.host().stage()?, None).run_unjournalled(&plan).await?;
     Ok(report.saying(format!("{} has registered again.", session.settings.node.name), ""))
+}
+
+/// From a control-plane host: a kubelet may set only some labels itself, and no taint once it has registered.
+pub async fn mark(session: &Session<'_>, api: &Api, only: Option<&str>) -> Result<()> {
+    let (config, own) = (session.agent.config()?, session.agent.identity()?);
+    for node in
+        api.nodes().await?.into_iter().filter(|node| !node.control_plane && only.is_none_or(|name| name == node.name))
+    {
+        let identity = Identity { hostname: node.name.clone(), node: None, role: Some(Role::Worker), ..own.clone() };
+        // It fails for a control-plane host that has not marked itself yet.
+        let Ok(settings) = config.settings(&identity, session.settings.kubernetes_version) else { continue };
+        if settings.node.name == node.name && !(settings.node.labels.is_empty() && settings.node.taints.is_empty()) {
+            api.mark_node(&settings).await?;
+        }
+    }
+    Ok(())
 }
 
 pub async fn kubelet_version(host: &Host) -> Result<Version> {

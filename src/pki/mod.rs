@@ -27,5 +27,5 @@ pub use inspect::{Report, inspect};
 pub use issue::{Scope, issue};
 pub use layout::{consumers, is_leaf, is_shared, read};
 pub use problem::Problem;
-pub use shared::{found, missing_shared};
+pub use shared::found;
 pub use tls::{presented, served};

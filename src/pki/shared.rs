@@ -11,7 +11,6 @@ use super::{
     authority::check_authorities,
     crypto::new_encryption_config,
     layout::{Ca, SA_KEY, SA_PUB, content, key_of},
-    leaves::leaves,
     sign::{DAY, Period, Profile, Usage, new_keys, sign},
     x509::{Name, parse_key},
 };
@@ -60,28 +59,6 @@ pub fn found_aws_iam(settings: &Settings, files: &FileSet, now: Timestamp) -> Re
     add_self_signed(&mut all, cert, &profile, Period::new(now, DAY * 365 * 100))?;
     all.retain(|path, _| !files.contains_key(path));
     Ok(all)
-}
-
-/// The shared files that this config needs and the set lacks. A CA's key is not needed by a host that has all the
-/// certificates which that CA signs.
-pub fn missing_shared(settings: &Settings, files: &FileSet) -> Vec<PathBuf> {
-    let leaves = leaves(settings);
-    let mut needed = Vec::new();
-    for ca in Ca::ALL {
-        needed.push(ca.cert().to_owned());
-        if leaves.iter().any(|leaf| leaf.ca == ca && !leaf.is_in(files) && !leaf.is(paths::SUPER_ADMIN_CONF)) {
-            needed.push(ca.key());
-        }
-    }
-    needed.extend([SA_KEY, SA_PUB].map(PathBuf::from));
-    if settings.api_server.encrypt_secrets {
-        needed.push(paths::ENCRYPTION_CONFIG.into());
-    }
-    if settings.api_server.aws_iam.is_some() {
-        needed.extend([paths::AWS_IAM_CERT, paths::AWS_IAM_KEY].map(PathBuf::from));
-    }
-    needed.retain(|path| !files.contains_key(path));
-    needed
 }
 
 fn add_keys(settings: &Settings, files: &mut FileSet, paths: impl Iterator<Item = PathBuf>) -> Result<()> {

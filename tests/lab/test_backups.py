@@ -110,8 +110,8 @@ def test_b5_over_its_quota_etcd_is_backed_up_and_then_repaired(cp1):
     eventually(lambda: "NOSPACE" in cp1.etcdctl("alarm", "list"), "the alarm")
     assert "over its quota" in cp1.agent("backup").stderr
 
-    cp1.sh("mount -t tmpfs -o size=64k tmpfs /tmp/ro")
-    cp1.configure({"etcd": {"dataDir": "/tmp/ro"}})
+    cp1.sh("mkdir /tmp/tiny; mount -t tmpfs -o size=64k tmpfs /tmp/tiny")
+    cp1.configure({"etcd": {"dataDir": "/tmp/tiny"}})
     assert "make room" in cp1.agent("etcd", "defrag", code=3).stderr
     cp1.configure({"etcd": {"dataDir": None}})
 

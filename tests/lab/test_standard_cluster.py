@@ -6,6 +6,7 @@ import pytest
 
 from harness import eventually
 
+WORKER = "node-role.kubernetes.io/worker"  # which a kubelet may not set itself
 EARLIER_KUBECONFIG = """\
 apiVersion: v1
 kind: Config
@@ -18,7 +19,7 @@ current-context: earlier
 
 @pytest.fixture(scope="module")
 def cluster(module_lab):
-    cp1, cp2 = module_lab.up("cp1", "cp2")
+    cp1, cp2 = module_lab.up("cp1", "cp2", config={"nodes": {"w6": {"labels": {WORKER: ""}}}})
     cp1.write("/root/.kube/config", EARLIER_KUBECONFIG)
     cp1.agent("bootstrap")
     cp1.agent("backup")
@@ -83,3 +84,4 @@ def test_a_worker_joins_with_stock_kubeadm_and_serves_logs(module_lab, cluster):
     w6.run(*shlex.split(join))
     eventually(lambda: "w6" in cp1.ready_nodes(), "the worker to be Ready")
     assert cp1.run_pod("on-worker", node=w6) == "hello from on-worker"
+    assert WORKER in cp1.get("node", "w6")["metadata"]["labels"]

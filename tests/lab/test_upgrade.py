@@ -75,7 +75,7 @@ def test_a_flag_that_prevents_the_start_is_rolled_back(cp1):
     said = cp1.agent("upgrade", code=1).stderr
     cp1.configure({"apiServer": {"extraArgs": {"no-such-flag": None}}})
     assert "unknown flag: --no-such-flag" in said
-    assert "gone back" in said
+    assert "was rolled back" in said
     assert cp1.read(API_SERVER) == before
     assert cp1.api_ready()
 

@@ -114,7 +114,7 @@ async fn the_drill_counts_objects_and_opens_a_secret_with_a_key_from_outside_the
     etcd.fill("/registry/pods/default", 51).await;
     let rehearse = async |etcd: &mut Etcd, files: &FileSet| {
         let (dir, manifest) = etcd.staged("lab", files).await;
-        let contents = Contents { manifest: Some(manifest), files: files.clone(), revision: None };
+        let contents = Contents { manifest: Some(manifest), files: files.clone() };
         drill::run(&dir, &contents, Timestamp::now()).await.map_err(|error| format!("{error:#}"))
     };
     assert_eq!(rehearse(&mut etcd, &files).await.unwrap().secret, Secret::None);

@@ -27,11 +27,11 @@ async fn a_backup_comes_back_whole_and_plain_restic_reads_it() {
 
     let dir = tempfile::tempdir().unwrap();
     let contents = store.repository.fetch_files(entry, &dir).await.unwrap();
-    assert_eq!((&contents.files, contents.revision), (&files, None));
+    assert_eq!(contents.files, files);
     assert!(names_in(&dir).is_empty());
 
     let contents = store.repository.fetch(entry, &dir).await.unwrap();
-    assert_eq!((contents.manifest, contents.files, contents.revision), (Some(manifest), files.clone(), Some(revision)));
+    assert_eq!((contents.manifest, contents.files), (Some(manifest), files.clone()));
     assert_eq!(names_in(&dir), [SNAPSHOT_FILE]);
     let mut restored = Etcd::restored(&dir.path().join(SNAPSHOT_FILE), 0, true).await;
     assert_eq!(restored.value("key").await.as_deref(), Some("saved"));
@@ -214,6 +214,6 @@ async fn kubezeros_layout_is_fetched() {
     let (entry, dir) = (Entry { id, legacy: true, ..Entry::default() }, tempfile::tempdir().unwrap());
     assert_eq!(store.repository.fetch_files(&entry, &dir).await.unwrap().files, files);
     let contents = store.repository.fetch(&entry, &dir).await.unwrap();
-    assert_eq!((&contents.manifest, &contents.files, contents.revision), (&None, &files, Some(revision)));
+    assert_eq!((&contents.manifest, &contents.files), (&None, &files));
     assert_eq!(drill::run(&dir, &contents, Timestamp::now()).await.unwrap().revision, revision);
 }

@@ -32,10 +32,9 @@ fn source(cluster: &Cluster, own: Option<u64>) -> Option<&Pulse> {
 async fn stage(session: &Session<'_>, cluster: &Cluster, dir: &Path, reason: Reason) -> Result<Manifest> {
     let (host, settings) = (session.host(), &session.settings);
     let mut files = backup::collect(host, &settings.etcd.data_dir)?;
-    // During an upgrade the config in use is ahead of the cluster; a restore goes by the manifest's versions.
-    if let Some(config) = session.agent.config_if_any()? {
-        files.insert(paths::CONFIG.into(), File::private(config.text()));
-    }
+    // The way back from an upgrade must not lead to the very config that may break it.
+    let applied = host.read(paths::APPLIED_CONFIG)?.filter(|_| reason == Reason::BeforeUpgrade);
+    files.insert(paths::CONFIG.into(), applied.unwrap_or(File::private(session.agent.config()?.text())));
     let pulse = source(cluster, session.own_member(cluster).map(|own| own.id)).context("no member serves")?;
     let digest = session.etcd()?.save_snapshot(&pulse.url, &dir.join(SNAPSHOT_FILE)).await?;
     let record = |m: &crate::etcd::Member| MemberRecord {

@@ -128,7 +128,9 @@ pub async fn spread_dns(session: &Session<'_>) -> Result<()> {
 }
 
 pub async fn relabel(session: &Session<'_>) -> Result<()> {
-    insist("the API server to mark the Node", async || session.api().await?.mark_node(&session.settings).await).await
+    let api = session.api().await?;
+    insist("the API server to mark the Node", async || api.mark_node(&session.settings).await).await?;
+    insist("the API server to mark the workers", async || crate::ops::worker::mark(session, &api, None).await).await
 }
 
 pub async fn record_host(session: &Session<'_>) -> Result<()> {

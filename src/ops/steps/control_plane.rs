@@ -137,7 +137,11 @@ pub async fn park(session: &Session<'_>, except: Option<&str>) -> Result<()> {
 pub async fn unpark(session: &Session<'_>) -> Result<()> {
     let host = session.host();
     for path in host.list(PARKED)? {
-        host.rename(&path, Path::new(paths::MANIFESTS).join(path.strip_prefix(PARKED)?))?;
+        // One that is in place was written since, by an operation that did not get to its end.
+        let place = Path::new(paths::MANIFESTS).join(path.strip_prefix(PARKED)?);
+        if !host.exists(&place)? {
+            host.rename(&path, place)?;
+        }
     }
     host.remove(PARKED)?;
     host.services()?.start(KUBELET).await

@@ -14,7 +14,7 @@ use crate::{
     engine::{Hopeless, wait_for},
     etcd::{Cluster, Member},
     host::network,
-    kubeadm::static_pod::ETCD,
+    kubeadm::static_pod::{CORE, ETCD},
     ops::{Refusal, refusal::require, session::Session},
 };
 
@@ -67,11 +67,16 @@ pub async fn await_quorum(session: &Session<'_>) -> Result<()> {
         Ok(())
     };
     let waited = wait_for("a quorum", session.settings.recovery.patience, serving).await;
-    Ok(waited.map_err(|error| {
-        Refusal::CannotTell(format!(
-            "{error:#}. It stays started; if its peers are gone for good, use `agent etcd recover`"
-        ))
-    })?)
+    let remedy = "It stays started; if its peers are gone for good, use `agent etcd recover`";
+    waited.map_err(|error| Refusal::CannotTell(format!("{error:#}. {remedy}")))?;
+    // What died for want of a quorum would sit out the kubelet's back-off, of up to five minutes.
+    let runtime = session.runtime().await?;
+    for pod in CORE {
+        if runtime.container(pod).await?.is_some_and(|container| container.exited) {
+            runtime.remove(pod).await?;
+        }
+    }
+    Ok(())
 }
 
 pub async fn hand_over(session: &Session<'_>, who: &Who) -> Result<()> {

@@ -140,7 +140,7 @@ impl Step {
             Self::UpgradeKubelet => fixed("upgrade-kubelet", "install the components and restart the kubelet"),
             Self::RestartKubelet => fixed("restart-kubelet", "restart the kubelet, which registers the Node"),
             Self::ParkAllButEtcd => fixed("drain-api", "drain and stop the API server"),
-            Self::Relabel => fixed("relabel", "bring the Node's labels and taints up to date"),
+            Self::Relabel => fixed("relabel", "bring the Nodes' labels and taints up to date"),
             Self::SpreadDns => fixed("spread-dns", "fit CoreDNS to the number of hosts, where enabled"),
             Self::Addon { name, only_missing: false } => ("addon", format!("apply the add-on {name}")),
             Self::Addon { name, only_missing: true } => ("addon", format!("apply the add-on {name}, if it is missing")),
@@ -213,9 +213,18 @@ impl engine::Step for Step {
             Self::AddLearner => Recovery::Undo(Self::AbandonJoin),
             Self::SaveRollback(_) => Recovery::Undo(Self::RollBack),
             Self::Drain => Recovery::Undo(Self::Uncordon),
-            Self::Promote | Self::Commit | Self::PlaceData | Self::RemoveMember { .. } | Self::Erase => {
-                Recovery::NoReturn
-            }
+            Self::Promote | Self::Commit | Self::PlaceData | Self::Erase => Recovery::NoReturn,
+            Self::InstallComponents
+            | Self::ApplySysctls
+            | Self::Preflight { .. }
+            | Self::PullImages
+            | Self::UnpackSnapshot { .. }
+            | Self::ConfirmSafe(_)
+            | Self::HandOver(_)
+            | Self::Backup(_)
+            | Self::LocalSnapshot
+            | Self::NoteBackedUp
+            | Self::Addon { .. } => Recovery::Harmless,
             _ => Recovery::Keep,
         }
     }

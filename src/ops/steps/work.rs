@@ -63,7 +63,7 @@ impl<'a> Work<'a> {
             None => ("OperationDone", format!("agent {operation} is done")),
             Some(error) => (
                 "OperationFailed",
-                format!("agent {operation} failed: {}", error.to_string().lines().next().unwrap_or_default()),
+                format!("agent {operation} failed: {}", format!("{error:#}").lines().next().unwrap_or_default()),
             ),
         };
         let node = &self.session.settings.node.name;

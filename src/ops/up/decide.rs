@@ -84,7 +84,7 @@ fn interrupted(local: &Local) -> Result<Option<(&str, Decision)>, Refusal> {
         "restore" if local.has_placed_data() => Decision::Restore,
         "recover" if local.has_placed_data() => Decision::Recover,
         "join" if !local.is_blank() => Decision::Join,
-        "upgrade" => Decision::Upgrade,
+        "upgrade" if !local.parked => Decision::Upgrade,
         "leave" => Decision::Leave,
         "reset" | "recover" => {
             return Err(Refusal::CannotTell(format!(

@@ -42,7 +42,9 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     session.settings = agent.settings(&config, wanted)?;
     let resuming = rollback::is_pending(&agent.host)?;
     require(!HostState::load(&agent.host)?.files.is_empty(), || Refusal::NotAdopted)?;
-    session.local()?.require_settled("upgrade")?;
+    let local = session.local()?;
+    local.require_settled("upgrade")?;
+    require(!local.parked, || Refusal::Stopped)?;
     plan::check_step(installed, wanted, resuming)?;
     let earlier_failure = last_failure(&session).await;
 
@@ -100,17 +102,14 @@ async fn last_failure(session: &Session<'_>) -> Option<Failure> {
 
 /// Before the lock is released, so that the hosts in the queue find it.
 async fn tell_of_failure(session: &Session<'_>, error: anyhow::Error) -> anyhow::Error {
-    let reason = error.to_string().lines().next().unwrap_or_default().to_owned();
+    let reason = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
     let failure = Failure { node: session.settings.node.name.clone(), time: Timestamp::now(), reason };
     if session.holds_lock()
         && let Err(untold) = session.update_rollout(|rollout| rollout.failure = Some(failure.clone())).await
     {
         events::warn(format!("cannot tell the other hosts of the failure: {untold:#}"));
     }
-    match session.local().map(|local| local.was_undone()) {
-        Ok(true) => error.context("the upgrade failed, and this host has gone back to what it ran before"),
-        _ => error,
-    }
+    error
 }
 
 async fn observe(

@@ -6,9 +6,7 @@ const CA_KEYS: [&str; 3] = ["pki/ca.key", "pki/front-proxy-ca.key", "pki/etcd/ca
 fn founding_makes_just_the_shared_files_and_only_once() {
     let settings = with_aws_iam();
     let shared = found(&settings, &FileSet::new(), day(0)).unwrap();
-    let mut missing = missing_shared(&settings, &FileSet::new());
-    missing.sort();
-    assert_eq!(shared.keys().cloned().collect::<Vec<_>>(), missing);
+    assert!(shared.keys().all(|path| is_shared(path) && !is_leaf(path)));
     assert_eq!(shared.len(), 11);
 
     let files = complete(&settings, shared.clone(), day(0));
@@ -67,7 +65,6 @@ fn c5_an_external_ca_works_while_its_certificates_fit() {
     assert_settled(&settings, &files, day(1));
     assert_eq!(found(&settings, &files, day(1)).unwrap(), FileSet::new());
     assert_eq!(issue(&settings, &files, Scope::All, day(1)).unwrap(), FileSet::new());
-    assert!(missing_shared(&settings, &files).is_empty());
 }
 
 #[test]
@@ -75,7 +72,6 @@ fn c5_an_external_ca_is_told_what_to_sign() {
     let settings = settings();
     let files = without(&cluster(&settings), &["pki/ca.key", "pki/apiserver.crt", "scheduler.conf"]);
     assert_eq!(found(&settings, &files, day(1)).unwrap(), FileSet::new());
-    assert_eq!(missing_shared(&settings, &files), [at("pki/ca.key")]);
     let message = problem(issue(&settings, &files, Scope::Unfit, day(1)));
     let [_, api_server, scheduler] = message.lines().collect::<Vec<_>>()[..] else { panic!("{message}") };
     for expected in ["pki/apiserver.crt", "CN=kube-apiserver", "api.demo.test", "10.96.0.1", "192.0.2.11"] {
