@@ -1,5 +1,6 @@
 """One measurement of each kind of work. "Done" is judged here, in the same way for both sides."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -65,9 +66,13 @@ def three_hosts(lab: Lab, side: Side) -> Iterator[Sample]:
     yield Sample("up", seconds)
 
     settle(hosts[0])
-    with lab.writer(hosts[0], PROBES) as probe:
+    with lab.writer(hosts[0], PROBES) as probe, lab.writer(hosts[0], fresh=True) as fresh:
         seconds = until_ready(hosts, lambda: side.upgrade(hosts))
-    probe.assert_none_lost()
+    for kind, writer in (("kept-alive", probe), ("fresh", fresh)):
+        writer.assert_none_lost()
+        print(f"{side.name}, {kind} connections: {len(writer.acknowledged)} writes succeeded", file=sys.stderr)
+        for failure in writer.failures:
+            print(f"  failed: {failure}", file=sys.stderr)
     for host in hosts:
         assert f'"v{NEW}"' in host.kubectl("get", "--raw", "/version", local=True)
     yield Sample("upgrade", seconds, len(probe.acknowledged) + len(probe.failures), len(probe.failures))

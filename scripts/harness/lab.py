@@ -97,10 +97,10 @@ class Lab:
         """The load balancer notices a ready API server only at its next check."""
         eventually(Api(self.endpoint).ready, "an API server behind the load balancer", every=0.1)
 
-    def writer(self, host: Host, connections: int = 1) -> Writer:
+    def writer(self, host: Host, connections: int = 1, fresh: bool = False) -> Writer:
         """Through the load balancer, with that host's admin credentials as they are now."""
         kubeconfig = host.read(ADMIN)
-        return Writer(lambda: Api(self.endpoint, kubeconfig), connections)
+        return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh)
 
     def start(self, *command: str) -> Process:
         """Start one of this machine's programs on the lab's network. It ends with the lab."""

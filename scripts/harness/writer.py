@@ -12,12 +12,15 @@ from .waiting import eventually
 
 
 class Writer:
-    """Inside `with`, each connection writes a new ConfigMap five times a second, with no retry."""
+    """Inside `with`, each connection writes a new ConfigMap five times a second, with no retry.
 
-    def __init__(self, connect: Callable[[], Api], connections: int = 1) -> None:
+    With `fresh`, every write has a connection of its own.
+    """
+
+    def __init__(self, connect: Callable[[], Api], connections: int = 1, fresh: bool = False) -> None:
         self.acknowledged: list[str] = []
         self.failures: list[str] = []
-        self._connect = connect
+        self._connect, self._fresh = connect, fresh
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._write, daemon=True) for _ in range(connections)]
 
@@ -42,6 +45,8 @@ class Writer:
                 self.acknowledged.append(name)
             except OSError as error:
                 self.failures.append(f"{time.strftime('%T')} {error}")
+            if self._fresh:
+                api.close()
         api.close()
 
     def wait_for_write(self, timeout: float = 60) -> None:
