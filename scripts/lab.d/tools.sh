@@ -40,6 +40,10 @@ cmd_tools() {
     debian trixie "$TOOLS/debian" --variant=extract --include=promtool
     expose ../debian/usr/bin promtool
   fi
+  if [[ ! -d $TOOLS/podman ]]; then # for a host to copy into its root
+    debian trixie "$TOOLS/podman.part" --variant=extract --include=podman,catatonit
+    mv "$TOOLS/podman.part" "$TOOLS/podman"
+  fi
   if ! cmp -s "$PARTS/../requirements.txt" "$TOOLS/requirements.txt"; then
     python3 -m venv "$TOOLS/venv"
     "$TOOLS/venv/bin/pip" install -q --disable-pip-version-check -r "$PARTS/../requirements.txt"
