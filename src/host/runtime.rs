@@ -11,7 +11,7 @@ use tonic::transport::{Channel, Endpoint};
 use super::{Host, process::tail};
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
-const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
+const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -59,7 +59,7 @@ impl Runtime {
     }
 
     fn labels(&self, pod: &str) -> std::collections::HashMap<String, String> {
-        [(POD_NAME.into(), format!("{pod}-{}", self.node)), (POD_NAMESPACE.into(), "kube-system".into())].into()
+        [(POD_NAME.into(), format!("{pod}-{}", self.node))].into()
     }
 
     async fn containers(&self, pod: &str) -> Result<Vec<cri::Container>> {
@@ -113,9 +113,20 @@ impl Runtime {
         self.remove_sandboxes(self.labels(pod), |_| true).await
     }
 
-    /// Removes every pod but the one with this name, which is the agent's own when it runs in one.
-    pub async fn remove_all_but(&self, own_pod: Option<&str>) -> Result<()> {
-        self.remove_sandboxes(Default::default(), |name| Some(name) != own_pod).await
+    /// Ends every pod, each within its own grace period, but for the one that the agent runs in.
+    pub async fn remove_all(&self) -> Result<()> {
+        let own_pod = self.own_pod().await?;
+        let list = self.client().list_containers(cri::ListContainersRequest::default()).await.map_err(failed)?;
+        let others = list.into_inner().containers.into_iter().filter(|c| c.labels.get(POD_NAME) != own_pod.as_ref());
+        let stop = async |container: cri::Container| {
+            let timeout =
+                container.annotations.get(GRACE_PERIOD).and_then(|seconds| seconds.parse().ok()).unwrap_or(30).min(600);
+            unless_gone(
+                self.client().stop_container(cri::StopContainerRequest { container_id: container.id, timeout }).await,
+            )
+        };
+        futures::future::try_join_all(others.map(stop)).await?;
+        self.remove_sandboxes(Default::default(), |name| Some(name) != own_pod.as_deref()).await
     }
 
     async fn remove_sandboxes(

@@ -111,6 +111,7 @@ fn plan_leave(operation: &'static str, facts: &Facts, accepting: Accepting) -> R
     }
     Ok(plan
         .then([Step::Park])
+        .then([Step::EndPods])
         .then([Step::DeleteNode(facts.node.clone())])
         .then([Step::SetDataAside])
         .then([Step::RemoveManifests]))

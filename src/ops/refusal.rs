@@ -31,6 +31,8 @@ pub enum Refusal {
          them, put them on this host, or turn off the setting that needs them", paths(.0)
     )]
     MissingFiles(Vec<PathBuf>),
+    #[error("{} defines the pod {pod} a second time, and the kubelet may run that one; move it out of the folder", .path.display())]
+    StrayManifest { path: PathBuf, pod: String },
     #[error("the image {0} is not on this host and images.pullPolicy is Never; import it first")]
     MissingImage(String),
     #[error("{} has {} MiB free and {} MiB are needed; make room first", .path.display(), .free >> 20, .needed >> 20)]

@@ -109,8 +109,14 @@ impl Target {
         Ok(pods.iter().flat_map(StaticPod::images).map(String::from).collect())
     }
 
-    /// Refuses a control plane that would name a file which neither it nor the host has.
+    /// Refuses a control plane that would name a file which neither it nor the host has, or that a stray copy of a
+    /// manifest would shadow: the kubelet reads `etcd.yaml.bak` too.
     pub fn require_whole(&self, agent: &Agent) -> Result<()> {
+        for (path, file) in agent.host.read_tree(paths::MANIFESTS)? {
+            let is_stray = path.parent() == Some(Path::new(paths::MANIFESTS)) && !self.files.contains_key(&path);
+            let pod = StaticPod::parse(&file).map(|pod| pod.name().to_owned()).unwrap_or_default();
+            require(!(is_stray && CORE.contains(&pod.as_str())), || Refusal::StrayManifest { path, pod })?;
+        }
         let mut missing = Vec::new();
         for name in CORE {
             for path in backup::referenced(&self.pod(name)?.0) {

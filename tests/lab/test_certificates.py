@@ -106,10 +106,8 @@ def test_k1_konnectivity_works_through_every_api_server_as_hosts_come_and_go(lab
 
     cp1.kubectl("delete", "-n", "kube-system", "daemonset", "konnectivity-agent", "--cascade=foreground")
     for host in (cp1, cp2):
-        assert (
-            "No agent available"
-            in host.run("kubectl", f"--server=https://{host.address}:6443", "logs", "far", code=1).stderr
-        )
+        logs = ("kubectl", f"--server=https://{host.address}:6443", "logs", "far")
+        eventually(lambda h=host, logs=logs: "No agent available" in h.run(*logs, code=1).stderr, "logs to fail")
 
 
 @pytest.mark.full

@@ -53,6 +53,14 @@ def test_what_is_unsafe_is_refused_before_any_change(cp1, change, message):
         cp1.configure({})
 
 
+def test_a_stray_copy_of_a_manifest_is_refused(cp1):
+    # Under a running kubelet the copy would disturb the API server, which the later tests need.
+    cp1.sh(f"systemctl stop kubelet; cp {API_SERVER} {API_SERVER}.bak")
+    said = cp1.agent("upgrade", code=3).stderr
+    cp1.sh(f"rm {API_SERVER}.bak; systemctl start kubelet")
+    assert "kube-apiserver.yaml.bak" in said
+
+
 def test_u2_an_edit_by_hand_is_shown_and_a_changed_flag_restarts_only_its_component(cp1):
     scheduler = "/etc/kubernetes/manifests/kube-scheduler.yaml"
     cp1.sh(f"sed 's/^    - kube-scheduler$/&\\n    - --v=3/' {scheduler} >/tmp/edit; cp /tmp/edit {scheduler}")

@@ -172,7 +172,7 @@ pub async fn erase(session: &Session<'_>) -> Result<()> {
     let (host, services, runtime) = (session.host(), session.host().services()?, session.runtime().await?);
     services.uninstall(APPROVER).await?;
     services.stop(KUBELET).await?;
-    runtime.remove_all_but(runtime.own_pod().await?.as_deref()).await?;
+    runtime.remove_all().await?;
     if host.read(paths::ROOT_KUBECONFIG)?.is_some_and(|own| pki::is_issued_by(&own.content, &session.credentials)) {
         host.remove(paths::ROOT_KUBECONFIG)?;
     }

@@ -54,6 +54,8 @@ pub enum Step {
     /// Installs the components and restarts the kubelet, putting the old binaries back if it does not return.
     UpgradeKubelet,
     RestartKubelet,
+    /// Once the Node is gone their controllers start them elsewhere, and a kubelet with no API server never hears of it.
+    EndPods,
     Erase,
 
     // Its control plane
@@ -144,6 +146,7 @@ impl Step {
             Self::SpreadDns => fixed("spread-dns", "fit CoreDNS to the number of hosts, where enabled"),
             Self::Addon { name, only_missing: false } => ("addon", format!("apply the add-on {name}")),
             Self::Addon { name, only_missing: true } => ("addon", format!("apply the add-on {name}, if it is missing")),
+            Self::EndPods => fixed("end-pods", "end the pods of this host"),
             Self::Erase => fixed("erase", "delete this host's keys, data and settings"),
             Self::Swap(changes) if changes.restart.is_empty() => {
                 ("swap", format!("write {} files", changes.files.len()))

@@ -86,6 +86,7 @@ impl Performer<Step> for Work<'_> {
             Step::Approver => Box::pin(host::approver(session)),
             Step::JoinWorker { in_use } => Box::pin(host::join_worker(self, *in_use)),
             Step::UpgradeKubelet => Box::pin(host::upgrade_kubelet(self)),
+            Step::EndPods => Box::pin(async { session.runtime().await?.remove_all().await }),
             Step::Erase => Box::pin(host::erase(session)),
             Step::Swap(changes) => Box::pin(control_plane::swap(session, changes)),
             Step::AwaitPods(names) => Box::pin(control_plane::await_pods(session, names)),

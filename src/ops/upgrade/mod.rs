@@ -53,6 +53,7 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     let mut target = Target::prepare(agent, &staging, &session.settings, &session.credentials, scope).await?;
     fixed::check_member(|name| local::pod(&agent.host, name), &target)?;
     target.require_whole(agent)?;
+    super::restore::require_room(agent, crate::config::paths::KUBERNETES, 0)?;
     target.keep_config(agent, &config)?;
     let mut changes = Changes::toward(&agent.host, &target)?;
     // After a kill the record is behind the files, and any edit by hand was asked about then.
