@@ -63,6 +63,8 @@ impl Environment {
         inherited: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Option<Self>> {
         let mut variables = passed_through(inherited)?;
+        let given = config.into_iter().flat_map(|config| &config.variables);
+        override_with(&mut variables, given.map(|(name, value)| (name.clone(), value.0.clone().into())).collect());
         if let Some(path) = config.and_then(|config| config.environment_file.as_ref()) {
             let from_file = read_file(host, path).with_context(|| format!("cannot use {}", path.display()))?;
             override_with(&mut variables, from_file);
@@ -194,14 +196,15 @@ fn credentials(location: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{config::Keep, host::File};
+    use crate::host::File;
 
     fn config(repository: &str, password: Option<Password>, file: Option<&str>) -> Backup {
         Backup {
             repository: repository.into(),
             password,
             environment_file: file.map(Into::into),
-            keep: Keep::default(),
+            variables: BTreeMap::new(),
+            keep: None,
         }
     }
 

@@ -71,7 +71,7 @@ impl Restic {
                 })
             };
         }
-        command.args(arguments);
+        process::trace(command.args(arguments));
         Ok(command)
     }
 

@@ -10,6 +10,18 @@ use crate::config::Keep;
 /// Each host backs up before its own upgrade, and only the first of those is from before all of them.
 const ONE_UPGRADE: SignedDuration = SignedDuration::from_hours(24);
 
+/// The config's counts, or else the default with `RESTIC_RETENTION` as its number of days.
+pub fn policy(configured: Option<Keep>, days: &str) -> anyhow::Result<Keep> {
+    match (configured, days.trim()) {
+        (Some(keep), _) => Ok(keep),
+        (None, "") => Ok(Keep::DEFAULT),
+        (None, days) => match days.parse() {
+            Ok(daily) => Ok(Keep { daily, ..Keep::DEFAULT }),
+            Err(_) => anyhow::bail!("RESTIC_RETENTION is `{days}`; set it to a number of days"),
+        },
+    }
+}
+
 /// The IDs to forget, among the result of `catalog::of_cluster`. With no count set, all are kept.
 pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
     let known = || entries.iter().filter(|entry| !entry.legacy && entry.format <= FORMAT);
@@ -73,6 +85,14 @@ mod tests {
 
     fn kept(entries: &[Entry], keep: Keep) -> String {
         survivors(entries, keep).iter().rev().map(|entry| entry.id.as_str()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn restic_retention_counts_days_unless_the_config_has_counts() {
+        assert_eq!(policy(None, "").unwrap(), Keep { hourly: 24, daily: 7, ..NONE });
+        assert_eq!(policy(None, "14\n").unwrap(), Keep { hourly: 24, daily: 14, ..NONE });
+        assert_eq!(policy(Some(Keep::DEFAULT), "14").unwrap(), Keep::DEFAULT);
+        assert!(policy(None, "2w").is_err());
     }
 
     #[test]

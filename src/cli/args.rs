@@ -123,6 +123,9 @@ pub enum Command {
     /// Apply the config's add-ons
     #[command(after_help = "Example: agent addons")]
     Addons,
+    /// Take over a running kubeadm cluster: write its config, and restart nothing
+    #[command(after_help = "Example: agent adopt --dry-run")]
+    Adopt,
     /// Write what this host would get into a folder
     #[command(after_help = "Example: agent render --config agent.yaml --node cp1 --out rendered")]
     Render {
@@ -252,6 +255,9 @@ pub enum Config {
     /// Print the JSON Schema, for editors
     #[command(after_help = "Example: agent config schema > agent.schema.json")]
     Schema,
+    /// Print the config that one of KubeZero's stands for, and name on stderr what it leaves out
+    #[command(after_help = "Example: agent config import /etc/kubernetes/kubeadm-values.yaml > agent.yaml")]
+    Import { file: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -32,6 +32,9 @@ use crate::{
 pub async fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let progress = Progress::start(global.output);
+    if std::env::var("DEBUG").is_ok_and(|value| !["", "0", "false"].contains(&value.as_str())) {
+        crate::host::process::trace_to(engine::events::note);
+    }
     let result = run(&global, command, progress.clone()).await;
     progress.finish();
     match result {
@@ -103,6 +106,7 @@ async fn dispatch(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
         Command::Backup { command: None } => ops::backup::run(agent).await,
         Command::Backup { command: Some(Backup::Init) } => ops::backup::init(agent).await,
+        Command::Adopt => ops::adopt::run(agent).await,
         Command::Addons => ops::addons::run(agent).await,
         Command::Certs(Certs::Renew { all }) => {
             ops::renew::run(agent, if all { pki::Scope::All } else { pki::Scope::Unfit }).await
@@ -130,6 +134,11 @@ async fn dispatch(agent: &Agent, command: Command) -> Result<Shown> {
                 "config check",
                 format!("The config of {} is valid.", config.cluster_name()),
             ));
+        }
+        Command::Config(Config::Import { file }) => {
+            let import = agent.import(&file)?;
+            import.notes.into_iter().for_each(engine::events::warn);
+            return show::document(String::from_utf8_lossy(import.config.text()).into());
         }
         Command::Config(Config::Schema) => return Shown::new(&config::schema(), format!("{:#}", config::schema())),
         Command::Certs(Certs::Check) => return show::certificates(&ops::credentials::check(agent)?),

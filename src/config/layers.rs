@@ -33,7 +33,7 @@ const LAYERED: &[&str] = &[
 ];
 
 /// The lists that a layer adds to.
-const ADDING: &[&str] = &[
+pub const ADDING: &[&str] = &[
     "patches",
     "ignorePreflightErrors",
     "components",

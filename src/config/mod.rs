@@ -2,10 +2,12 @@
 
 pub mod addons;
 mod check;
+mod compose;
 mod error;
 pub mod facts;
 mod file;
 mod identity;
+pub mod kubezero;
 mod layers;
 mod parts;
 pub mod paths;
@@ -47,6 +49,8 @@ pub struct Config {
     endpoint: Endpoint,
     kubernetes_version: Option<Version>,
     nodes: Vec<ListedNode>,
+    /// Where it stands for a file of KubeZero's: that file's variables for restic.
+    kubezero: Option<std::collections::BTreeMap<String, Content>>,
 }
 
 impl Config {
@@ -74,6 +78,7 @@ impl Config {
             kubernetes_version: resolve::release(file)?.map(|(version, _)| version),
             nodes,
             layers,
+            kubezero: None,
         })
     }
 
@@ -97,7 +102,11 @@ impl Config {
     }
 
     pub fn backup(&self) -> Option<Backup> {
-        resolve::backup(&self.layers.cluster)
+        Some(Backup { variables: self.kubezero.clone().unwrap_or_default(), ..resolve::backup(&self.layers.cluster)? })
+    }
+
+    pub fn is_kubezeros(&self) -> bool {
+        self.kubezero.is_some()
     }
 
     /// What the config means for one host. `version` wins over the file's.

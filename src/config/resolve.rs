@@ -168,7 +168,8 @@ pub fn backup(file: &File) -> Option<Backup> {
         repository: backup.repository.0,
         password: backup.password_file.map(|file| Password::File(file.0)).or(password_command),
         environment_file: backup.environment_file.map(|file| file.0),
-        keep: backup.keep.unwrap_or(Keep::DEFAULT),
+        variables: BTreeMap::new(),
+        keep: backup.keep,
     })
 }
 

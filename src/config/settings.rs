@@ -237,7 +237,9 @@ pub struct Backup {
     pub password: Option<Password>,
     /// A host file of `NAME=value` lines for restic's backend.
     pub environment_file: Option<PathBuf>,
-    pub keep: Keep,
+    /// More such variables, from KubeZero's config.
+    pub variables: BTreeMap<String, super::Content>,
+    pub keep: Option<Keep>,
 }
 
 #[derive(Clone, Debug)]

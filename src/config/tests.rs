@@ -331,6 +331,6 @@ fn a_password_command_is_a_list_or_one_line() {
         let backup =
             parse(&format!("backup:\n  repository: r\n  passwordCommand: {command}")).unwrap().backup().unwrap();
         assert!(matches!(backup.password, Some(Password::Command(words)) if words == ["get", "a b"]));
-        assert_eq!(backup.keep, Keep { hourly: 24, daily: 7, ..Keep::default() });
+        assert_eq!(backup.keep, None);
     }
 }

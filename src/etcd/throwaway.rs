@@ -83,6 +83,7 @@ impl Throwaway {
         }
         etcd.args(flags);
         self.reservations.clear();
+        process::trace(&etcd);
         let child = self.child.insert(etcd.spawn().context("cannot start etcd")?);
 
         let options = ConnectOptions::new().with_tls(self.tls.clone()).with_timeout(REQUEST_LIMIT);

@@ -5,6 +5,7 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::{Output, Stdio},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -66,6 +67,7 @@ pub trait Run {
 
 impl Run for Command {
     async fn capture(&mut self, limit: Duration) -> Result<Output> {
+        trace(self);
         let name = name(self);
         tokio::time::timeout(limit, self.output())
             .await
@@ -86,9 +88,53 @@ fn name(command: &Command) -> String {
     Path::new(command.as_std().get_program()).file_name().unwrap_or_default().display().to_string()
 }
 
+static TRACE: OnceLock<fn(String)> = OnceLock::new();
+
+/// From now on each child is announced to `sink`.
+pub fn trace_to(sink: fn(String)) {
+    TRACE.get_or_init(|| sink);
+}
+
+/// For a child that is started other than by [`Run`].
+pub fn trace(command: &Command) {
+    TRACE.get().inspect(|sink| sink(format!("running {}", shown(command))));
+}
+
+/// Without its environment, logins in URLs, or the arguments of a program that the operator named.
+fn shown(command: &Command) -> String {
+    const OURS: &[&str] =
+        &["kubeadm", "restic", "etcd", "helm", "kubectl", "systemctl", "systemd-run", "journalctl", "rc-", "sysctl"];
+    let name = name(command);
+    if !OURS.iter().any(|ours| name.starts_with(ours)) {
+        return format!("{name} (arguments hidden)");
+    }
+    let words = command.as_std().get_args().map(OsStr::to_string_lossy).map(|word| {
+        let login = word.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
+        let word = login.map_or(word.to_string(), |(scheme, place)| format!("{scheme}://***@{place}"));
+        word.split_once('?').map_or(format!(" {word}"), |(front, _)| format!(" {front}?***"))
+    });
+    name + &words.collect::<String>()
+}
+
 /// The last lines of a program's output.
 pub fn tail(output: &[u8], lines: usize) -> String {
     let text = String::from_utf8_lossy(output);
     let all: Vec<_> = text.trim_end().lines().collect();
     all[all.len().saturating_sub(lines)..].join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trace_shows_no_secret() {
+        for (program, argument, expected) in [
+            ("/bin/helm", "--repo=https://me:hunter2@charts/a?key=hunter2", "helm --repo=https://***@charts/a?***"),
+            ("/bin/echo", "hunter2", "echo (arguments hidden)"),
+            ("/bin/restic", "snapshots", "restic snapshots"),
+        ] {
+            assert_eq!(shown(Command::new(program).arg(argument).env("RESTIC_PASSWORD", "hunter2")), expected);
+        }
+    }
 }

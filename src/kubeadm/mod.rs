@@ -3,6 +3,7 @@
 pub mod minor;
 mod program;
 pub mod render;
+pub mod spelling;
 pub mod static_pod;
 
 pub use program::{Input, Kubeadm};

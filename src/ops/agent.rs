@@ -11,7 +11,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Refusal, state::HostState};
 use crate::{
-    config::{self, Config, Identity, Role, Settings, Version, paths},
+    config::{
+        self, Config, Identity, Role, Settings, Version,
+        kubezero::{self, Site},
+        paths,
+    },
     etcd::lock::ClusterLock,
     host::{FileLock, Host, network},
     kubeadm::{Kubeadm, minor, static_pod},
@@ -40,6 +44,14 @@ pub struct Agent {
     pub(super) cluster_lock: RefCell<Option<Rc<ClusterLock>>>,
 }
 
+fn read_config(name: &Path, path: &Path) -> Result<Vec<u8>, Usage> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Usage(format!("cannot read the config {}: {error}", name.display())))?;
+    Ok(bytes)
+}
+
 impl Agent {
     pub fn new(host: Host, options: Options, ask: impl Fn(&str) -> bool + 'static) -> Self {
         Self { host, options, ask: Box::new(ask), host_lock: OnceCell::new(), cluster_lock: RefCell::default() }
@@ -47,16 +59,34 @@ impl Agent {
 
     /// `None` when the host has no config and none was named.
     pub fn config_if_any(&self) -> Result<Option<Config>> {
+        if let Some(config) = self.own_config()? {
+            return Ok(Some(config));
+        }
+        for path in kubezero::FILES {
+            if self.host.exists(path)? {
+                let site = Site { hostname: Some(self.host.hostname()?), ..self.site() };
+                return kubezero::read(path, &read_config(path.as_ref(), &self.host.locate(path)?)?, &site).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    fn site(&self) -> Site {
+        Site { hostname: None, has_crio: self.host.find_program("crio").is_some() }
+    }
+
+    /// Our config for one of KubeZero's files.
+    pub fn import(&self, file: &Path) -> Result<kubezero::Import> {
+        kubezero::import(&file.to_string_lossy(), &read_config(file, file)?, &self.site())
+    }
+
+    pub(super) fn own_config(&self) -> Result<Option<Config>> {
         let (name, path) = match &self.options.config {
             Some(path) => (path.as_path(), path.clone()),
             None if self.host.exists(paths::CONFIG)? => (Path::new(paths::CONFIG), self.host.locate(paths::CONFIG)?),
             None => return Ok(None),
         };
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| Usage(format!("cannot read the config {}: {error}", name.display())))?;
-        Ok(Some(Config::parse(&name.to_string_lossy(), &bytes)?))
+        Ok(Some(Config::parse(&name.to_string_lossy(), &read_config(name, &path)?)?))
     }
 
     pub fn config(&self) -> Result<Config> {

@@ -44,6 +44,7 @@ fn as_data(path: &Path, file: &File) -> Option<Value> {
     if let Some(metadata) = data.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.remove("creationTimestamp");
     }
+    crate::kubeadm::spelling::normalize(&mut data);
     Some(data)
 }
 

@@ -1,6 +1,7 @@
 //! A file an operation. Each observes, plans without side effects, and has the engine run the plan.
 
 pub mod addons;
+pub mod adopt;
 mod agent;
 pub mod approve;
 pub mod backup;

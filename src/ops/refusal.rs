@@ -126,6 +126,8 @@ pub enum Refusal {
     PeerFailed { node: String, reason: String },
     #[error("this cluster was not made by the agent; run `agent adopt` first")]
     NotAdopted,
+    #[error("cannot adopt this cluster: {0}")]
+    CannotAdopt(String),
 
     #[error("this host is not under `nodes` in the config; say what it is with --role, or which entry with --node")]
     UnknownHost,

@@ -58,7 +58,7 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     require_room(agent, paths::STATE, entry.bytes.unwrap_or(0))?;
     let contents = fetch(&catalog, &candidates, &staging).await?;
     let config = own_config.map_or_else(|| config_among(&contents.files), Ok)?;
-    let mut session = session(agent, &config, entry, &contents)?;
+    let mut session = session(agent, &config, entry, &contents).await?;
     let settings = session.settings.clone();
     let prepare = Target::prepare(agent, &staging, &settings, &session.credentials, pki::Scope::Unfit);
     let (answering, target) = tokio::join!(other_member(&session), prepare);
@@ -101,9 +101,10 @@ async fn other_member(session: &Session<'_>) -> Option<String> {
     answering(&Vec::from_iter(session.other_hosts().into_iter().filter(|host| !known.contains(host)))).await
 }
 
-fn session<'a>(agent: &'a Agent, config: &Config, entry: &Entry, contents: &Contents) -> Result<Session<'a>> {
+async fn session<'a>(agent: &'a Agent, config: &Config, entry: &Entry, contents: &Contents) -> Result<Session<'a>> {
     pki::check_authorities(&contents.files, Timestamp::now())?;
-    let settings = agent.settings(config, version(config, entry)?)?;
+    let wanted = if entry.legacy { agent.founding_version(config).await.ok() } else { config.kubernetes_version() };
+    let settings = agent.settings(config, version(wanted, entry)?)?;
     require(settings.node.role == Role::ControlPlane, || Refusal::NotControlPlane("restore"))?;
     let mut credentials = inherit(agent, &contents.files)?;
     if !credentials.contains_key(Path::new(paths::CA_KEY)) {
@@ -118,9 +119,8 @@ fn session<'a>(agent: &'a Agent, config: &Config, entry: &Entry, contents: &Cont
     Ok(session)
 }
 
-/// The backup's. KubeZero's record only the minor, so the config must supply the rest.
-fn version(config: &Config, entry: &Entry) -> Result<Version> {
-    let wanted = config.kubernetes_version();
+/// The backup's. KubeZero's record only the minor, so the config or kubeadm must supply the rest.
+fn version(wanted: Option<Version>, entry: &Entry) -> Result<Version> {
     match entry.kubernetes_version {
         Some(version) if !entry.legacy => {
             if wanted.is_some_and(|wanted| wanted != version) {

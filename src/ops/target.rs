@@ -76,7 +76,8 @@ impl Target {
     /// The host keeps the config that it was brought to, for its timers and its backups.
     pub fn keep_config(&mut self, agent: &Agent, config: &Config) -> Result<()> {
         self.material.insert(paths::APPLIED_CONFIG.into(), File::private(config.text()));
-        if agent.host.read(paths::CONFIG)?.is_none_or(|own| own.content != config.text()) {
+        // A copy would hide KubeZero's file from then on, and lack its password.
+        if !config.is_kubezeros() && agent.host.read(paths::CONFIG)?.is_none_or(|own| own.content != config.text()) {
             self.material.insert(paths::CONFIG.into(), File::private(config.text()));
         }
         Ok(())

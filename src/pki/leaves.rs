@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use super::{
     layout::{Ca, key_of},
     sign::{Profile, Usage},
-    x509::Name,
+    x509::{Chain, Name},
 };
 use crate::{
     config::{Endpoint, Role, Settings, paths},
@@ -128,6 +128,14 @@ pub fn api_names(settings: &Settings) -> Vec<Name> {
     let fixed = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &full, &settings.endpoint.host];
     let names = fixed.into_iter().chain(settings.api_server.extra_sans.iter().map(String::as_str)).map(Name::new);
     names.chain(settings.networking.service_subnets.first().map(first_address).map(Name::ip)).collect()
+}
+
+/// What the API server's certificate names and the config does not.
+pub fn unlisted_api_names(settings: &Settings, files: &FileSet) -> Vec<String> {
+    let held = files.get(Path::new(API_SERVER_CERT)).and_then(|file| Chain::parse(&file.content).ok());
+    let leaf = leaves(settings).into_iter().find(|leaf| leaf.is(API_SERVER_CERT));
+    let Some((held, leaf)) = held.zip(leaf) else { return Vec::new() };
+    held.first().names.difference(&leaf.full_profile().names).map(Name::to_string).collect()
 }
 
 fn first_address(subnet: &IpNet) -> IpAddr {

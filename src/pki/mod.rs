@@ -26,6 +26,7 @@ pub use identity::{Identity, api_identity, etcd_identity, is_issued_by, kubeconf
 pub use inspect::{Report, inspect};
 pub use issue::{Scope, issue};
 pub use layout::{consumers, is_leaf, is_shared, read};
+pub use leaves::unlisted_api_names;
 pub use problem::Problem;
 pub use shared::found;
 pub use tls::{presented, served};

@@ -122,7 +122,8 @@ impl Store {
             repository: location(dir.path()),
             password: Some(Password::File(password_file)),
             environment_file: Some(variables),
-            keep: Keep::default(),
+            variables: Default::default(),
+            keep: None,
         };
         let host = Host::open(Path::new("/")).unwrap();
         Self { repository: Repository::open(&host, Some(&config)).await.unwrap().unwrap(), dir }

@@ -113,6 +113,21 @@ fn kubeadm_generates_manifests_with_the_flags_and_patches() {
 }
 
 #[test]
+fn kubeadm_takes_what_kubezeros_examples_stand_for() {
+    use crate::config::kubezero::tests::{NEW, OLD, imported};
+    for (example, version) in [(OLD, "1.31.4"), (NEW, "1.34.3")] {
+        let scratch = Scratch::new(&format!("{}kubernetesVersion: 1.33.4\n", imported(example).0), "cp1", version);
+        for file in [paths::KUBEADM_CONFIG, paths::KUBEADM_SHARED_CONFIG] {
+            scratch.kubeadm(&["config", "validate"], file);
+        }
+        let api = read(&scratch.generate(), "kube-apiserver.yaml").remove(0).to_string();
+        for flag in ["--event-ttl=2h", "--api-audiences=istio-ca,sts.amazonaws.com", paths::TOKEN_WEBHOOK] {
+            assert!(api.contains(flag), "{version}: no {flag} in {api}");
+        }
+    }
+}
+
+#[test]
 fn with_the_defaults_off_the_manifests_are_those_of_stock_kubeadm() {
     let ours = Scratch::new(STOCK, "cp1", "1.33.4");
     let stock = Scratch::new(STOCK, "cp1", "1.33.4");

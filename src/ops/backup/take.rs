@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::{
     backup::{self, Entry, Fault, Manifest, MemberRecord, Reason, Repository, SNAPSHOT_FILE, catalog, retention},
-    config::{Keep, paths},
+    config::paths,
     engine::events,
     etcd::{
         Cluster, Pulse, Store,
@@ -149,14 +149,13 @@ pub async fn retain(work: &Work<'_>) -> Result<()> {
     else {
         return Ok(());
     };
-    let expired = retention::expired(
-        &catalog::of_cluster(&entries, &newest.cluster),
-        session.settings.backup.as_ref().map_or(Keep::DEFAULT, |backup| backup.keep),
-    );
-    if expired.is_empty() {
-        return Ok(());
-    }
     let tidy = async {
+        let days = std::env::var_os("RESTIC_RETENTION").unwrap_or_default();
+        let keep = retention::policy(session.settings.backup.as_ref().and_then(|it| it.keep), &days.to_string_lossy())?;
+        let expired = retention::expired(&catalog::of_cluster(&entries, &newest.cluster), keep);
+        if expired.is_empty() {
+            return Ok(());
+        }
         repository.forget(&expired).await?;
         let store = session.store().await?;
         match store.get::<BackupRecord>(LAST_PRUNE).await? {

@@ -56,6 +56,7 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     super::restore::require_room(agent, crate::config::paths::KUBERNETES, 0)?;
     target.keep_config(agent, &config)?;
     let mut changes = Changes::toward(&agent.host, &target)?;
+    super::adopt::guard(&agent.host, &session.settings, &mut changes)?;
     // After a kill the record is behind the files, and any edit by hand was asked about then.
     if !resuming {
         confirm_edits(agent, &changes.edited, &changes)?;

@@ -1,0 +1,109 @@
+//! Reads what the cluster and this host have recorded. Changes nothing.
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::{
+    describe::{Records, addresses, name_of},
+    fit::{KUBELET_FLAGS, kubelet_flags},
+    refuse,
+};
+use crate::{
+    cluster::{Api, Credentials},
+    config::{Endpoint, paths, yaml},
+    etcd::Etcd,
+    host::{FileSet, Host, network},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    ops::{Agent, Refusal},
+    pki,
+};
+
+pub const SYSTEM: &str = "/api/v1/namespaces/kube-system";
+pub const SYSTEM_APPS: &str = "/apis/apps/v1/namespaces/kube-system";
+
+/// Where `admin.conf` leads.
+pub fn admin_server(host: &Host) -> Result<Endpoint> {
+    let unusable = || format!("cannot find the cluster by {}; put an admin's kubeconfig there", paths::ADMIN_CONF);
+    let kubeconfig: Value =
+        yaml::parse(&host.require(paths::ADMIN_CONF).with_context(unusable)?).ok().with_context(unusable)?;
+    kubeconfig["clusters"][0]["cluster"]["server"].as_str().and_then(|url| url.parse().ok()).with_context(unusable)
+}
+
+/// This host's API server, if it has one that is ready, or else the one in `admin.conf`.
+pub async fn connect(host: &Host, credentials: &FileSet) -> Result<Api> {
+    let identity = pki::api_identity(credentials, Timestamp::now())?;
+    let own = StaticPod::on_host(host, API_SERVER)?
+        .and_then(|pod| Some(Endpoint::new(pod.flag("advertise-address")?, pod.flag("secure-port")?.parse().ok()?)));
+    if let Some(own) = own {
+        let api = Api::new(&own, &Credentials::Certificate(&identity)).await?;
+        if api.ready().await.is_ok() {
+            return Ok(api);
+        }
+    }
+    Api::new(&admin_server(host)?, &Credentials::Certificate(&identity)).await
+}
+
+async fn document(api: &Api, name: &str, key: &str) -> Result<Option<Value>> {
+    let map: Option<Value> = api.get(&format!("{SYSTEM}/configmaps/{name}")).await?;
+    let text = map.as_ref().and_then(|map| map["data"][key].as_str());
+    text.map(|text| yaml::parse(text.as_bytes()))
+        .transpose()
+        .with_context(|| format!("cannot read the ConfigMap {name}"))
+}
+
+/// Without a `kubeadm-config`, that record is null.
+pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<Records> {
+    let host = &agent.host;
+    let exists = async |path: &str| anyhow::Ok(api.get::<Value>(&format!("{SYSTEM_APPS}/{path}")).await?.is_some());
+    let (kubeadm, kubelet, kube_proxy, has_kube_proxy, has_core_dns, nodes, mirrors) = tokio::try_join!(
+        document(api, "kubeadm-config", "ClusterConfiguration"),
+        document(api, "kubelet-config", "kubelet"),
+        document(api, "kube-proxy", "config.conf"),
+        exists("daemonsets/kube-proxy"),
+        exists("deployments/coredns"),
+        api.list::<Value>("/api/v1/nodes"),
+        async { api.list::<Value>(&format!("{SYSTEM}/pods?labelSelector=tier%3Dcontrol-plane")).await },
+    )?;
+    let kubeadm = kubeadm.unwrap_or_default();
+    if kubeadm["certificatesDir"].as_str().is_some_and(|dir| dir.trim_end_matches('/') != paths::PKI) {
+        return Err(refuse(format!("its certificatesDir is not {}; move the PKI there first", paths::PKI)));
+    }
+    let Some(etcd) = StaticPod::on_host(host, ETCD)? else {
+        return Err(refuse("etcd is not a static pod of this host, and the agent manages no external etcd"));
+    };
+
+    let flags = host.read(KUBELET_FLAGS)?.map(|file| kubelet_flags(&file)).unwrap_or_default();
+    let flag = |name: &str| flags.get(name)?.last().cloned();
+    let named = flag("hostname-override").map_or_else(|| host.hostname(), Ok)?.to_lowercase();
+    let by_address = || nodes.iter().find(|node| addresses(node).any(network::is_own_address));
+    let own = nodes.iter().find(|node| name_of(node) == named).or_else(by_address);
+    let own = own.ok_or_else(|| refuse(format!("no Node has this host's name, {named}, or one of its addresses")))?;
+    let own = name_of(own).to_owned();
+
+    let mut pods = Vec::new();
+    for name in CORE {
+        pods.extend(StaticPod::on_host(host, name)?.map(|pod| (own.clone(), pod)));
+    }
+    let placed = |pod: Value| Some((pod["spec"]["nodeName"].as_str()?.to_owned(), StaticPod(pod)));
+    pods.extend(mirrors.into_iter().filter_map(placed).filter(|(node, _)| *node != own));
+
+    let urls = etcd.flag("advertise-client-urls").unwrap_or_default().split(',').map(String::from);
+    let survey = Etcd::new(&pki::etcd_identity(credentials, Timestamp::now())?).survey(urls).await;
+    let members = survey.clusters.first().ok_or_else(|| Refusal::NoCluster(survey.silence()))?.members.clone();
+
+    let own_kubelet: Option<Value> = host.read(paths::KUBELET_CONFIG)?.and_then(|file| yaml::parse(&file.content).ok());
+    let socket = own_kubelet.as_ref().and_then(|config| config["containerRuntimeEndpoint"].as_str());
+    Ok(Records {
+        cri_socket: flag("container-runtime-endpoint").or(socket.filter(|it| !it.is_empty()).map(String::from)),
+        kubelet: kubelet.or(own_kubelet).unwrap_or_default(),
+        // One that kubeadm did not make is not the agent's to replace.
+        kube_proxy: kube_proxy.filter(|_| has_kube_proxy && !kubeadm.is_null() && kubeadm["proxy"]["disabled"] != true),
+        has_core_dns: has_core_dns && !kubeadm.is_null(),
+        kubeadm,
+        nodes,
+        pods,
+        members,
+        own,
+    })
+}
