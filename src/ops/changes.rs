@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{state::HostState, target::Target};
+use super::{secrets::Secrets, state::HostState, target::Target};
 use crate::{
     backup,
     config::{paths, yaml},
@@ -108,17 +108,12 @@ impl Changes {
         replaced.map(|(path, file)| (path.clone(), file.clone())).collect()
     }
 
-    /// A unified diff. Only what kubeadm generates is shown: any other file may hold a secret.
+    /// A unified diff. A file that may hold a secret anywhere is only named.
     pub fn diff(&self) -> String {
         let mut text = String::new();
         for (path, new) in &self.files {
             let (old, name) = (self.previous.get(path), path.display().to_string());
-            let public = |file: &File| file.mode & 0o004 != 0 && !pki::is_leaf(path) && !pki::is_shared(path);
-            let shown = |file: Option<&File>| match (file, file.and_then(|file| as_data(path, file))) {
-                (None, _) => Some(String::new()),
-                (_, Some(data)) => yaml::to_string(&hide_secrets(data)).ok(),
-                (Some(file), None) => public(file).then(|| String::from_utf8_lossy(&file.content).into_owned()),
-            };
+            let shown = |file: Option<&File>| file.map_or(Some(String::new()), |file| shown(path, file));
             match shown(old).zip(shown(new.as_ref())).filter(|(old, new)| old != new) {
                 Some((old, new)) => {
                     text += &similar::TextDiff::from_lines(&old, &new).unified_diff().header(&name, &name).to_string()
@@ -139,24 +134,18 @@ impl Changes {
     }
 }
 
-/// Hides the values of environment variables, and of flags whose name suggests a secret.
-pub fn hide_secrets(mut data: Value) -> Value {
-    const HIDDEN: &str = "(hidden)";
-    let containers = data.get_mut("spec").and_then(Value::as_object_mut).into_iter().flatten();
-    let containers =
-        containers.filter(|(key, _)| key.ends_with("ontainers")).filter_map(|(_, list)| list.as_array_mut());
-    for (key, list) in containers.flatten().filter_map(Value::as_object_mut).flatten() {
-        for item in list.as_array_mut().into_iter().flatten() {
-            if key == "env" && item.get("value").is_some() {
-                item["value"] = HIDDEN.into();
-            } else if let Some((flag, _)) = item.as_str().and_then(|word| word.split_once('='))
-                && ["password", "secret", "token"].iter().any(|word| flag.ends_with(word))
-            {
-                *item = format!("{flag}={HIDDEN}").into();
-            }
+/// A file as a diff may show it, if it is of a kind whose secrets can be told from the rest.
+fn shown(path: &Path, file: &File) -> Option<String> {
+    let mut secrets = Secrets::default();
+    let is_plain = path == Path::new(paths::SYSCTLS) || path.parent() == Some(Path::new(paths::KUBELET_DIR));
+    let text = match as_data(path, file) {
+        Some(mut data) => {
+            secrets.take_from(&mut data, pod_name(path).is_none_or(|name| is_core(&name)));
+            yaml::to_string(&data).ok()?
         }
-    }
-    data
+        None => is_plain.then(|| String::from_utf8_lossy(&file.content).into_owned())?,
+    };
+    Some(secrets.scrub(&text))
 }
 
 fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet) -> BTreeSet<String> {
@@ -230,7 +219,7 @@ mod tests {
     fn a_diff_shows_flags_and_hides_secrets() {
         assert!(changes(&paths::manifest(ETCD), manifest("--v=2")).diff().contains("--v=2"));
         for (path, file) in
-            [(paths::manifest(ETCD), manifest("--db-password=hunter2")), ("/key".into(), File::private("hunter2"))]
+            [(paths::manifest(ETCD), manifest("--db-password=hunter2")), ("/key".into(), File::public("hunter2"))]
         {
             let diff = changes(&path, file).diff();
             assert!(diff.contains(&path) && !diff.contains("hunter2"), "{diff}");

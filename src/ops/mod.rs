@@ -23,6 +23,7 @@ pub mod render;
 pub mod renew;
 mod report;
 pub mod restore;
+mod secrets;
 mod session;
 mod start;
 mod state;

@@ -1,7 +1,5 @@
 //! `support-bundle`: what somebody else needs to see of a host, in one archive, without its secrets.
 
-mod secrets;
-
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -14,7 +12,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use self::secrets::Secrets;
+use super::secrets::Secrets;
 use super::{
     Agent, Report,
     changes::is_core,

@@ -1,4 +1,4 @@
-//! Keeps secrets out of a bundle: by where they stand in a document, by their shape, and, once known, by their value.
+//! Keeps secrets out of bundles and diffs: by where they stand in a document, by their shape, and, once known, by their value.
 
 use std::{collections::BTreeSet, sync::LazyLock};
 
