@@ -32,7 +32,7 @@ pub async fn wait_for<T>(what: &str, limit: Duration, mut check: impl AsyncFnMut
             emit(Event::Waiting { what: what.into(), seen: seen.clone() });
         }
         // Brisk while the answer is likely to come soon, gentle later.
-        tokio::time::sleep((waited / 40).clamp(Duration::from_millis(50), Duration::from_secs(1))).await;
+        tokio::time::sleep((waited / 40).clamp(Duration::from_millis(100), Duration::from_secs(1))).await;
     }
 }
 

@@ -65,10 +65,15 @@ impl Services<'_> {
         self.control("restart", name).await
     }
 
-    /// Starts it at boot. Under systemd this also reloads the unit files.
+    /// After a definition has changed. OpenRC reads them anew each time.
+    pub async fn reload(&self) -> Result<()> {
+        if self.init == Init::Systemd { self.run("systemctl", &["daemon-reload"]).await } else { Ok(()) }
+    }
+
+    /// Starts it at boot.
     pub async fn enable(&self, name: &str) -> Result<()> {
         match self.init {
-            Init::Systemd => self.run("systemctl", &["enable", name]).await,
+            Init::Systemd => self.run("systemctl", &["enable", "--no-reload", name]).await,
             Init::OpenRc => self.run("rc-update", &["add", name, "default"]).await,
         }
     }
@@ -113,7 +118,11 @@ impl Services<'_> {
             }
             Init::OpenRc => openrc_script(command, "supervisor=supervise-daemon\nrespawn_delay=5\nrespawn_max=0")?,
         };
+        let existed = self.host.exists(self.definition(name))?;
         let changed = self.host.write(self.definition(name), &file)?;
+        if existed && changed {
+            self.reload().await?;
+        }
         self.enable(name).await?;
         Ok(changed)
     }

@@ -157,6 +157,8 @@ fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet)
         let consumers = pki::consumers(path).iter().filter(|name| **name == KUBELET || reads.contains_key(**name));
         restart.extend(consumers.map(|name| name.to_string()));
         restart.extend(reads.iter().filter(|(_, read)| read.contains(path)).map(|(name, _)| name.clone()));
+        restart
+            .extend(path.to_string_lossy().starts_with("/etc/systemd/system/kubelet.service").then(|| KUBELET.into()));
         restart.extend(path.starts_with(paths::API_SERVER_FILES).then(|| API_SERVER.into()));
     }
     // An API server talks only to its own etcd, so it must drain before that one stops.
@@ -203,6 +205,7 @@ mod tests {
             ("/etc/kubernetes/pki/apiserver.crt", "kube-apiserver"),
             ("/etc/own/kube-scheduler.yaml", "kube-scheduler"),
             ("/var/lib/kubelet/config.yaml", "kubelet"),
+            ("/etc/systemd/system/kubelet.service.d/10-own.conf", "kubelet"),
             ("/etc/kubernetes/admin.conf", ""),
         ] {
             assert_eq!(Vec::from_iter(changes(path, manifest("--v=2")).restart).join(" "), restart, "{path}");

@@ -106,6 +106,9 @@ pub async fn swap(session: &Session<'_>, changes: &Changes) -> Result<()> {
         stop_pods(session, &session.runtime().await?, &pods).await?;
     }
     write(session, changes)?;
+    if changes.files.keys().any(|path| path.starts_with("/etc/systemd")) {
+        services.reload().await?;
+    }
     // One that was not running may be waiting out a restart delay.
     if running {
         services.start(KUBELET).await?

@@ -155,6 +155,8 @@ pub async fn upgrade_kubelet(work: &Work<'_>) -> Result<()> {
 pub async fn restart_kubelet(session: &Session<'_>) -> Result<()> {
     let version = crate::ops::worker::kubelet_version(session.host()).await?;
     let restarted = jiff::Timestamp::now();
+    // Its unit may have come with it.
+    session.host().services()?.reload().await?;
     session.host().services()?.restart(KUBELET).await?;
     let name = &session.settings.node.name;
     wait_for("the kubelet to report", Duration::from_secs(90), async || {
