@@ -36,11 +36,18 @@ BUILD
   mv "$LAB/testing.part" "$LAB/testing"
 }
 
+# Laid over the base by the test of services under OpenRC.
+build_openrc() {
+  debian trixie "$LAB/openrc.part" --variant=extract --include=openrc
+  mv "$LAB/openrc.part" "$LAB/openrc"
+}
+
 cmd_setup() (
   mkdir -p "$LAB"/{k8s,images,tools}
   exec 8>"$LAB/setup.lock"
   flock 8
   [[ -d $LAB/base ]] || build_base
+  [[ -d $LAB/openrc ]] || build_openrc
   for what; do
     [[ -f $LAB/images/$what.tar ]] && continue
     if [[ $what == extras ]]; then

@@ -8,6 +8,8 @@ pub mod network;
 pub mod process;
 mod runtime;
 pub mod services;
+#[cfg(all(test, feature = "real-programs"))]
+mod services_tests;
 
 use std::path::{Path, PathBuf};
 

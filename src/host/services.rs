@@ -93,7 +93,7 @@ impl Services<'_> {
                 let args = ["--no-pager", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
                 self.command("journalctl", &args)?.run(Duration::from_secs(10)).await?
             }
-            Init::OpenRc => self.host.read_end(format!("/var/log/{name}/{name}.log"))?,
+            Init::OpenRc => self.host.read_end(openrc_log(name))?,
         };
         Ok(super::process::tail(&text, lines))
     }
@@ -116,7 +116,12 @@ impl Services<'_> {
                     words.join(" ")
                 ))
             }
-            Init::OpenRc => openrc_script(command, "supervisor=supervise-daemon\nrespawn_delay=5\nrespawn_max=0")?,
+            Init::OpenRc => {
+                self.host.make_private_dir(format!("/var/log/{name}"))?;
+                let log = openrc_log(name);
+                let options = "supervisor=supervise-daemon\nrespawn_delay=5\nrespawn_max=0";
+                openrc_script(command, &format!("{options}\noutput_log={log}\nerror_log={log}"))?
+            }
         };
         let existed = self.host.exists(self.definition(name))?;
         let changed = self.host.write(self.definition(name), &file)?;
@@ -159,8 +164,10 @@ impl Services<'_> {
                 self.run("systemd-run", &["--collect", &unit, "flock", &guard, "systemctl", "start", KUBELET]).await?;
             }
             Init::OpenRc => {
-                let flock = self.host.find_program("flock").context("the host has no flock; install it there")?;
-                let command = [&flock.to_string_lossy(), &*guard, "rc-service", KUBELET, "start"];
+                self.host.find_program("flock").context("the host has no flock; install it there")?;
+                // The kubelet's supervisor would inherit the lock and keep it, and BusyBox's flock has no `--close`.
+                let script = r#"exec 9<"$0"; flock 9 && rc-service "$1" start 9<&-; exit"#;
+                let command = ["/bin/sh", "-c", script, &guard, KUBELET];
                 let background = format!("command_background=true\npidfile=/run/{GUARD}.pid");
                 self.host.write(self.definition(GUARD), &openrc_script(&command, &background)?)?;
                 self.control("zap", GUARD).await?;
@@ -174,6 +181,11 @@ impl Services<'_> {
 
 fn systemd_word(word: &str) -> String {
     format!("\"{}\"", word.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%").replace('$', "$$"))
+}
+
+/// Where Alpine's kubelet logs, and so the agent's own services too.
+fn openrc_log(name: &str) -> String {
+    format!("/var/log/{name}/{name}.log")
 }
 
 fn openrc_script(command: &[&str], options: &str) -> Result<File> {
