@@ -81,13 +81,18 @@ def test_a_stock_host_with_edits_by_hand_is_adopted_as_it_is(lab):
     assert shared_configs(cp1) == shared
 
 
-def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab):
+def as_kubezero(host, name, values):
+    host.run("rm", CONFIG)
+    host.write(f"/etc/kubernetes/{name}.yaml", yaml.safe_dump(values | {"listenAddress": host.address}))
+
+
+@pytest.mark.parametrize("joins", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab, joins):
     [cp1] = stock_cluster(lab, "cp1")
     cp1.kubectl("create", "secret", "generic", "kept", "--from-literal=a=b")
     cp1.run("/opt/peer/script-backup", BACKUP["repository"], "larch", "v1.33")
     [legacy] = lab.snapshots()
     lab.replace(cp1)
-    [cp2] = lab.up("cp2")
 
     # Only KubeZero's own files and variables, in both layouts.
     api, etcd = {"endpoint": "api.lab.test:6443"}, {"imageTag": "3.5.16-0"}
@@ -95,12 +100,14 @@ def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab):
     old = {"clusterName": "larch", "api": api, "etcd": etcd, "addons": {"clusterBackup": job}}
     new = {"global": {"clusterName": "larch"}, "api": api, "etcd": etcd | {"nodeName": "cp2"}, "nodeName": "cp2"}
     variables = {"RESTIC_REPOSITORY": BACKUP["repository"], "RESTIC_PASSWORD": "lab", "RESTIC_RETENTION": "1"}
-    for host, name, values in [(cp1, "kubezero", old), (cp2, "kubeadm-values", new)]:
-        host.run("rm", CONFIG)
-        host.write(f"/etc/kubernetes/{name}.yaml", yaml.safe_dump(values | {"listenAddress": host.address}))
-
+    as_kubezero(cp1, "kubezero", old)
     assert "running kubeadm init phase" in cp1.agent("restore", env={"DEBUG": "1"}).stderr
     assert cp1.get("secret", "kept", local=True)["data"] == {"a": "Yg=="}
+    if not joins:
+        return
+
+    [cp2] = lab.up("cp2")
+    as_kubezero(cp2, "kubeadm-values", new)
     cp1.agent("backup", env=variables)
     ours = [snapshot["id"] for snapshot in lab.snapshots() if snapshot["id"] != legacy["id"]]
     lab.restic("forget", *ours)

@@ -128,15 +128,20 @@ impl Records {
         });
         let usual_taints = json!([{"key": CONTROL_PLANE, "effect": "NoSchedule"}]);
         let socket = node["metadata"]["annotations"][SOCKET_ANNOTATION].as_str().filter(|_| name != self.own);
-        let mut entry = json!({
+        let entry = json!({
             "address": address,
             "etcdName": member.map(|member| &member.name).filter(|etcd_name| *etcd_name != name),
             "etcdHost": etcd_host.filter(|host| host.parse().ok() != address || address.is_none()),
             "taints": Some(taints.collect::<Value>()).filter(|taints| *taints != usual_taints),
             "criSocket": socket.filter(|socket| *socket != self.cri_socket.as_deref().unwrap_or(DEFAULT_SOCKET)),
         });
-        entry.as_object_mut().map(|entry| entry.retain(|_, value| !value.is_null()));
         entry
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| (key, value.clone()))
+            .collect()
     }
 
     pub fn own_api(&self) -> Option<Endpoint> {
