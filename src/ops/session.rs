@@ -218,6 +218,13 @@ impl<'a> Session<'a> {
 
     /// A fresh look at it.
     pub async fn cluster(&self) -> Result<Cluster> {
+        // A member that serves knows all the others, which spares the wait for listed hosts that do not exist.
+        if self.cluster_id.get().is_none() {
+            let near = self.etcd()?.survey([self.settings.etcd_client_url()]).await;
+            if let Some(cluster) = self.own_cluster(&near)?.filter(|cluster| cluster.has_quorum()) {
+                return Ok(cluster.clone());
+            }
+        }
         let survey = self.survey().await?;
         Ok(self.own_cluster(&survey)?.ok_or_else(|| Refusal::NoCluster(survey.silence()))?.clone())
     }
@@ -265,16 +272,17 @@ impl<'a> Session<'a> {
 
     /// Takes the lock if the cluster can give one, and returns the cluster as it is then.
     pub async fn lock_if_quorate(&self, operation: &str) -> Result<Option<Cluster>> {
-        let survey = self.survey().await?;
-        match self.own_cluster(&survey)? {
-            // Over its quota etcd grants no lease, and stopping may be the way to a restore.
-            Some(cluster) if cluster.has_quorum() && !(cluster.is_out_of_space() && operation == "stop") => {
-                self.commit_to(cluster);
-                self.lock(cluster, operation).await?;
-                self.cluster().await.map(Some)
-            }
-            other => Ok(other.cloned()),
+        let cluster = match self.cluster().await {
+            Err(error) if error.is::<Refusal>() => return Ok(None),
+            found => found?,
+        };
+        // Over its quota etcd grants no lease, and stopping may be the way to a restore.
+        if !cluster.has_quorum() || (cluster.is_out_of_space() && operation == "stop") {
+            return Ok(Some(cluster));
         }
+        self.commit_to(&cluster);
+        self.lock(&cluster, operation).await?;
+        self.cluster().await.map(Some)
     }
 
     pub async fn confirm_lock(&self) -> Result<()> {
