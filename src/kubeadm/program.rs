@@ -119,6 +119,24 @@ impl Kubeadm {
         Ok(files)
     }
 
+    /// The same for a host that has a CA's certificate and is about to get its key. kubeadm would take that for an
+    /// incomplete external CA and stop, so it is shown an empty folder in place of the PKI.
+    pub async fn generate_before_keys(&self, input: &Input, role: Role) -> Result<FileSet> {
+        let apart = Input { dir: input.dir.join("before-keys") };
+        let empty = apart.dir.join("pki").display().to_string();
+        let mut documents: Vec<Value> = yaml::parse_all(&self.host.require(input.dir.join("own.yaml"))?)?;
+        for document in documents.iter_mut().filter(|document| document["kind"] == "ClusterConfiguration") {
+            document["certificatesDir"] = empty.as_str().into();
+        }
+        let texts = documents.iter().map(yaml::to_string).collect::<Result<Vec<_>>>()?;
+        self.host.write(apart.dir.join("own.yaml"), &File::private(texts.join("---\n")))?;
+        let mut files = self.generate(&apart, role).await?;
+        for file in files.values_mut() {
+            file.content = String::from_utf8_lossy(&file.content).replace(&empty, paths::PKI).into();
+        }
+        Ok(files)
+    }
+
     /// Returns kubeadm's warnings.
     pub async fn preflight(&self, input: &Input, ignore: &[String]) -> Result<Vec<String>> {
         let mut command = self.phase(&["preflight"], input.dir.join("own.yaml"))?;

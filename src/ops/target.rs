@@ -59,7 +59,10 @@ impl Target {
         let kubeadm = open_kubeadm(agent, settings, &components).await?;
         let mut files = render::files(settings)?;
         let input = Input::stage(&agent.host, staging.host_path()?.join("kubeadm"), &files)?;
-        let generated = kubeadm.generate(&input, settings.node.role).await;
+        let generated = match awaits_ca_key(agent, credentials)? {
+            true => kubeadm.generate_before_keys(&input, settings.node.role).await,
+            false => kubeadm.generate(&input, settings.node.role).await,
+        };
         let mut material = credentials.clone();
         material.extend(issuing.await??);
         files.extend(generated?);
@@ -130,6 +133,17 @@ impl Target {
         missing.dedup();
         Ok(require(missing.is_empty(), || Refusal::MissingFiles(missing))?)
     }
+}
+
+/// Whether the host has a CA's certificate without its key, as a worker does, while the credentials have that key.
+fn awaits_ca_key(agent: &Agent, credentials: &FileSet) -> Result<bool> {
+    for key in credentials.keys().filter(|path| pki::is_shared(path) && path.extension().is_some_and(|it| it == "key"))
+    {
+        if agent.host.exists(key.with_extension("crt"))? && !agent.host.exists(key)? {
+            return Ok(credentials.contains_key(Path::new(paths::CA_KEY)));
+        }
+    }
+    Ok(false)
 }
 
 async fn fetch_components(agent: &Agent, staging: &Staging, settings: &Settings) -> Result<Vec<(Component, PathBuf)>> {

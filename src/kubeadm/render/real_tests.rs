@@ -127,6 +127,21 @@ fn kubeadm_takes_what_kubezeros_examples_stand_for() {
     }
 }
 
+#[tokio::test]
+async fn a_ca_certificate_whose_key_is_yet_to_come_changes_no_manifest() {
+    use crate::kubeadm::{Input, Kubeadm};
+    let (scratch, settings) = (tempfile::tempdir().unwrap(), Settings::for_tests(LAB, "cp1"));
+    let host = Host::open(scratch.path()).unwrap();
+    let lab = env::var("LAB_DIR").unwrap_or("/var/tmp/cplab".into());
+    let kubeadm = Kubeadm::open(&host, format!("{lab}/k8s/1.33.4/bin/kubeadm").as_ref()).await.unwrap();
+    let input = Input::stage(&host, "/input".into(), &files(&settings).unwrap()).unwrap();
+    let blank = kubeadm.generate(&input, Role::ControlPlane).await.unwrap();
+    let pki = crate::pki::found(&settings, &FileSet::new(), jiff::Timestamp::now()).unwrap();
+    host.write(paths::CA_CERT, &pki[&PathBuf::from(paths::CA_CERT)]).unwrap();
+    assert!(kubeadm.generate(&input, Role::ControlPlane).await.is_err());
+    assert_eq!(kubeadm.generate_before_keys(&input, Role::ControlPlane).await.unwrap(), blank);
+}
+
 #[test]
 fn with_the_defaults_off_the_manifests_are_those_of_stock_kubeadm() {
     let ours = Scratch::new(STOCK, "cp1", "1.33.4");
