@@ -25,6 +25,8 @@ pub struct Changes {
     pub previous: FileSet,
     /// Manifests' names, and `kubelet`.
     pub restart: BTreeSet<String>,
+    /// The target's components are installed too, while the kubelet is stopped.
+    pub components: bool,
     /// Those that somebody changed after the agent wrote them.
     pub edited: Vec<PathBuf>,
     /// The hashes to remember afterwards, where the changes come from the config.
@@ -89,8 +91,17 @@ impl Changes {
         Ok(changes)
     }
 
+    /// A kubelet of another version replaces every static pod, all at once. So they stop with the old one, in order.
+    pub fn with_components(mut self, target: &Target) -> Self {
+        self.components = !target.components.is_empty();
+        if target.components.iter().any(|(component, _)| component.archive || component.path.ends_with(KUBELET)) {
+            self.restart.extend(target.pod_names().into_iter().chain([KUBELET.into()]));
+        }
+        self
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.files.is_empty()
+        self.files.is_empty() && !self.components
     }
 
     pub fn restarts(&self, name: &str) -> bool {

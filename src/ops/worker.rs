@@ -88,7 +88,7 @@ pub async fn rejoin(session: &Session<'_>, wrong_ticket: bool) -> Result<Report>
     if registered.await.map_err(|error| Refusal::CannotTell(format!("{error:#}")))? {
         return Ok(already(session));
     }
-    let plan = Plan::new("join").then([Step::RestartKubelet]);
+    let plan = Plan::new("join").then([Step::RestartKubelet]).then([Step::AwaitKubelet]);
     let report = Work::new(session, &session.host().stage()?, None).run_unjournalled(&plan).await?;
     Ok(report.saying(format!("{} has registered again.", session.settings.node.name), ""))
 }
@@ -123,7 +123,7 @@ pub async fn say_if_kubelet_is_due(session: &Session<'_>) {
         && !session.agent.options.dry_run
     {
         events::warn(format!(
-            "the kubelet is still {own}: install {wanted} and restart it, or list it under `components`"
+            "the kubelet is still {own}: list {wanted} under `components`, or install and restart it, one host at a time"
         ));
     }
 }
@@ -142,21 +142,19 @@ pub async fn upgrade(agent: &Agent, config: &Config, drain: bool) -> Result<Repo
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
     target.keep_config(agent, config)?;
-    let mut changes = Changes::toward(&agent.host, &target)?;
+    let changes = Changes::toward(&agent.host, &target)?.with_components(&target);
     // kubeadm's join wrote the kubelet's files, so there is no record by which to tell an edit. They are kept all the same.
     let edited =
         changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect::<Vec<_>>();
     super::upgrade::confirm_edits(agent, &edited, &changes)?;
     let mut plan = Plan::new("upgrade");
-    if !changes.is_empty() || !target.components.is_empty() || resuming {
-        // The kubelet restarts once, with its new binary and its new settings.
-        changes.restart.clear();
+    if !changes.is_empty() || resuming {
         plan = plan
             .then([Step::ApplySysctls, Step::PullImages])
             .then(drain.then_some(Step::Drain))
             .then([Step::SaveRollback(changes.clone())])
-            .then([Step::WriteFiles(changes.clone())])
-            .then([Step::UpgradeKubelet])
+            .then([Step::Swap(changes.clone())])
+            .then([Step::AwaitKubelet])
             .then([Step::Commit])
             .then([Step::Uncordon]);
     }

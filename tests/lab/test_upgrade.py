@@ -104,10 +104,12 @@ def test_u1_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_
     eventually(lambda: cp1.sh("systemctl is-active kubelet"), "the host to start its kubelet", timeout=20)
 
     cp1.agent("upgrade", *NEW, container=True)
+    settled = processes(cp1)
     assert '"v1.34.3"' in cp1.kubectl("get", "--raw", "/version", local=True)
     assert cp1.get("node", "cp1")["status"]["nodeInfo"]["kubeletVersion"] == "v1.34.3"
     assert cp1.get("configmap", "kept")
     assert cp1.plan("upgrade", *NEW) == []
+    assert processes(cp1) == settled, "the new kubelet restarted the control plane afterwards"
 
 
 def test_b4_the_backup_from_before_the_upgrade_outlives_later_ones(cp1):

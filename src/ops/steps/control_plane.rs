@@ -67,7 +67,7 @@ pub fn write(session: &Session, changes: &Changes) -> Result<()> {
 }
 
 /// The manifests that the agent put on the host, by name.
-fn own_pods(session: &Session) -> Result<BTreeSet<String>> {
+pub fn own_pods(session: &Session) -> Result<BTreeSet<String>> {
     let written = HostState::load(session.host())?.files;
     Ok(written.keys().filter_map(|path| pod_name(path)).chain(CORE.map(String::from)).collect())
 }
@@ -97,7 +97,7 @@ async fn stop_pods(session: &Session<'_>, runtime: &Runtime, names: &BTreeSet<St
 }
 
 /// Nothing is written while what reads it runs, so after a kill whatever runs has the files that are on disk.
-pub async fn swap(session: &Session<'_>, changes: &Changes) -> Result<()> {
+pub async fn swap(session: &Session<'_>, changes: &Changes, install: impl FnOnce() -> Result<()>) -> Result<()> {
     let services = session.host().services()?;
     let pods: BTreeSet<_> = changes.restart.iter().filter(|name| *name != KUBELET).cloned().collect();
     let running = services.is_running(KUBELET).await?;
@@ -105,8 +105,9 @@ pub async fn swap(session: &Session<'_>, changes: &Changes) -> Result<()> {
     if !pods.is_empty() {
         stop_pods(session, &session.runtime().await?, &pods).await?;
     }
+    install()?;
     write(session, changes)?;
-    if changes.files.keys().any(|path| path.starts_with("/etc/systemd")) {
+    if changes.components || changes.files.keys().any(|path| path.starts_with("/etc/systemd")) {
         services.reload().await?;
     }
     // One that was not running may be waiting out a restart delay.

@@ -135,38 +135,20 @@ pub async fn join_worker(work: &Work<'_>, in_use: bool) -> Result<()> {
     work.session.host().services()?.enable(KUBELET).await
 }
 
-pub async fn upgrade_kubelet(work: &Work<'_>) -> Result<()> {
-    let (session, host) = (work.session, work.session.host());
-    let mut previous = Vec::new();
-    for (component, copy) in work.target()?.components.iter().filter(|(component, _)| !component.archive) {
-        if host.exists(&component.path)? {
-            std::fs::copy(host.locate(&component.path)?, copy.with_extension("previous"))?;
-            previous.push((component, copy.with_extension("previous")));
-        }
-    }
-    install_components(work)?;
-    let Err(error) = restart_kubelet(session).await else { return Ok(()) };
-    let log = host.services()?.log(KUBELET, 8).await.unwrap_or_default();
-    previous.iter().try_for_each(|(component, copy)| host.install_component(component, copy))?;
-    host.services()?.restart(KUBELET).await?;
-    anyhow::bail!("{error:#}\nThe earlier binaries are back in place. The last log lines of the kubelet:\n{log}")
-}
-
-pub async fn restart_kubelet(session: &Session<'_>) -> Result<()> {
+/// Just after it has started.
+pub async fn await_kubelet(session: &Session<'_>) -> Result<()> {
+    let (began, name) = (jiff::Timestamp::now(), &session.settings.node.name);
     let version = crate::ops::worker::kubelet_version(session.host()).await?;
-    let restarted = jiff::Timestamp::now();
-    // Its unit may have come with it.
-    session.host().services()?.reload().await?;
-    session.host().services()?.restart(KUBELET).await?;
-    let name = &session.settings.node.name;
-    wait_for("the kubelet to report", Duration::from_secs(90), async || {
-        let api = session.api().await?;
-        ensure!(api.last_heard(name).await? > Some(restarted), "it has not reported since its restart");
+    let api = session.api().await?;
+    let reported = wait_for("the kubelet to report", super::control_plane::START, async || {
+        ensure!(api.last_heard(name).await? > Some(began), "it has not reported since its restart");
         let reported = api.node(name).await?.and_then(|node| node.kubelet_version);
         ensure!(reported == Some(version), "its Node does not say {version} yet");
         Ok(())
-    })
-    .await
+    });
+    let Err(error) = reported.await else { return Ok(()) };
+    let log = session.host().services()?.log(KUBELET, 8).await.unwrap_or_default();
+    anyhow::bail!("{error:#}\nThe last log lines of the kubelet:\n{log}")
 }
 
 /// The config and the operator's own files stay, so that the host can be used again.

@@ -51,8 +51,7 @@ pub enum Step {
     JoinWorker {
         in_use: bool,
     },
-    /// Installs the components and restarts the kubelet, putting the old binaries back if it does not return.
-    UpgradeKubelet,
+    AwaitKubelet,
     RestartKubelet,
     /// Once the Node is gone their controllers start them elsewhere, and a kubelet with no API server never hears of it.
     EndPods,
@@ -139,7 +138,7 @@ impl Step {
             Self::RootKubeconfig => fixed("root-kubeconfig", "give root a kubeconfig"),
             Self::Approver => fixed("approver", "set up the approver of kubelet certificates"),
             Self::JoinWorker { .. } => fixed("join-worker", "join as a worker"),
-            Self::UpgradeKubelet => fixed("upgrade-kubelet", "install the components and restart the kubelet"),
+            Self::AwaitKubelet => fixed("await-kubelet", "wait for the kubelet to report"),
             Self::RestartKubelet => fixed("restart-kubelet", "restart the kubelet, which registers the Node"),
             Self::ParkAllButEtcd => fixed("drain-api", "drain and stop the API server"),
             Self::Relabel => fixed("relabel", "bring the Nodes' labels and taints up to date"),

@@ -1,6 +1,9 @@
 //! The way back from an upgrade: the old files, kept on disk until the new version has proven itself.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -10,12 +13,13 @@ use super::control_plane;
 use crate::{
     config::paths,
     engine::{events, journal::read_versioned},
-    host::{File, Host},
+    host::{File, Host, services::KUBELET},
     kubeadm::static_pod::{ETCD, StaticPod},
-    ops::{changes::Changes, session::Session, state},
+    ops::{changes::Changes, session::Session, state, target::Target},
 };
 
 const PATH: &str = "/var/lib/controlplane-agent/rollback.json";
+const BINARIES: &str = "/var/lib/controlplane-agent/rollback";
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -23,10 +27,12 @@ struct Saved {
     version: u32,
     /// Mode and base64 content; `None` for a file that was not there.
     files: BTreeMap<PathBuf, Option<(u32, String)>>,
+    /// Where the copy of each replaced component is.
+    binaries: BTreeMap<PathBuf, PathBuf>,
 }
 
 fn load(host: &Host) -> Result<Saved> {
-    let none = Saved { version: FORMAT, files: BTreeMap::new() };
+    let none = Saved { version: FORMAT, files: BTreeMap::new(), binaries: BTreeMap::new() };
     host.read(PATH)?.map_or(Ok(none), |file| read_versioned(PATH, &file.content, FORMAT))
 }
 
@@ -35,8 +41,15 @@ pub fn is_pending(host: &Host) -> Result<bool> {
 }
 
 /// What an interrupted run saved stays: only that is known to have worked.
-pub fn save(host: &Host, changes: &Changes) -> Result<()> {
+pub fn save(host: &Host, changes: &Changes, target: &Target) -> Result<()> {
     let mut saved = load(host)?;
+    for (component, _) in target.components.iter().filter(|(component, _)| !component.archive) {
+        if host.exists(&component.path)? && !saved.binaries.contains_key(&component.path) {
+            let copy = PathBuf::from(BINARIES).join(&component.name);
+            copy_binary(host, &component.path, &copy)?;
+            saved.binaries.insert(component.path.clone(), copy);
+        }
+    }
     for path in changes.files.keys().cloned().chain([state::PATH.into()]) {
         let old = host.read(&path)?.map(|file| (file.mode, BASE64_STANDARD.encode(file.content)));
         saved.files.entry(path).or_insert(old);
@@ -45,13 +58,19 @@ pub fn save(host: &Host, changes: &Changes) -> Result<()> {
 }
 
 pub fn discard(host: &Host) -> Result<()> {
-    host.remove(PATH)
+    host.remove(PATH)?;
+    host.remove(BINARIES)
+}
+
+fn copy_binary(host: &Host, from: &Path, to: &Path) -> Result<()> {
+    host.write_from(to, std::fs::File::open(host.locate(from)?)?, 0o755)
 }
 
 pub async fn roll_back(session: &Session<'_>) -> Result<()> {
     let host = session.host();
     let mut files = BTreeMap::new();
-    for (path, old) in load(host)?.files {
+    let saved = load(host)?;
+    for (path, old) in saved.files {
         let decode = |(mode, content)| BASE64_STANDARD.decode(content).map(|content| File { content, mode });
         files.insert(path, old.map(decode).transpose().with_context(|| format!("{PATH} is damaged"))?);
     }
@@ -68,8 +87,12 @@ pub async fn roll_back(session: &Session<'_>) -> Result<()> {
         ));
         files.remove(&manifest);
     }
-    let changes = Changes::between(host, files)?;
-    control_plane::swap(session, &changes).await?;
+    let mut changes = Changes::between(host, files)?;
+    if saved.binaries.keys().any(|path| path.ends_with(KUBELET)) {
+        changes.restart.extend(control_plane::own_pods(session)?.into_iter().chain([KUBELET.into()]));
+    }
+    let put_back = || saved.binaries.iter().try_for_each(|(path, copy)| copy_binary(host, copy, path));
+    control_plane::swap(session, &changes, put_back).await?;
     control_plane::await_pods(session, &Vec::from_iter(changes.restart)).await?;
     discard(host)
 }

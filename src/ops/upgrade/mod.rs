@@ -55,7 +55,7 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     target.require_whole(agent)?;
     super::restore::require_room(agent, crate::config::paths::KUBERNETES, 0)?;
     target.keep_config(agent, &config)?;
-    let mut changes = Changes::toward(&agent.host, &target)?;
+    let mut changes = Changes::toward(&agent.host, &target)?.with_components(&target);
     super::adopt::guard(&agent.host, &session.settings, &mut changes)?;
     // After a kill the record is behind the files, and any edit by hand was asked about then.
     if !resuming {
@@ -137,7 +137,6 @@ async fn observe(
         etcd: running_etcd.zip(target.pod(ETCD)?.version()),
         pods: target.pod_names(),
         changes,
-        components: !target.components.is_empty(),
         resuming,
         unfinished: session.local()?.is_resuming("upgrade"),
         has_repository: work.repository().await?.is_some(),

@@ -9,6 +9,7 @@ use crate::{
     config::Version,
     engine::Plan,
     etcd::{Cluster, Member, records::RolloutRecord, versions},
+    host::services::KUBELET,
     kubeadm::static_pod::ETCD,
     ops::{Refusal, addons, changes::Changes, refusal::require, steps::Step},
 };
@@ -28,7 +29,6 @@ pub struct Facts {
     pub etcd: Option<(Version, Version)>,
     pub changes: Changes,
     pub pods: Vec<String>,
-    pub components: bool,
     /// A swap was interrupted, so this host's own control plane may be down.
     pub resuming: bool,
     /// Some earlier run did not get to its end.
@@ -104,11 +104,7 @@ pub fn plan(facts: &Facts) -> Result<Plan<Step>, Refusal> {
     if swaps {
         plan = swap(plan, facts, &peers.rollout);
     }
-    if facts.components {
-        // After the API server: a kubelet may never be the newer of the two.
-        plan = plan.then(facts.drain.then_some(Step::Drain)).then([Step::UpgradeKubelet]);
-    }
-    let own_part = swaps || facts.components || facts.unfinished || !peers.own_done;
+    let own_part = swaps || facts.unfinished || !peers.own_done;
     if own_part {
         plan =
             plan.then([Step::Uncordon]).then([Step::RootKubeconfig, Step::Approver, Step::Relabel, Step::RecordHost]);
@@ -138,14 +134,17 @@ fn swap(plan: Plan<Step>, facts: &Facts, rollout: &RolloutRecord) -> Plan<Step> 
     let is_fresh = rollout.backed_up.is_some_and(|time| Timestamp::now() < time + FRESH) && !rollout.finished;
     let backs_up = disturbs && !is_fresh && !facts.resuming;
     let backup = if facts.has_repository { Step::Backup(Reason::BeforeUpgrade) } else { Step::LocalSnapshot };
+    // Pods that start prove that the kubelet runs, but not that a new one can register.
+    let kubelet_in_doubt = changes.restarts(KUBELET) && (changes.components || changes.restart.len() == 1);
     let stopping = facts.own.as_ref().filter(|own| own.is_serving() && disturbs);
     plan.then([Step::PullImages, Step::ApplySysctls].into_iter().chain(backs_up.then_some(backup)))
         .then(backs_up.then_some(Step::NoteBackedUp))
+        .then((facts.drain && changes.restarts(KUBELET)).then_some(Step::Drain))
         .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| Step::HandOver(own.into())))
         .then(stopping.map(|own| Step::ConfirmSafe(own.into())))
         .then([Step::SaveRollback(changes.clone())])
         .then([Step::Swap(changes.clone())])
-        .then([Step::AwaitPods(facts.pods.clone())])
+        .then([Step::AwaitPods(facts.pods.clone())].into_iter().chain(kubelet_in_doubt.then_some(Step::AwaitKubelet)))
         .then([Step::Commit])
 }
 
@@ -174,7 +173,6 @@ mod tests {
             etcd: Some((v("3.5.16"), v("3.5.16"))),
             changes,
             pods: Vec::new(),
-            components: false,
             resuming: false,
             unfinished: false,
             has_repository: true,
