@@ -125,7 +125,11 @@ pub enum Command {
     Addons,
     /// Take over a running kubeadm cluster: write its config, and restart nothing
     #[command(after_help = "Example: agent adopt --dry-run")]
-    Adopt,
+    Adopt {
+        /// First turn a control plane that runs as DaemonSets into static pods; this does restart it
+        #[arg(long)]
+        self_hosted: bool,
+    },
     /// Write what this host would get into a folder
     #[command(after_help = "Example: agent render --config agent.yaml --node cp1 --out rendered")]
     Render {

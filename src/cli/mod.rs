@@ -106,7 +106,8 @@ async fn dispatch(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
         Command::Backup { command: None } => ops::backup::run(agent).await,
         Command::Backup { command: Some(Backup::Init) } => ops::backup::init(agent).await,
-        Command::Adopt => ops::adopt::run(agent).await,
+        Command::Adopt { self_hosted: false } => ops::adopt::run(agent).await,
+        Command::Adopt { self_hosted: true } => ops::adopt::self_hosted::run(agent).await,
         Command::Addons => ops::addons::run(agent).await,
         Command::Certs(Certs::Renew { all }) => {
             ops::renew::run(agent, if all { pki::Scope::All } else { pki::Scope::Unfit }).await

@@ -40,6 +40,7 @@ pub const AWS_IAM_ADMIN_CONF: &str = "/etc/kubernetes/admin-aws-iam.yaml";
 
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 /// A symlink that the kubelet moves each time it rotates; the certificate and its key are in one file.
 pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const KUBELET_SERVING_CERT: &str = "/var/lib/kubelet/pki/kubelet.crt";

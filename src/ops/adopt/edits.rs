@@ -12,7 +12,6 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::fit::KUBELET_FLAGS;
 use crate::{
     config::{Args, PatchTarget, Settings, Tuning, paths, sha256},
     engine::journal::read_versioned,
@@ -53,7 +52,7 @@ fn marks(tuning: &Tuning) -> BTreeMap<PathBuf, BTreeSet<String>> {
     }
     let kubelet = tuning.kubelet_config.iter().map(|setting| json!(setting));
     parts.push((paths::KUBELET_CONFIG.into(), kubelet.chain(patches(PatchTarget::Kubelet)).collect()));
-    parts.push((KUBELET_FLAGS.into(), flags(&tuning.kubelet_args)));
+    parts.push((paths::KUBELET_FLAGS.into(), flags(&tuning.kubelet_args)));
     let hashed = |parts: Vec<Value>| parts.iter().map(|part| sha256(part.to_string().as_bytes())).collect();
     parts.into_iter().map(|(path, parts)| (path.into(), hashed(parts))).collect()
 }

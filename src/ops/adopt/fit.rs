@@ -16,7 +16,6 @@ use crate::{
     ops::changes::pod_name,
 };
 
-pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 pub const SECTIONS: [(&str, &str); 4] =
     [(API_SERVER, "apiServer"), (CONTROLLER_MANAGER, "controllerManager"), (SCHEDULER, "scheduler"), (ETCD, "etcd")];
 
@@ -65,7 +64,7 @@ pub fn add(layer: &mut Value, means: Means, path: &Path, made: &File, found: &Fi
             let (as_generated, (made, found)) = (yaml::parse(&made.content)?, both()?);
             pod_patches(name, &as_generated, made, found)
         }
-        (_, Some(KUBELET_FLAGS), Means::Settings) => {
+        (_, Some(paths::KUBELET_FLAGS), Means::Settings) => {
             put("kubelet", "extraArgs", changed_flags("kubelet", &kubelet_flags(made), &kubelet_flags(found)));
             return Ok(());
         }

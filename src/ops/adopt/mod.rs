@@ -5,6 +5,7 @@ mod draft;
 mod edits;
 mod fit;
 mod observe;
+pub mod self_hosted;
 
 use std::{collections::BTreeMap, fmt, path::PathBuf};
 
@@ -34,7 +35,9 @@ pub async fn run(agent: &Agent) -> Result<Report> {
     for name in CORE.into_iter().filter(|name| *name != ETCD) {
         if StaticPod::on_host(host, name)?.is_none() {
             let path = paths::manifest(name);
-            return Err(refuse(format!("this host has no {path}; run it on a control-plane host")));
+            return Err(refuse(format!(
+                "this host has no {path}; run it on a control-plane host, or pass --self-hosted"
+            )));
         }
     }
     let credentials = pki::read(host)?;
@@ -105,7 +108,7 @@ fn described(host: &Host, draft: &Draft, changes: &Changes) -> Result<BTreeMap<P
             let (made, found) = (fit::kubelet_flags(made), fit::kubelet_flags(&found));
             !found.is_empty() && fit::changed_flags("kubelet", &made, &found) == serde_json::json!({})
         };
-        if !changes.files.contains_key(path) || (path.as_os_str() == fit::KUBELET_FLAGS && has_same_flags()) {
+        if !changes.files.contains_key(path) || (path.as_os_str() == paths::KUBELET_FLAGS && has_same_flags()) {
             hashes.insert(path.clone(), sha256(&found.content));
         }
     }

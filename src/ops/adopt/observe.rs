@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     describe::{Records, addresses, name_of},
-    fit::{KUBELET_FLAGS, kubelet_flags},
+    fit::kubelet_flags,
     refuse,
 };
 use crate::{
@@ -73,7 +73,7 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
         return Err(refuse("etcd is not a static pod of this host, and the agent manages no external etcd"));
     };
 
-    let flags = host.read(KUBELET_FLAGS)?.map(|file| kubelet_flags(&file)).unwrap_or_default();
+    let flags = host.read(paths::KUBELET_FLAGS)?.map(|file| kubelet_flags(&file)).unwrap_or_default();
     let flag = |name: &str| flags.get(name)?.last().cloned();
     let named = flag("hostname-override").map_or_else(|| host.hostname(), Ok)?.to_lowercase();
     let by_address = || nodes.iter().find(|node| addresses(node).any(network::is_own_address));
