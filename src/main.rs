@@ -7,6 +7,8 @@ mod cluster;
 mod config;
 mod engine;
 mod etcd;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod kubeadm;
 mod ops;

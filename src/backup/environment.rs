@@ -270,4 +270,19 @@ mod tests {
             assert_eq!(environment.shown(), shown);
         }
     }
+
+    #[test]
+    fn a_mangled_file_or_location_gives_no_secret_away() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        crate::fuzz::text("# keys\nexport A='hunter2'\nB=\"hunter2\"\nC=hunter2\n", |bytes| {
+            std::fs::write(root.path().join("env"), bytes).unwrap();
+            assert!(!read_file(&host, Path::new("/env")).is_err_and(|error| format!("{error:#}").contains("hunter2")));
+        });
+        crate::fuzz::text("hunter2", |password| {
+            let location = format!("rest:https://me:{}@backup.test/lab", String::from_utf8_lossy(password));
+            let environment = Environment { variables: Variables::new(), location, folder: None };
+            assert_eq!(environment.shown(), "rest:https://***@backup.test/lab");
+        });
+    }
 }

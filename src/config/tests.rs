@@ -1,12 +1,9 @@
-use std::time::Duration;
+use std::{fmt::Debug, time::Duration};
 
-use proptest::{
-    prelude::*,
-    test_runner::{RngSeed, TestRunner},
-};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::fuzz;
 
 const HEAD: &str = "clusterName: c\nendpoint: api.test\n";
 pub const EVERY_KEY: &str = include_str!("every-key.yaml");
@@ -271,21 +268,31 @@ fn bombs_are_refused() {
 
 #[test]
 fn no_edit_of_a_valid_file_panics() {
-    let pieces = ["", "[", "}", ": ", "\n", "- ", "&a ", "*a", "<<: ", "~", "é", "0", "99999999999999999999", "'", "/"];
-    let edits = prop::collection::vec((0..EVERY_KEY.len(), 0..12usize, prop::sample::select(pieces.to_vec())), 1..4);
-    let config =
-        ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() };
-    let outcome = TestRunner::new(config).run(&edits, |edits| {
-        let mut bytes = EVERY_KEY.as_bytes().to_vec();
-        for (at, length, piece) in edits {
-            bytes.splice(at.min(bytes.len())..(at + length).min(bytes.len()), piece.bytes());
+    fuzz::text(EVERY_KEY, |bytes| {
+        if let Err(error) = Config::parse("f", bytes).and_then(|config| config.settings(&host("cp1"), VERSION)) {
+            assert!(error.to_string().starts_with("f:"));
         }
-        if let Err(error) = Config::parse("f", &bytes).and_then(|config| config.settings(&host("cp1"), VERSION)) {
-            prop_assert!(error.to_string().starts_with("f:"));
-        }
-        Ok(())
     });
-    outcome.unwrap();
+}
+
+#[test]
+fn a_mangled_value_is_refused_or_reads_the_same_when_written_again() {
+    fn check<T: PartialEq + Debug>(
+        original: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+        write: impl Fn(&T) -> String,
+    ) {
+        fuzz::text(original, |bytes| {
+            if let Ok(value) = parse(&String::from_utf8_lossy(bytes)) {
+                assert_eq!(parse(&write(&value)), Ok(value));
+            }
+        });
+    }
+    check("1d2h30m", values::parse_duration, |duration| format!("{}s", duration.as_secs()));
+    check("v1.33.4-eks-1", str::parse::<Version>, ToString::to_string);
+    for endpoint in ["https://api.example.org:6443/", "[fd00::1]:6443"] {
+        check(endpoint, str::parse::<Endpoint>, ToString::to_string);
+    }
 }
 
 /// The dotted path of each key; a map's own names are `NAME`, and a list's items add nothing.

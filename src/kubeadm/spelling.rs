@@ -77,4 +77,15 @@ mod tests {
             assert_eq!(pod(one) == pod(other), same, "{one} | {other}");
         }
     }
+
+    #[test]
+    fn normalizing_any_command_line_keeps_its_meaning() {
+        crate::fuzz::text("etcd --b=1 --a x=y --c --b=2", |bytes| {
+            let line = String::from_utf8_lossy(bytes);
+            let before = json!({"spec": {"containers": [{"command": Vec::from_iter(line.split(' '))}]}});
+            let mut after = before.clone();
+            normalize(&mut after);
+            assert_eq!(command_line(&after["spec"]["containers"][0]), command_line(&before["spec"]["containers"][0]));
+        });
+    }
 }
