@@ -133,6 +133,9 @@ pub async fn install(
 async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[Vec<u8>], revision: u64) -> Result<()> {
     let mut helm = tools::command(context, "helm")?;
     helm.args(["upgrade", "--install", "--create-namespace", "--reset-values"]);
+    // Helm 4 applies server-side, and then stops at any field that a patch entry or a person has changed.
+    let version = tools::command(context, "helm")?.args(["version", "--short"]).run(MARGIN).await?;
+    helm.args((!version.starts_with(b"v3.")).then_some("--server-side=false"));
     helm.arg(format!("--namespace={}", addon.namespace()));
     helm.arg(format!("--timeout={}ms", addon.timeout.as_millis()));
     helm.arg(format!("--labels={STARTED_BY}={}", mark(context, revision)));

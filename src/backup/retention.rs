@@ -89,8 +89,8 @@ mod tests {
 
     #[test]
     fn restic_retention_counts_days_unless_the_config_has_counts() {
-        assert_eq!(policy(None, "").unwrap(), Keep { hourly: 24, daily: 7, ..NONE });
-        assert_eq!(policy(None, "14\n").unwrap(), Keep { hourly: 24, daily: 14, ..NONE });
+        assert_eq!(policy(None, "").unwrap(), Keep { last: 3, hourly: 24, daily: 7, ..NONE });
+        assert_eq!(policy(None, "14\n").unwrap(), Keep { last: 3, hourly: 24, daily: 14, ..NONE });
         assert_eq!(policy(Some(Keep::DEFAULT), "14").unwrap(), Keep::DEFAULT);
         assert!(policy(None, "2w").is_err());
     }

@@ -187,7 +187,7 @@ section!(required Backup {
     password_command: Option<List<Text>>,
     /// NAME=value lines for restic's backend.
     environment_file: Option<HostPath>,
-    /// By default 24 hourly and 7 daily.
+    /// By default the last 3, 24 hourly and 7 daily.
     keep: Option<Keep>,
 });
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Config, ConfigError, Content,
+    Config, ConfigError, Content, Keep,
     error::{Fault, require},
     paths, read_tree,
     tree::{Kind, Tree, boolean},
@@ -295,7 +295,7 @@ impl Source {
         for (name, value) in self.pairs(&key("extraEnv"))? {
             if name == "RESTIC_RETENTION" {
                 let days: u32 = value.parse().map_err(|_| fault(&key("extraEnv"), "RESTIC_RETENTION in days"))?;
-                keep = json!({"hourly": 24, "daily": days});
+                keep = json!({"last": Keep::DEFAULT.last, "hourly": Keep::DEFAULT.hourly, "daily": days});
             } else {
                 self.variables.insert(name.clone(), (key(&format!("extraEnv.{name}")), value));
             }
@@ -307,7 +307,7 @@ impl Source {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::config::{Keep, Settings};
+    use crate::config::Settings;
 
     pub const OLD: &str = include_str!("../../examples/kubezero-1.22.yaml");
     pub const NEW: &str = include_str!("../../examples/kubezero-1.35.yaml");
@@ -359,6 +359,16 @@ pub mod tests {
         ] {
             let error = read("k.yaml", text.as_bytes(), &Site::default()).unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_mangled_file_gives_a_valid_config_or_an_error_that_names_it() {
+        for original in [OLD, NEW] {
+            crate::fuzz::text(original, |bytes| match import("k.yaml", bytes, &Site::default()) {
+                Ok(import) => assert!(Config::parse("agent.yaml", import.config.text()).is_ok()),
+                Err(error) => assert!(format!("{error:#}").contains("k.yaml"), "{error:#}"),
+            });
         }
     }
 }

@@ -34,7 +34,7 @@ use serde_json::json;
 pub use settings::*;
 use tree::Tree;
 pub use values::parse_duration;
-pub use version::Version;
+pub use version::{Version, image_tag};
 
 pub const MAX_BYTES: usize = 1 << 20;
 

@@ -260,7 +260,8 @@ pub struct Keep {
 }
 
 impl Keep {
-    pub const DEFAULT: Self = Self { last: 0, hourly: 24, daily: 7, weekly: 0, monthly: 0 };
+    /// With `last`, a backup taken by hand outlives the next one of that hour.
+    pub const DEFAULT: Self = Self { last: 3, hourly: 24, daily: 7, weekly: 0, monthly: 0 };
 }
 
 #[derive(Clone, Debug)]

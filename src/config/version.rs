@@ -19,8 +19,12 @@ impl Version {
 
     /// The version in an image's tag, as in `registry.k8s.io/etcd:3.5.16-0`.
     pub fn of_image(image: &str) -> Option<Self> {
-        image.split('@').next()?.rsplit_once(':')?.1.parse().ok()
+        image_tag(image)?.parse().ok()
     }
+}
+
+pub fn image_tag(image: &str) -> Option<&str> {
+    image.split('@').next()?.rsplit_once(':').map(|(_, tag)| tag).filter(|tag| !tag.contains('/'))
 }
 
 /// Takes `1.33.4` and `v1.33.4`. A vendor's suffix (`-eks-1`, `-0`, `+k3s`) says nothing about the release.

@@ -16,6 +16,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    config::Version,
     host::process::{self, Run},
     pki,
 };
@@ -138,6 +139,12 @@ fn revisions(path: &Path) -> Result<Revisions> {
 /// The revision that etcd would serve from a snapshot, or from a stopped member's database. It reads a few pages.
 pub fn revision(path: impl AsRef<Path>) -> Result<i64> {
     Ok(revisions(path.as_ref())?.current)
+}
+
+/// The minor that the whole cluster has reached, with patch 0. An older etcd refuses to start on this database.
+pub fn cluster_version(path: impl AsRef<Path>) -> Result<Version> {
+    let stored = bolt::Database::open(path.as_ref())?.get(b"cluster", b"clusterVersion")?;
+    String::from_utf8(stored.context("the database has no cluster version")?)?.parse().map_err(anyhow::Error::msg)
 }
 
 /// How far a restore raises the revision.

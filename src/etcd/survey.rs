@@ -10,6 +10,7 @@ use etcd_client::{Client, GetOptions};
 use futures::future::join_all;
 
 use super::{Cluster, Etcd, Member, Pulse};
+use crate::config::{ETCD_CLIENT_PORT, Endpoint};
 
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -105,7 +106,7 @@ impl Etcd {
 
 /// A member that has not published its client URLs yet is looked for on the host of its peer URL.
 fn where_to_ask(member: &Member) -> Vec<String> {
-    let guess = |host| crate::config::Endpoint::new(host, crate::config::ETCD_CLIENT_PORT).url();
+    let guess = |host| Endpoint::new(host, ETCD_CLIENT_PORT).url();
     if member.client_urls.is_empty() {
         member.hosts().into_iter().map(guess).collect()
     } else {

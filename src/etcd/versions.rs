@@ -18,6 +18,14 @@ pub fn stop_between(oldest: Version, wanted: Version) -> Option<Version> {
     }
 }
 
+/// kubeadm 1.36 gives every etcd the flags of 3.6, and 3.7 has dropped the experimental ones.
+pub fn lacks_flag(version: Version, flag: &str) -> bool {
+    match flag {
+        "feature-gates" | "watch-progress-notify-interval" => version < Version::new(3, 6, 0),
+        _ => flag.starts_with("experimental-") && version >= Version::new(3, 7, 0),
+    }
+}
+
 pub fn config_line(Version { major, minor, patch }: Version) -> String {
     format!("etcd: {{imageTag: {major}.{minor}.{patch}-0}}")
 }
@@ -25,6 +33,14 @@ pub fn config_line(Version { major, minor, patch }: Version) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn flags_come_and_go_with_the_minors() {
+        let lacked = |flag| [5, 6, 7].map(|minor| lacks_flag(Version::new(3, minor, 1), flag));
+        assert_eq!(lacked("feature-gates"), [true, false, false]);
+        assert_eq!(lacked("experimental-initial-corrupt-check"), [false, false, true]);
+        assert_eq!(lacked("name"), [false; 3]);
+    }
 
     #[test]
     fn a_new_minor_needs_the_last_stop_of_the_one_before() {

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Refusal, state::HostState};
+use super::{Refusal, local, state::HostState};
 use crate::{
     config::{
         self, Config, Identity, Role, Settings, Version,
@@ -114,7 +114,7 @@ impl Agent {
 
     /// The version that this host's API server is set to run.
     pub fn installed_version(&self) -> Result<Option<Version>> {
-        Ok(super::local::pod(&self.host, static_pod::API_SERVER)?.and_then(|pod| pod.version()))
+        Ok(local::pod(&self.host, static_pod::API_SERVER)?.and_then(|pod| pod.version()))
     }
 
     /// For commands that leave the version as it is.

@@ -8,12 +8,16 @@ use std::{
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{secrets::Secrets, state::HostState, target::Target};
+use super::{Agent, Refusal, secrets::Secrets, state::HostState, target::Target};
 use crate::{
     backup,
     config::{paths, yaml},
+    engine::events,
     host::{File, FileSet, Host, services::KUBELET},
-    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    kubeadm::{
+        spelling,
+        static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    },
     pki,
 };
 
@@ -46,13 +50,25 @@ fn as_data(path: &Path, file: &File) -> Option<Value> {
     if let Some(metadata) = data.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.remove("creationTimestamp");
     }
-    crate::kubeadm::spelling::normalize(&mut data);
+    spelling::normalize(&mut data);
     Some(data)
 }
 
 fn same(path: &Path, old: Option<&File>, new: Option<&File>) -> bool {
     let same_data = |(old, new)| as_data(path, old).is_some_and(|old| Some(old) == as_data(path, new));
     old == new || old.zip(new).is_some_and(same_data)
+}
+
+/// Shows what would be overwritten, and asks.
+pub fn confirm_edits(agent: &Agent, edited: &[PathBuf], changes: &Changes) -> Result<(), Refusal> {
+    if edited.is_empty() {
+        return Ok(());
+    }
+    let mut undone = changes.clone();
+    undone.files.retain(|path, _| edited.contains(path));
+    events::warn(format!("these files were edited by hand, and the config would change them so:\n{}", undone.diff()));
+    let names = Vec::from_iter(edited.iter().map(|path| path.display().to_string())).join(", ");
+    agent.confirm(format!("Edits by hand in {names} would be set aside; to keep them, put them in the config."))
 }
 
 impl Changes {

@@ -12,17 +12,9 @@ use super::{
 use crate::{
     engine::Plan,
     etcd::{Cluster, Member},
-    host::Host,
-    kubeadm::static_pod::ETCD,
 };
 
-const DEFAULT_QUOTA: u64 = 2 << 30;
 const WORTH_FREEING: u64 = 100 << 20;
-
-pub fn quota(host: &Host) -> Result<u64> {
-    let set = local::pod(host, ETCD)?.and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok());
-    Ok(set.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_QUOTA))
-}
 
 pub async fn run(agent: &Agent) -> Result<Report> {
     agent.claim_host()?;
@@ -44,7 +36,7 @@ pub async fn run(agent: &Agent) -> Result<Report> {
 }
 
 pub(super) async fn if_worthwhile(work: &Work<'_>, cluster: &Cluster) -> Result<Vec<PlannedStep>> {
-    let (session, quota) = (work.session, quota(work.session.host())?);
+    let (session, quota) = (work.session, local::etcd_quota(work.session.host())?);
     // It can wait for the next backup, so it does not queue behind other work.
     if worthwhile(cluster, quota).is_empty() || session.etcd()?.store(cluster).lock_holder().await?.is_some() {
         return Ok(Vec::new());
@@ -94,7 +86,7 @@ mod tests {
             for pulse in cluster.members.iter_mut().filter_map(|member| member.pulse.as_mut()) {
                 (pulse.size, pulse.size_in_use) = (size << 20, in_use << 20);
             }
-            let plan = each(Plan::new("defrag"), worthwhile(&cluster, DEFAULT_QUOTA));
+            let plan = each(Plan::new("defrag"), worthwhile(&cluster, local::DEFAULT_QUOTA));
             let order = plan
                 .steps()
                 .filter_map(|step| if let Step::Defragment(who) = step { Some(who.label.as_str()) } else { None });

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::{Refusal, target::Target};
+use super::{Refusal, refusal::require, target::Target};
 use crate::{
-    config::{paths, yaml},
+    config::{Endpoint, paths, yaml},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
 };
 
@@ -28,11 +28,7 @@ const OF_THE_MEMBER: [(&str, &str, &str); 4] = [
 
 fn unchanged(setting: &'static str, running: Option<&str>, wanted: Option<&str>) -> Result<(), Refusal> {
     let text = |value: Option<&str>| value.unwrap_or("unset").to_owned();
-    super::refusal::require(running == wanted, || Refusal::Fixed {
-        setting,
-        running: text(running),
-        wanted: text(wanted),
-    })
+    require(running == wanted, || Refusal::Fixed { setting, running: text(running), wanted: text(wanted) })
 }
 
 fn same_flags(
@@ -84,7 +80,7 @@ fn compare(uploaded: &Value, own: &Value) -> Result<(), Refusal> {
 
     // Workers go on dialling the old endpoint, so a new one is safe only while the certificates still name the old.
     let [running, wanted] = [uploaded, own].map(|config| config["controlPlaneEndpoint"].as_str());
-    let [old, new] = [running, wanted].map(|text| text.and_then(|text| text.parse::<crate::config::Endpoint>().ok()));
+    let [old, new] = [running, wanted].map(|text| text.and_then(|text| text.parse::<Endpoint>().ok()));
     let mut names = own["apiServer"]["certSANs"].as_array().into_iter().flatten();
     if old.is_some_and(|old| Some(&old) != new.as_ref() && !names.any(|name| *name == old.host)) {
         unchanged("endpoint (unless the old one is under apiServer.extraSANs)", running, wanted)?;

@@ -1,11 +1,16 @@
 //! What bootstrap, join and restore have in common. They differ only in where the PKI and the etcd data come from.
 
 use super::{
+    Agent, addons,
     changes::{Changes, pod_name},
     steps::Step,
     target::Target,
 };
-use crate::{config::Settings, engine::Plan, host::FileSet};
+use crate::{
+    config::Settings,
+    engine::Plan,
+    host::{FileSet, services::KUBELET},
+};
 
 /// The facts about a host that is to get a control plane.
 #[derive(Clone, Debug, Default)]
@@ -17,7 +22,7 @@ pub struct Install {
 }
 
 impl Install {
-    pub fn observe(agent: &super::Agent, settings: &Settings, target: &Target) -> anyhow::Result<Self> {
+    pub fn observe(agent: &Agent, settings: &Settings, target: &Target) -> anyhow::Result<Self> {
         target.require_whole(agent)?;
         Ok(Self {
             changes: Changes::toward(&agent.host, target)?,
@@ -28,7 +33,7 @@ impl Install {
                 .map(|(path, file)| (path.clone(), file.clone()))
                 .collect(),
             components: !target.components.is_empty(),
-            addons: super::addons::wanted(agent, settings),
+            addons: addons::wanted(agent, settings),
         })
     }
 
@@ -48,7 +53,7 @@ impl Install {
     /// Also after a kill that left nothing to write, the kubelet restarts: it registers its Node only when it starts.
     pub fn start(&self) -> Step {
         let mut changes = self.changes.clone();
-        changes.restart.insert(crate::host::services::KUBELET.into());
+        changes.restart.insert(KUBELET.into());
         Step::Swap(changes)
     }
 
@@ -62,6 +67,6 @@ impl Install {
     }
 
     pub fn addons(&self, plan: Plan<Step>, only_missing: bool) -> Plan<Step> {
-        super::addons::append(plan, &self.addons, only_missing)
+        addons::append(plan, &self.addons, only_missing)
     }
 }

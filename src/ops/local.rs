@@ -1,23 +1,27 @@
 //! What the host's own disk says.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 
 use super::{Refusal, refusal::require};
 use crate::{
-    config::{Settings, paths},
+    config::{Settings, Version, paths},
     engine::{
         events::State,
         journal::{Journal, Outcome},
     },
     etcd::data::{self, Data, Owner},
-    host::Host,
-    kubeadm::static_pod::{CORE, StaticPod},
+    host::{Host, process::Run},
+    kubeadm::static_pod::{CORE, ETCD, StaticPod},
 };
 
 /// Where `agent stop` keeps the manifests, out of the kubelet's sight.
 pub const PARKED: &str = "/etc/kubernetes/manifests.stopped";
+pub const DEFAULT_QUOTA: u64 = 2 << 30;
 
 #[derive(Clone, Debug)]
 pub struct Local {
@@ -87,6 +91,23 @@ impl Local {
         let other = self.unfinished().filter(|unfinished| *unfinished != operation);
         require(other.is_none(), || Refusal::Unfinished(other.unwrap_or_default().into()))
     }
+}
+
+/// With room for etcd's first log files, and the database's growth as it starts.
+pub fn require_room(host: &Host, path: impl AsRef<Path>, bytes: u64) -> Result<()> {
+    let (free, needed) = (host.free_space(&path)?, bytes + bytes / 10 + (160 << 20));
+    Ok(require(free >= needed, || Refusal::NoRoom { path: path.as_ref().into(), free, needed })?)
+}
+
+pub fn etcd_quota(host: &Host) -> Result<u64> {
+    let set = pod(host, ETCD)?.and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok());
+    Ok(set.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_QUOTA))
+}
+
+pub async fn kubelet_version(host: &Host) -> Result<Version> {
+    let printed = host.command("kubelet")?.arg("--version").run(Duration::from_secs(30)).await?;
+    let printed = String::from_utf8_lossy(&printed);
+    printed.split_whitespace().last().unwrap_or_default().parse().map_err(anyhow::Error::msg)
 }
 
 /// One of the host's static pods, running or parked.

@@ -10,12 +10,11 @@ use super::{
     restore,
     session::{Session, answering},
     steps::Work,
-    target::Target,
 };
 use crate::{
+    config::paths,
     etcd::{Cluster, data},
     kubeadm::static_pod::ETCD,
-    pki,
 };
 
 pub async fn run(agent: &Agent) -> Result<Report> {
@@ -31,18 +30,14 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         answering(&session.other_hosts()).await.map_or(Ok(()), |at| Err(Refusal::MemberAnswers(at)))?;
         // A copy with its log, the snapshot of that, and the new data.
         let size = std::fs::metadata(agent.host.locate(data::database(&settings.etcd.data_dir))?)?.len();
-        restore::require_room(agent, crate::config::paths::STATE, size * 2 + (400 << 20))?;
-        restore::require_room(agent, &settings.etcd.data_dir, size)?;
+        local::require_room(&agent.host, paths::STATE, size * 2 + (400 << 20))?;
+        local::require_room(&agent.host, &settings.etcd.data_dir, size)?;
     }
 
     let staging = agent.host.stage()?;
-    let mut target = Target::prepare(agent, &staging, &settings, &session.credentials, pki::Scope::Unfit).await?;
+    let etcd = local::pod(&agent.host, ETCD)?;
+    let target = restore::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
     fixed::check_data(|name| local::pod(&agent.host, name), &target)?;
-    // An emergency is no time for a new etcd.
-    if let Some(old) = local::pod(&agent.host, ETCD)? {
-        target.edit(ETCD, |pod| old.images().take(1).for_each(|image| pod.set_image(image)))?;
-    }
-    target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
     session.credentials = target.material.clone();
     if !placed {
         agent.confirm(

@@ -33,6 +33,16 @@ pub enum Refusal {
     MissingFiles(Vec<PathBuf>),
     #[error("{} defines the pod {pod} a second time, and the kubelet may run that one; move it out of the folder", .path.display())]
     StrayManifest { path: PathBuf, pod: String },
+    #[error(
+        "etcd {version} has no --{flag} and would not start; take it out of etcd.extraArgs, or if it is kubeadm's, \
+         set an etcd.imageTag that fits this kubeadm"
+    )]
+    EtcdFlag { version: Version, flag: String },
+    #[error(
+        "this host has cgroup v1, on which the kubelet {0} would not start; boot it with cgroup v2, or set \
+         `kubelet: {{config: {{failCgroupV1: false}}}}`"
+    )]
+    OldCgroups(Version),
     #[error("the image {0} is not on this host and images.pullPolicy is Never; import it first")]
     MissingImage(String),
     #[error("{} has {} MiB free and {} MiB are needed; make room first", .path.display(), .free >> 20, .needed >> 20)]

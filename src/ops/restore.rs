@@ -11,7 +11,7 @@ use super::{
     fixed,
     install::Install,
     join::source::config_among,
-    local::Local,
+    local::{Local, require_room},
     refusal::require,
     session::{Session, answering, api_answers, etcd_port},
     steps::{Step, Work},
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     backup::{Choice, Contents, Entry, Fault, Reason, SNAPSHOT_FILE},
-    config::{Config, Role, Version, paths},
+    config::{Config, Role, Version, image_tag, paths},
     engine::{Plan, events, journal::Journal},
     etcd::{data::Data, members::url_host},
     host::{FileSet, Staging, network::Port},
@@ -55,27 +55,27 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     }
 
     let staging = agent.host.stage()?;
-    require_room(agent, paths::STATE, entry.bytes.unwrap_or(0))?;
+    require_room(&agent.host, paths::STATE, entry.bytes.unwrap_or(0))?;
     let contents = fetch(&catalog, &candidates, &staging).await?;
     let config = own_config.map_or_else(|| config_among(&contents.files), Ok)?;
     let mut session = session(agent, &config, entry, &contents).await?;
     let settings = session.settings.clone();
-    let prepare = Target::prepare(agent, &staging, &settings, &session.credentials, pki::Scope::Unfit);
-    let (answering, target) = tokio::join!(other_member(&session), prepare);
+    let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
+    let (answering, target) = tokio::join!(other_member(&session), lone_member(&session, &staging, etcd_image));
     let local = session.local()?;
     let placed = check_host(&local, goes_on, request.replace)?;
     if !placed {
         answering.map_or(Ok(()), |at| Err(Refusal::MemberAnswers(at)))?;
-        require_room(agent, &settings.etcd.data_dir, std::fs::metadata(staging.path().join(SNAPSHOT_FILE))?.len())?;
+        require_room(
+            &agent.host,
+            &settings.etcd.data_dir,
+            std::fs::metadata(staging.path().join(SNAPSHOT_FILE))?.len(),
+        )?;
     }
 
     let mut target = target?;
     fixed::check_data(|name| Ok(StaticPod::among(&contents.files, name).ok()), &target)?;
     target.keep_config(agent, &config)?;
-    if let Some(image) = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_ref()) {
-        target.edit(ETCD, |pod| pod.set_image(image))?;
-    }
-    target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
     session.credentials = target.material.clone();
     let highest_revision = catalog.entries.iter().filter_map(|entry| entry.revision).max().unwrap_or(0);
     let install = Install::observe(agent, &settings, &target)?;
@@ -87,6 +87,20 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         age(entry.time)
     );
     Ok(Report { backup: Some(entry.id.clone()), ..report.saying(done, "") })
+}
+
+/// The files of a host that serves old data alone, with the etcd that the data had: an emergency is no time for a new one.
+pub(super) async fn lone_member(session: &Session<'_>, staging: &Staging, etcd_image: Option<&str>) -> Result<Target> {
+    let mut settings = session.settings.clone();
+    // kubeadm chooses etcd's flags by the tag.
+    settings.etcd.image_tag = etcd_image.and_then(image_tag).map(String::from).or(settings.etcd.image_tag);
+    let mut target =
+        Target::prepare(session.agent, staging, &settings, &session.credentials, pki::Scope::Unfit).await?;
+    if let Some(image) = etcd_image {
+        target.edit(ETCD, |pod| pod.set_image(image))?;
+    }
+    target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
+    Ok(target)
 }
 
 /// The first other host that runs etcd. One may have joined since the backup, so whatever answers is asked for more.
@@ -158,12 +172,6 @@ async fn fetch(catalog: &Catalog, candidates: &[Entry], staging: &Staging) -> Re
         }
     }
     Err(error)
-}
-
-/// With room for etcd's first log files, and the database's growth as it starts.
-pub(super) fn require_room(agent: &Agent, path: impl AsRef<Path>, bytes: u64) -> Result<()> {
-    let (free, needed) = (agent.host.free_space(&path)?, bytes + bytes / 10 + (160 << 20));
-    Ok(require(free >= needed, || Refusal::NoRoom { path: path.as_ref().into(), free, needed })?)
 }
 
 /// Returns whether the host's data is what an interrupted try of this very restore put there.

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, OnceCell, RefCell},
     collections::BTreeSet,
+    path::Path,
     rc::Rc,
     time::Duration,
 };
@@ -18,9 +19,9 @@ use super::{
 };
 use crate::{
     cluster::{Api, Credentials},
-    config::{ETCD_CLIENT_PORT, Endpoint, Role, Settings},
+    config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, Role, Settings, Version, paths},
     engine::within,
-    etcd::{Cluster, Etcd, Member, Store, Survey, members::url_host},
+    etcd::{Cluster, Etcd, Member, Store, Survey, data, members::url_host, snapshot},
     host::{
         FileSet, Host, Runtime,
         network::{self, Port},
@@ -79,7 +80,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn has_credentials(&self) -> bool {
-        self.credentials.contains_key(std::path::Path::new(crate::config::paths::ETCD_CA_CERT))
+        self.credentials.contains_key(Path::new(paths::ETCD_CA_CERT))
     }
 
     pub fn host(&self) -> &Host {
@@ -88,6 +89,11 @@ impl<'a> Session<'a> {
 
     pub fn local(&self) -> Result<Local> {
         Local::observe(self.host(), &self.settings)
+    }
+
+    /// The oldest etcd that starts on this host's data, if that can be read.
+    pub fn etcd_floor(&self) -> Option<Version> {
+        snapshot::cluster_version(self.host().locate(data::database(&self.settings.etcd.data_dir)).ok()?).ok()
     }
 
     pub async fn runtime(&self) -> Result<Runtime> {
@@ -168,7 +174,7 @@ impl<'a> Session<'a> {
     }
 
     /// Of the API servers that are ready.
-    pub async fn api_versions(&self, cluster: &Cluster) -> Vec<crate::config::Version> {
+    pub async fn api_versions(&self, cluster: &Cluster) -> Vec<Version> {
         let version = async |member| self.api_of([member].into_iter()).await?.version().await;
         join_all(cluster.serving().map(version)).await.into_iter().flatten().collect()
     }
@@ -297,7 +303,7 @@ fn listed_hosts(settings: &Settings) -> BTreeSet<String> {
 
 /// Whether a host runs etcd, which needs no credentials to tell.
 pub async fn etcd_port(host: &str) -> Port {
-    let ports = [ETCD_CLIENT_PORT, crate::config::ETCD_PEER_PORT].map(|port| Endpoint::new(host, port));
+    let ports = [ETCD_CLIENT_PORT, ETCD_PEER_PORT].map(|port| Endpoint::new(host, port));
     let found = join_all(ports.iter().map(|port| network::probe(port, PROBE))).await;
     [Port::Open, Port::Silent].into_iter().find(|state| found.contains(state)).unwrap_or(Port::Closed)
 }

@@ -1,5 +1,7 @@
 //! Bringing back a member that has its data: shared by `up` and `join`. It never touches the data.
 
+use std::{collections::BTreeSet, path::Path};
+
 use anyhow::Result;
 
 use super::{
@@ -10,7 +12,13 @@ use super::{
     session::Session,
     steps::{Step, Work},
 };
-use crate::{config::paths, engine::Plan, host::services::KUBELET, kubeadm::static_pod::CORE, pki};
+use crate::{
+    config::paths,
+    engine::{Plan, events},
+    host::services::KUBELET,
+    kubeadm::static_pod::CORE,
+    pki,
+};
 
 pub async fn run(session: &Session<'_>, operation: &'static str) -> Result<Report> {
     let (agent, host) = (session.agent, session.host());
@@ -18,7 +26,7 @@ pub async fn run(session: &Session<'_>, operation: &'static str) -> Result<Repor
     // First, since a member whose certificates ran out while it was off cannot talk to its peers.
     let renewed = match renew::run(agent, pki::Scope::Unfit).await {
         Err(error) if matches!(error.downcast_ref(), Some(pki::Problem::NeedsSigning { .. })) => {
-            crate::engine::events::warn(format!("{error:#}"));
+            events::warn(format!("{error:#}"));
             Report::idle(operation, "")
         }
         other => other?,
@@ -32,8 +40,8 @@ pub async fn run(session: &Session<'_>, operation: &'static str) -> Result<Repor
         let parked = host
             .list(PARKED)?
             .into_iter()
-            .filter_map(|path| pod_name(&std::path::Path::new(paths::MANIFESTS).join(path.file_name()?)));
-        let pods = std::collections::BTreeSet::from_iter(parked.chain(CORE.map(String::from)));
+            .filter_map(|path| pod_name(&Path::new(paths::MANIFESTS).join(path.file_name()?)));
+        let pods = BTreeSet::from_iter(parked.chain(CORE.map(String::from)));
         plan = plan.then([Step::Unpark]).then([Step::AwaitQuorum]).then([Step::AwaitPods(pods.into_iter().collect())]);
     }
     let mut report = Work::new(session, &host.stage()?, None).run_unjournalled(&plan).await?;

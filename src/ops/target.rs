@@ -6,14 +6,15 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use super::{Agent, Refusal, local, refusal::require};
+use super::{Agent, Refusal, changes::pod_name, local, refusal::require};
 use crate::{
     backup,
-    config::{Component, Config, Role, Settings, paths},
+    config::{Component, Config, Role, Settings, Version, paths, yaml},
     engine::events,
+    etcd::versions,
     host::{File, FileSet, Staging, network},
     kubeadm::{
-        Input, Kubeadm, minor, render,
+        Input, Kubeadm, minor, render, spelling,
         static_pod::{API_SERVER, CORE, ETCD, StaticPod},
     },
     pki,
@@ -105,7 +106,7 @@ impl Target {
 
     /// The names of the manifests, without `.yaml`.
     pub fn pod_names(&self) -> Vec<String> {
-        self.files.keys().filter_map(|path| super::changes::pod_name(path)).collect()
+        self.files.keys().filter_map(|path| pod_name(path)).collect()
     }
 
     pub fn images(&self) -> Result<Vec<String>> {
@@ -113,13 +114,27 @@ impl Target {
         Ok(pods.iter().flat_map(StaticPod::images).map(String::from).collect())
     }
 
-    /// Refuses a control plane that would name a file which neither it nor the host has, or that a stray copy of a
-    /// manifest would shadow: the kubelet reads `etcd.yaml.bak` too.
+    /// kubeadm's preflight checks this when it installs a host, and an upgrade runs none.
+    pub fn require_cgroups(&self, agent: &Agent, version: Version) -> Result<()> {
+        let config = self.files.get(Path::new(paths::KUBELET_CONFIG)).context("kubeadm made no kubelet config")?;
+        let needs_v2 = minor::kubelet_needs_cgroup_v2(version, &yaml::parse(&config.content)?);
+        Ok(require(!(needs_v2 && agent.host.exists("/sys/fs/cgroup/memory")?), || Refusal::OldCgroups(version))?)
+    }
+
+    /// Refuses a control plane that would not start, for a flag that its etcd lacks or a file that the host lacks, or
+    /// that a stray copy of a manifest would shadow: the kubelet reads `etcd.yaml.bak` too.
     pub fn require_whole(&self, agent: &Agent) -> Result<()> {
         for (path, file) in agent.host.read_tree(paths::MANIFESTS)? {
             let is_stray = path.parent() == Some(Path::new(paths::MANIFESTS)) && !self.files.contains_key(&path);
             let pod = StaticPod::parse(&file).map(|pod| pod.name().to_owned()).unwrap_or_default();
             require(!(is_stray && CORE.contains(&pod.as_str())), || Refusal::StrayManifest { path, pod })?;
+        }
+        let etcd = self.pod(ETCD)?;
+        if let Some((version, (_, flags))) =
+            etcd.version().zip(spelling::command_line(&etcd.0["spec"]["containers"][0]))
+            && let Some(flag) = flags.into_keys().find(|flag| versions::lacks_flag(version, flag))
+        {
+            return Err(Refusal::EtcdFlag { version, flag }.into());
         }
         let mut missing = Vec::new();
         for name in CORE {

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     Agent, Refusal, Report, Usage,
-    changes::Changes,
+    changes::{self, Changes},
     join::check_clock,
+    local::kubelet_version,
     refusal::require,
     session::Session,
     steps::{JOIN_CONFIG, Step, Work},
@@ -17,8 +18,8 @@ use crate::{
     cluster::{Api, records::Progress, ticket::Ticket},
     config::{Config, Identity, Role, Version, paths},
     engine::{Hopeless, Plan, events, wait_for},
-    host::{FileSet, Host, process::Run},
-    kubeadm::render,
+    host::FileSet,
+    kubeadm::{minor, render},
     pki,
 };
 
@@ -33,7 +34,7 @@ pub async fn join(agent: &Agent, own_config: Option<Config>, ticket: &Ticket) ->
     };
     let identity = Identity { role: Some(Role::Worker), ..agent.identity()? };
     let settings = |version| config.settings(&identity, version);
-    let mut session = Session::new(agent, settings(crate::kubeadm::minor::NEWEST_TESTED)?, pki::read(&agent.host)?)?;
+    let mut session = Session::new(agent, settings(minor::NEWEST_TESTED)?, pki::read(&agent.host)?)?;
     let local = session.local()?;
     require(local.is_blank(), || Refusal::NotBlank)?;
     let own_ca = session.credentials.get(Path::new(paths::CA_CERT)).map(|ca| pki::ca_pin(&ca.content)).transpose()?;
@@ -109,12 +110,6 @@ pub async fn mark(session: &Session<'_>, api: &Api, only: Option<&str>) -> Resul
     Ok(())
 }
 
-pub async fn kubelet_version(host: &Host) -> Result<Version> {
-    let printed = host.command("kubelet")?.arg("--version").run(Duration::from_secs(30)).await?;
-    let printed = String::from_utf8_lossy(&printed);
-    printed.split_whitespace().last().unwrap_or_default().parse().map_err(anyhow::Error::msg)
-}
-
 /// For a host whose config has no `components` to do it.
 pub async fn say_if_kubelet_is_due(session: &Session<'_>) {
     let wanted = session.settings.kubernetes_version;
@@ -141,12 +136,13 @@ pub async fn upgrade(agent: &Agent, config: &Config, drain: bool) -> Result<Repo
 
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
+    target.require_cgroups(agent, wanted)?;
     target.keep_config(agent, config)?;
     let changes = Changes::toward(&agent.host, &target)?.with_components(&target);
     // kubeadm's join wrote the kubelet's files, so there is no record by which to tell an edit. They are kept all the same.
     let edited =
         changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect::<Vec<_>>();
-    super::upgrade::confirm_edits(agent, &edited, &changes)?;
+    changes::confirm_edits(agent, &edited, &changes)?;
     let mut plan = Plan::new("upgrade");
     if !changes.is_empty() || resuming {
         plan = plan

@@ -26,6 +26,7 @@ CONFIG = {
         "extraArgs": {"encryption-provider-config": KEY_FILE},
         "extraVolumes": [{"name": "operator", "hostPath": "/etc/operator", "readOnly": True}],
     },
+    "backup": {"keep": None},  # the default keeps more than one of an hour
     "etcd": {"extraArgs": {"quota-backend-bytes": str(24 << 20)}},
 }
 

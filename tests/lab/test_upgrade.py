@@ -1,5 +1,6 @@
 """Upgrades of one host. The tests share it, and each leaves it healthy."""
 
+import json
 import shlex
 
 import pytest
@@ -37,6 +38,7 @@ def test_with_nothing_to_change_nothing_happens(cp1):
         ({"kubernetesVersion": "v1.32.3"}, "cannot go back"),
         ({"kubernetesVersion": "v1.34.3"}, "--kubeadm"),
         ({"etcd": {"imageTag": "3.6.5-0"}}, "etcd: {imageTag: 3.5.32-0}"),
+        ({"etcd": {"extraArgs": {"feature-gates": "InitialCorruptCheck=true"}}}, "has no --feature-gates"),
         ({"apiServer": {"encryptSecrets": False}}, "encryption at rest"),
         ({"networking": {"dnsDomain": "other.local"}}, "dnsDomain"),
     ],
@@ -128,3 +130,10 @@ def test_afterwards_the_records_are_new_and_stock_kubeadm_works(module_lab, cp1)
     [w6] = module_lab.up("w6", version="1.34.3", agent=None)
     w6.run(*shlex.split(cp1.run(NEW[1], "token", "create", "--print-join-command").stdout))
     eventually(lambda: "w6" in cp1.ready_nodes(), "the worker to be Ready")
+
+
+def test_a_restore_runs_the_etcd_of_its_backup_whatever_the_config_has_moved_on_to(cp1):
+    cp1.configure({"etcd": {"imageTag": "3.6.5-0"}})
+    cp1.agent("restore", "--replace", *NEW)
+    assert json.loads(cp1.etcdctl("endpoint", "status", "-w", "json"))[0]["Status"]["version"] == "3.5.16"
+    assert cp1.get("configmap", "kept", local=True)

@@ -29,6 +29,34 @@ async fn the_revision_in_the_file_is_the_one_that_etcd_serves() {
 }
 
 #[tokio::test]
+async fn a_damaged_database_never_panics_its_reader_or_passes_its_check() {
+    let mut etcd = Etcd::empty().await;
+    etcd.fill("/key", 1).await;
+    let path = etcd.save().await;
+    let whole = fs::read(&path).unwrap();
+    // The start of a page has its header and the places of its keys.
+    let flips = proptest::collection::btree_map((0..whole.len() / 4096, 0..96usize), 1..=u8::MAX, 1..20);
+    crate::fuzz::run(flips, |flips| {
+        let mut damaged = whole.clone();
+        flips.into_iter().for_each(|((page, at), bits)| damaged[page * 4096 + at] ^= bits);
+        fs::write(&path, damaged).unwrap();
+        drop(snapshot::cluster_version(&path));
+        assert!(!snapshot::revision(&path).is_ok_and(|revision| revision < 1));
+        assert!(snapshot::check(&path).is_err());
+    });
+}
+
+#[tokio::test]
+async fn the_file_tells_the_minor_that_the_cluster_has_reached() {
+    let mut etcd = Etcd::empty().await;
+    let served: crate::config::Version = etcd.client.status().await.unwrap().version().parse().unwrap();
+    let stored = async || snapshot::cluster_version(etcd.save().await);
+    let stored =
+        crate::engine::wait_for("etcd to settle on it", std::time::Duration::from_secs(20), stored).await.unwrap();
+    assert_eq!(stored, crate::config::Version { patch: 0, ..served });
+}
+
+#[tokio::test]
 async fn a_compacted_revision_above_the_last_key_counts_in_the_bump() {
     let mut etcd = Etcd::empty().await;
     etcd.put("stays", "yes").await;

@@ -10,7 +10,7 @@ use crate::{
     config::paths,
     engine::events,
     etcd::{
-        Cluster, Pulse, Store,
+        Cluster, Member, Pulse, Store,
         records::{BackupRecord, LAST_BACKUP, LAST_PRUNE},
         snapshot,
     },
@@ -37,7 +37,7 @@ async fn stage(session: &Session<'_>, cluster: &Cluster, dir: &Path, reason: Rea
     files.insert(paths::CONFIG.into(), applied.unwrap_or(File::private(session.agent.config()?.text())));
     let pulse = source(cluster, session.own_member(cluster).map(|own| own.id)).context("no member serves")?;
     let digest = session.etcd()?.save_snapshot(&pulse.url, &dir.join(SNAPSHOT_FILE)).await?;
-    let record = |m: &crate::etcd::Member| MemberRecord {
+    let record = |m: &Member| MemberRecord {
         name: m.name.clone(),
         peer_urls: m.peer_urls.clone(),
         client_urls: m.client_urls.clone(),

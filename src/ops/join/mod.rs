@@ -29,7 +29,7 @@ use crate::{
     cluster::{Api, ticket::Ticket},
     config::{Role, Settings, Version, paths},
     engine::wait_for,
-    etcd::{Cluster, Member, Survey, data, records::HostRecord, snapshot},
+    etcd::{Cluster, Member, Survey, data, records::HostRecord, snapshot, versions},
     kubeadm::static_pod::ETCD,
     pki,
 };
@@ -149,12 +149,7 @@ async fn check_version(session: &Session<'_>, cluster: &Cluster, running: Versio
 fn check_etcd_version(cluster: &Cluster, own: Option<Version>) -> Result<(), Refusal> {
     let Some((own, running)) = own.zip(cluster.pulses().map(|pulse| pulse.version).max()) else { return Ok(()) };
     let fits = cluster.pulses().any(|pulse| pulse.version.minor == own.minor);
-    require(fits, || Refusal::VersionMisfit {
-        what: "etcd",
-        running,
-        own,
-        line: crate::etcd::versions::config_line(running),
-    })
+    require(fits, || Refusal::VersionMisfit { what: "etcd", running, own, line: versions::config_line(running) })
 }
 
 async fn observe(session: &Session<'_>) -> Result<Facts> {

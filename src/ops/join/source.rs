@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::{
-    backup::Choice,
+    backup::{Choice, Fault},
     cluster::ticket::Ticket,
     config::{Config, paths},
     engine::events,
@@ -41,7 +41,7 @@ impl Source {
                     let hosts = members.flat_map(|member| &member.peer_urls).filter_map(|url| url_host(url)).collect();
                     return Ok(Self { files: contents.files, hosts });
                 }
-                Err(error) if error.downcast_ref() == Some(&crate::backup::Fault::Damaged) => {
+                Err(error) if error.downcast_ref() == Some(&Fault::Damaged) => {
                     events::warn(format!("passing over backup {}: {error:#}", entry.short_id()));
                     first_error.get_or_insert(error);
                 }

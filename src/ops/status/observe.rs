@@ -32,7 +32,12 @@ use crate::{
         services::KUBELET,
     },
     kubeadm::static_pod::{CORE, StaticPod},
-    ops::{changes::pod_name, defrag, local::PARKED, session::Session, state::HostState},
+    ops::{
+        changes::pod_name,
+        local::{self, PARKED},
+        session::Session,
+        state::HostState,
+    },
     pki,
 };
 
@@ -119,7 +124,7 @@ fn on_disk(Vantage { session, config, config_error }: &Vantage, whole: bool) -> 
             _ => None,
         },
         member: (settings.node.etcd_name.clone(), settings.etcd_peer_url()),
-        quota: noting(errors, defrag::quota(host)),
+        quota: noting(errors, local::etcd_quota(host)),
         unreadable,
         ..Facts::default()
     }

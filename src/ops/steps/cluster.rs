@@ -8,13 +8,14 @@ use jiff::Timestamp;
 
 use super::{Work, control_plane::START};
 use crate::{
+    addons::core_dns,
     cluster::{Credentials, records::Progress},
     config::{Version, paths},
     engine::wait_for,
     etcd::records::{HostRecord, ROLLOUT, RolloutRecord},
     host::{File, services::KUBELET},
     kubeadm::render,
-    ops::session::Session,
+    ops::{session::Session, worker},
 };
 
 const RETRY: Duration = Duration::from_secs(60);
@@ -123,14 +124,13 @@ pub async fn spread_dns(session: &Session<'_>) -> Result<()> {
         return Ok(());
     }
     let api = session.api().await?;
-    insist("the API server to scale CoreDNS", async || crate::addons::core_dns::spread(&api, &session.settings).await)
-        .await
+    insist("the API server to scale CoreDNS", async || core_dns::spread(&api, &session.settings).await).await
 }
 
 pub async fn relabel(session: &Session<'_>) -> Result<()> {
     let api = session.api().await?;
     insist("the API server to mark the Node", async || api.mark_node(&session.settings).await).await?;
-    insist("the API server to mark the workers", async || crate::ops::worker::mark(session, &api, None).await).await
+    insist("the API server to mark the workers", async || worker::mark(session, &api, None).await).await
 }
 
 pub async fn record_host(session: &Session<'_>) -> Result<()> {

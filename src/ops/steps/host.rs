@@ -5,13 +5,18 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 
-use super::Work;
+use super::{Work, control_plane::START};
 use crate::{
     config::{PullPolicy, paths},
     engine::{events, wait_for},
-    host::{File, process::Run, services::KUBELET},
+    host::{File, Host, process::Run, services::KUBELET},
     kubeadm::static_pod::CORE,
-    ops::{Refusal, local::PARKED, session::Session, state::HostState},
+    ops::{
+        Refusal,
+        local::{PARKED, kubelet_version},
+        session::Session,
+        state::HostState,
+    },
     pki,
 };
 
@@ -107,7 +112,7 @@ pub async fn approver(session: &Session<'_>) -> Result<()> {
     let copying = {
         let host = host.clone();
         move || {
-            let own = crate::host::Host::open(Path::new("/"))?.sha256(std::env::current_exe()?)?;
+            let own = Host::open(Path::new("/"))?.sha256(std::env::current_exe()?)?;
             let outdated = host.sha256(APPROVER_PROGRAM)? != own;
             if outdated {
                 host.write_from(APPROVER_PROGRAM, std::fs::File::open("/proc/self/exe")?, 0o755)?;
@@ -138,9 +143,9 @@ pub async fn join_worker(work: &Work<'_>, in_use: bool) -> Result<()> {
 /// Just after it has started.
 pub async fn await_kubelet(session: &Session<'_>) -> Result<()> {
     let (began, name) = (jiff::Timestamp::now(), &session.settings.node.name);
-    let version = crate::ops::worker::kubelet_version(session.host()).await?;
+    let version = kubelet_version(session.host()).await?;
     let api = session.api().await?;
-    let reported = wait_for("the kubelet to report", super::control_plane::START, async || {
+    let reported = wait_for("the kubelet to report", START, async || {
         ensure!(api.last_heard(name).await? > Some(began), "it has not reported since its restart");
         let reported = api.node(name).await?.and_then(|node| node.kubelet_version);
         ensure!(reported == Some(version), "its Node does not say {version} yet");

@@ -15,7 +15,7 @@ use crate::{
     etcd::{Cluster, Member},
     host::network,
     kubeadm::static_pod::{CORE, ETCD},
-    ops::{Refusal, refusal::require, session::Session},
+    ops::{Refusal, local::etcd_quota, refusal::require, session::Session},
 };
 
 /// etcd refuses a change of members until its peers have been connected for 5 s.
@@ -209,8 +209,7 @@ pub async fn defragment(session: &Session<'_>, who: &Who) -> Result<()> {
 
 pub async fn disarm(session: &Session<'_>) -> Result<()> {
     let cluster = session.quorate_cluster().await?;
-    let (size, quota) =
-        (cluster.pulses().map(|pulse| pulse.size).max().unwrap_or(0), crate::ops::defrag::quota(session.host())?);
+    let (size, quota) = (cluster.pulses().map(|pulse| pulse.size).max().unwrap_or(0), etcd_quota(session.host())?);
     ensure!(
         size < quota,
         "etcd still needs {} MiB of its quota of {} MiB; delete objects, or raise quota-backend-bytes in its manifest and the config",

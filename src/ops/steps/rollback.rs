@@ -11,11 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::control_plane;
 use crate::{
-    config::paths,
+    config::{Version, paths},
     engine::{events, journal::read_versioned},
+    etcd::Member,
     host::{File, Host, services::KUBELET},
-    kubeadm::static_pod::{ETCD, StaticPod},
-    ops::{changes::Changes, session::Session, state, target::Target},
+    kubeadm::{
+        minor,
+        static_pod::{ETCD, StaticPod},
+    },
+    ops::{changes::Changes, local::kubelet_version, session::Session, state, target::Target},
 };
 
 const PATH: &str = "/var/lib/controlplane-agent/rollback.json";
@@ -66,6 +70,13 @@ fn copy_binary(host: &Host, from: &Path, to: &Path) -> Result<()> {
     host.write_from(to, std::fs::File::open(host.locate(from)?)?, 0o755)
 }
 
+/// Once every member runs a new minor, etcd moves the whole cluster to it, and the old one refuses to start.
+async fn has_outgrown(session: &Session<'_>, etcd: Version) -> bool {
+    let is_newer = |member: &Member| member.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > etcd.minor);
+    session.cluster().await.is_ok_and(|cluster| cluster.members.iter().all(is_newer))
+        || session.etcd_floor().is_some_and(|floor| floor > etcd)
+}
+
 pub async fn roll_back(session: &Session<'_>) -> Result<()> {
     let host = session.host();
     let mut files = BTreeMap::new();
@@ -76,10 +87,8 @@ pub async fn roll_back(session: &Session<'_>) -> Result<()> {
     }
     let manifest = PathBuf::from(paths::manifest(ETCD));
     let old_etcd = files.get(&manifest).cloned().flatten().map(|file| StaticPod::parse(&file)).transpose()?;
-    // Once every member runs a new minor, etcd moves the whole cluster to it, and the old one refuses to start.
     if let Some(old) = old_etcd.and_then(|pod| pod.version())
-        && let Ok(cluster) = session.cluster().await
-        && cluster.members.iter().all(|m| m.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > old.minor))
+        && has_outgrown(session, old).await
     {
         events::warn(format!(
             "etcd cannot go back to {old}: the whole cluster has moved to the next minor. It stays as it is, and the \
@@ -87,8 +96,14 @@ pub async fn roll_back(session: &Session<'_>) -> Result<()> {
         ));
         files.remove(&manifest);
     }
+    let replaces_kubelet = saved.binaries.keys().any(|path| path.ends_with(KUBELET));
+    if let Some(Some(flags)) = files.get_mut(Path::new(paths::KUBELET_FLAGS)).filter(|_| !replaces_kubelet)
+        && let Ok(staying) = kubelet_version(host).await
+    {
+        flags.content = minor::kubelet_flags_for(staying, &String::from_utf8_lossy(&flags.content)).into();
+    }
     let mut changes = Changes::between(host, files)?;
-    if saved.binaries.keys().any(|path| path.ends_with(KUBELET)) {
+    if replaces_kubelet {
         changes.restart.extend(control_plane::own_pods(session)?.into_iter().chain([KUBELET.into()]));
     }
     let put_back = || saved.binaries.iter().try_for_each(|(path, copy)| copy_binary(host, copy, path));

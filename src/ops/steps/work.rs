@@ -9,7 +9,7 @@ use super::{Step, cluster, control_plane, data, host, membership, rollback};
 use crate::{
     backup::{Entry, Repository},
     engine::{self, Performer, Plan, journal::Journal, within},
-    host::{Staging, services::KUBELET},
+    host::{Host, Staging, services::KUBELET},
     kubeadm::static_pod::ETCD,
     ops::{Report, addons, backup, session::Session, target::Target},
 };
@@ -47,7 +47,7 @@ impl<'a> Work<'a> {
         self.execute(plan, None).await
     }
 
-    async fn execute(&self, plan: &Plan<Step>, journal: Option<(&crate::host::Host, Journal)>) -> Result<Report> {
+    async fn execute(&self, plan: &Plan<Step>, journal: Option<(&Host, Journal)>) -> Result<Report> {
         let report = Report::of(plan, self.session.agent.options.dry_run);
         if report.changed {
             let result = engine::run(plan, self, journal).await;

@@ -21,7 +21,7 @@ use crate::{
     backup::Choice,
     cluster::ticket::Ticket,
     config::{Endpoint, Role},
-    engine::events,
+    engine::{events, wait_for},
     host::network::Port,
     pki,
 };
@@ -106,7 +106,7 @@ fn may_pass(refusal: &Refusal) -> bool {
 async fn when_the_cluster_answers(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
     if let Some(server) = ticket.map(Ticket::server).transpose()? {
         let answers = async || Ok(require(api_answers(&server).await, || Refusal::NoCluster(server.to_string()))?);
-        let waited = crate::engine::wait_for("the cluster", Duration::from_secs(600), answers).await;
+        let waited = wait_for("the cluster", Duration::from_secs(600), answers).await;
         waited.map_err(|error| Refusal::CannotTell(format!("{error:#}")))?;
     }
     join::run(agent, ticket).await

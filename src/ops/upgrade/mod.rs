@@ -2,15 +2,13 @@
 
 mod plan;
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use self::plan::{Facts, Peers};
 use super::{
-    Agent, Refusal, Report,
-    changes::Changes,
+    Agent, Refusal, Report, addons, adopt,
+    changes::{Changes, confirm_edits},
     fixed, local,
     refusal::require,
     session::Session,
@@ -20,7 +18,7 @@ use super::{
     worker,
 };
 use crate::{
-    config::Role,
+    config::{Role, Version, paths},
     engine::events,
     etcd::{
         Cluster,
@@ -53,10 +51,11 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     let mut target = Target::prepare(agent, &staging, &session.settings, &session.credentials, scope).await?;
     fixed::check_member(|name| local::pod(&agent.host, name), &target)?;
     target.require_whole(agent)?;
-    super::restore::require_room(agent, crate::config::paths::KUBERNETES, 0)?;
+    target.require_cgroups(agent, wanted)?;
+    local::require_room(&agent.host, paths::KUBERNETES, 0)?;
     target.keep_config(agent, &config)?;
     let mut changes = Changes::toward(&agent.host, &target)?.with_components(&target);
-    super::adopt::guard(&agent.host, &session.settings, &mut changes)?;
+    adopt::guard(&agent.host, &session.settings, &mut changes)?;
     // After a kill the record is behind the files, and any edit by hand was asked about then.
     if !resuming {
         confirm_edits(agent, &changes.edited, &changes)?;
@@ -86,18 +85,6 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     Ok(Report { diff, ..report.saying(done, "This host is up to date already.") })
 }
 
-/// Shows what would be overwritten, and asks.
-pub(super) fn confirm_edits(agent: &Agent, edited: &[PathBuf], changes: &Changes) -> Result<(), Refusal> {
-    if edited.is_empty() {
-        return Ok(());
-    }
-    let mut undone = changes.clone();
-    undone.files.retain(|path, _| edited.contains(path));
-    events::warn(format!("these files were edited by hand, and the config would change them so:\n{}", undone.diff()));
-    let names = Vec::from_iter(edited.iter().map(|path| path.display().to_string())).join(", ");
-    agent.confirm(format!("Edits by hand in {names} would be set aside; to keep them, put them in the config."))
-}
-
 async fn last_failure(session: &Session<'_>) -> Option<Failure> {
     session.store().await.ok()?.get::<RolloutRecord>(ROLLOUT).await.ok()??.failure
 }
@@ -118,7 +105,7 @@ async fn observe(
     work: &Work<'_>,
     cluster: Option<Cluster>,
     changes: Changes,
-    installed: crate::config::Version,
+    installed: Version,
     drain: bool,
 ) -> Result<Facts> {
     let (session, target) = (work.session, work.target()?);
@@ -135,13 +122,14 @@ async fn observe(
         installed,
         wanted: session.settings.kubernetes_version,
         etcd: running_etcd.zip(target.pod(ETCD)?.version()),
+        etcd_floor: session.etcd_floor(),
         pods: target.pod_names(),
         changes,
         resuming,
         unfinished: session.local()?.is_resuming("upgrade"),
         has_repository: work.repository().await?.is_some(),
         drain,
-        addons: super::addons::wanted(session.agent, &session.settings),
+        addons: addons::wanted(session.agent, &session.settings),
     })
 }
 

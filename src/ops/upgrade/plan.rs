@@ -27,6 +27,8 @@ pub struct Facts {
     pub wanted: Version,
     /// This host's, now and as wanted, where the images' tags tell.
     pub etcd: Option<(Version, Version)>,
+    /// The oldest that starts on its data.
+    pub etcd_floor: Option<Version>,
     pub changes: Changes,
     pub pods: Vec<String>,
     /// A swap was interrupted, so this host's own control plane may be down.
@@ -65,6 +67,10 @@ pub fn check_step(from: Version, to: Version, resuming: bool) -> Result<(), Refu
 }
 
 fn check(facts: &Facts) -> Result<(), Refusal> {
+    if let Some(((from, to), floor)) = facts.etcd.zip(facts.etcd_floor) {
+        let line = versions::config_line(from.max(floor));
+        require(to >= floor, || Refusal::VersionMisfit { what: "etcd", running: from, own: to, line })?;
+    }
     let Some((cluster, peers)) = facts.cluster.as_ref().zip(facts.peers.as_ref()) else {
         // With no quorum there is nothing left to protect, and finishing may be what brings it back.
         let ailing = facts.cluster.as_ref().map_or(vec!["this host's etcd".into()], Cluster::ailing);
@@ -171,6 +177,7 @@ mod tests {
             installed: v("1.33.4"),
             wanted: v("1.34.3"),
             etcd: Some((v("3.5.16"), v("3.5.16"))),
+            etcd_floor: Some(v("3.5.0")),
             changes,
             pods: Vec::new(),
             resuming: false,
@@ -199,6 +206,15 @@ mod tests {
             (with_peers(|peers| peers.versions.push(v("1.32.3"))), "`kubernetesVersion: v1.33.0`"),
             (with_peers(|peers| peers.kubelets.push(("w6".into(), v("1.30.0")))), "kubelet v1.30.0 of w6"),
             (etcd("3.6.5"), "`etcd: {imageTag: 3.5.32-0}`"),
+            (
+                Facts {
+                    resuming: true,
+                    etcd: Some((v("3.6.5"), v("3.5.32"))),
+                    etcd_floor: Some(v("3.6.0")),
+                    ..facts("d")
+                },
+                "3.6.5-0",
+            ),
             (etcd("3.5.15"), "`etcd: {imageTag: 3.5.16-0}`"),
         ] {
             let said = plan(&facts).unwrap_err().to_string();
