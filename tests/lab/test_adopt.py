@@ -86,8 +86,8 @@ def as_kubezero(host, name, values):
     host.write(f"/etc/kubernetes/{name}.yaml", yaml.safe_dump(values | {"listenAddress": host.address}))
 
 
-@pytest.mark.parametrize("joins", [False, pytest.param(True, marks=pytest.mark.full)])
-def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab, joins):
+@pytest.mark.full
+def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab):
     [cp1] = stock_cluster(lab, "cp1")
     cp1.kubectl("create", "secret", "generic", "kept", "--from-literal=a=b")
     cp1.run("/opt/peer/script-backup", BACKUP["repository"], "larch", "v1.33")
@@ -103,8 +103,6 @@ def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab, joins):
     as_kubezero(cp1, "kubezero", old)
     assert "running kubeadm init phase" in cp1.agent("restore", env={"DEBUG": "1"}).stderr
     assert cp1.get("secret", "kept", local=True)["data"] == {"a": "Yg=="}
-    if not joins:
-        return
 
     [cp2] = lab.up("cp2")
     as_kubezero(cp2, "kubeadm-values", new)

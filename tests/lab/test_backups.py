@@ -138,6 +138,7 @@ def test_r4_a_damaged_newest_backup_is_found_before_anything_stops(cp1):
     pack.write_bytes(whole)
 
 
+@pytest.mark.full
 def test_r1_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
     snapshot = back_up(cp1)
     assert "--replace" in cp1.agent("restore", code=3).stderr
@@ -155,6 +156,7 @@ def test_r1_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
     assert len(cp1.sh("ls -d /var/lib/etcd/aside-*").split()) == 2
 
 
+@pytest.mark.full
 def test_r2_r3_a_blank_host_of_another_name_restores_from_s3_alone_and_a_third_joins(module_lab, cp1):
     repository, env = module_lab.minio()
     cp1.configure({"backup": {"repository": repository}})

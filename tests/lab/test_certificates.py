@@ -18,6 +18,7 @@ def heartbeat(host):
     return host.get("lease", "-n", "kube-node-lease", host.name, local=True)["spec"]["renewTime"]
 
 
+@pytest.mark.full
 def test_c1_every_leaf_expired_while_the_host_was_off_and_c4_its_ca_is_the_operators(lab):
     [cp1] = lab.up("cp1")
     cp1.sh(

@@ -36,7 +36,7 @@ class Operation:
             return files, self.lab["cp1"].voters(), self.lab["cp1"].kubectl("get", "nodes", "-o", "name")
         assert host.api_ready()
         host.agent("certs", "check")
-        records = host.kubectl("get", "-n", "kube-system", "configmap/kubeadm-config", "ds", "-o", "name", local=True)
+        records = host.kubectl("get", "-n", "kube-system", "daemonsets,roles", "-o", "name", local=True)
         return files, host.voters(), len(host.members()), records, host.get("node", host.name)["metadata"]["labels"]
 
     def is_in(self, expected):

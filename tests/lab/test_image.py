@@ -218,6 +218,7 @@ def test_the_host_pod_restores_that_backup_on_a_blank_host(module_lab, cp1, char
     assert base64.b64decode(cp1.get("secret", "kept", local=True)["data"]["value"]) == b"through the chart"
 
 
+@pytest.mark.full
 def test_the_systemd_units(cp1):
     cp1.configure(FOLDER)
     cp1.write("/srv/backups/password", PASSWORD)

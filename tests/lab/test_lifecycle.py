@@ -39,6 +39,7 @@ def test_three_hosts_come_back_from_a_backup_all_run_in_containers(lab):
     assert cp1.run_pod("after", node=cp3) == "hello from after"
 
 
+@pytest.mark.full
 def test_e1_bootstrap_join_and_restore_with_ipv6_only(lab):
     cp1 = lab.one_host(ipv6=True)
     assert cp1.sh("ip -4 -o address show dev eth0") == ""

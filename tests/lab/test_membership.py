@@ -124,6 +124,7 @@ def test_a_worker_joins_by_ticket_and_bad_tickets_change_nothing(module_lab, hos
     w6.wipe()
 
 
+@pytest.mark.full
 def test_a_control_plane_joins_by_ticket_with_no_repository_and_leaves_again(hosts):
     cp1, _, _, cp4 = hosts
     cp4.configure({"backup": None})

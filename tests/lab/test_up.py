@@ -17,6 +17,7 @@ def up_together(lab):
     return hosts
 
 
+@pytest.mark.full
 def test_three_blank_hosts_make_one_cluster_and_bring_it_back_but_one_that_is_cut_off_does_not(lab):
     hosts = cp1, cp2, _ = up_together(lab)
     cp2.kubectl("create", "configmap", "kept")
