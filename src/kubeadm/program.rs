@@ -119,10 +119,10 @@ impl Kubeadm {
         Ok(files)
     }
 
-    /// The same for a host that has a CA's certificate and is about to get its key. kubeadm would take that for an
-    /// incomplete external CA and stop, so it is shown an empty folder in place of the PKI.
-    pub async fn generate_before_keys(&self, input: &Input, role: Role) -> Result<FileSet> {
-        let apart = Input { dir: input.dir.join("before-keys") };
+    /// The same for a host that has a CA's certificate without its key: a worker, or one about to get the key. kubeadm
+    /// would take that for an incomplete external CA and stop, so it is shown an empty folder in place of the PKI.
+    pub async fn generate_without_pki(&self, input: &Input, role: Role) -> Result<FileSet> {
+        let apart = Input { dir: input.dir.join("without-pki") };
         let empty = apart.dir.join("pki").display().to_string();
         let mut documents: Vec<Value> = yaml::parse_all(&self.host.require(input.dir.join("own.yaml"))?)?;
         for document in documents.iter_mut().filter(|document| document["kind"] == "ClusterConfiguration") {

@@ -60,8 +60,8 @@ impl Target {
         let kubeadm = open_kubeadm(agent, settings, &components).await?;
         let mut files = render::files(settings)?;
         let input = Input::stage(&agent.host, staging.host_path()?.join("kubeadm"), &files)?;
-        let generated = match awaits_ca_key(agent, credentials)? {
-            true => kubeadm.generate_before_keys(&input, settings.node.role).await,
+        let generated = match settings.node.role == Role::Worker || awaits_ca_key(agent, credentials)? {
+            true => kubeadm.generate_without_pki(&input, settings.node.role).await,
             false => kubeadm.generate(&input, settings.node.role).await,
         };
         let mut material = credentials.clone();

@@ -116,6 +116,12 @@ def test_a_worker_joins_by_ticket_and_bad_tickets_change_nothing(module_lab, hos
     assert w6.sh("find /etc/kubernetes -name '*.key'") == ""
     assert w6.agent("join", "--ticket", "-", "--output", "json", stdin=ticket).json()["changed"] is False
 
+    w6.configure({"kubelet": {"config": {"maxPods": 50}}})
+    w6.agent("node-upgrade", "--drain")
+    assert cp1.kubectl("get", "pod", "on-worker", "--ignore-not-found") == ""
+    eventually(lambda: cp1.get("node", "w6")["status"]["capacity"]["pods"] == "50", "the kubelet's new limit")
+    assert "unschedulable" not in cp1.get("node", "w6")["spec"]
+
     w6.agent("reset", "--yes")
     assert w6.digest() == {}
     cp1.kubectl("delete", "node", "w6")

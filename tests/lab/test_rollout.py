@@ -38,11 +38,6 @@ def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(
     assert cp1.get("pod", "steady")["status"]["containerStatuses"][0]["restartCount"] == 0
     assert pod.splitlines()[0] in w6.sh("pgrep -ax sleep")
 
-    w6.configure({"kubelet": {"config": {"maxPods": 50}}})
-    w6.agent("node-upgrade", "--drain")
-    assert cp1.kubectl("get", "pod", "steady", "--ignore-not-found") == ""
-    assert "unschedulable" not in cp1.get("node", "w6")["spec"]
-
     together(hosts, lambda host: host.configure({"apiServer": {"extraArgs": {"no-such-flag": "1"}}}))
     assert sorted(together(hosts, lambda host: host.agent("upgrade", code=None).code)) == [1, 3, 3]
     assert all(host.api_ready() for host in hosts)

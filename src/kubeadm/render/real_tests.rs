@@ -139,7 +139,7 @@ async fn a_ca_certificate_whose_key_is_yet_to_come_changes_no_manifest() {
     let pki = crate::pki::found(&settings, &FileSet::new(), jiff::Timestamp::now()).unwrap();
     host.write(paths::CA_CERT, &pki[&PathBuf::from(paths::CA_CERT)]).unwrap();
     assert!(kubeadm.generate(&input, Role::ControlPlane).await.is_err());
-    assert_eq!(kubeadm.generate_before_keys(&input, Role::ControlPlane).await.unwrap(), blank);
+    assert_eq!(kubeadm.generate_without_pki(&input, Role::ControlPlane).await.unwrap(), blank);
 }
 
 #[test]
