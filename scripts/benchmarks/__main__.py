@@ -33,8 +33,8 @@ def measure(session: Session, side: Side, wanted: list[str]) -> Iterator[Sample]
             if sample.work.split(":")[0] in wanted:
                 print(f"{side.name} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
                 yield sample
-            if sample.work == wanted[-1] != SESSIONS[session][-1]:
-                return
+            if sample.work == "up" and "upgrade" not in wanted:
+                return  # the baseline's upgrade takes many minutes
 
 
 def times(samples: list[Sample]) -> str:

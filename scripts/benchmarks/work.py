@@ -15,6 +15,7 @@ from .sides import NEW, OLD, Agent, Side
 THREE = ("cp1", "cp2", "cp3")
 PROBES = 3  # connections that write meanwhile
 CONFIG_MAPS = 20_000  # about 250 MiB
+BACKUPS = 3  # in each lab, since filling it takes far longer than a backup
 
 
 @dataclass
@@ -82,8 +83,9 @@ def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
     [host] = boot(lab, side, "cp1")
     until_ready([host], lambda: side.bootstrap(host))
     fill.with_config_maps(host, CONFIG_MAPS)
-    side.new_repository([host], "/lab/share/repo")
-    yield backup(lab, side, host, "backup")
+    for number in range(BACKUPS):
+        side.new_repository([host], f"/lab/share/repo-{number}")
+        yield backup(lab, side, host, "backup")
     yield restore(lab, side, host, "restore")
     host.get("configmap", f"fill-{CONFIG_MAPS - 1}", local=True)
 

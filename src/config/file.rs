@@ -195,7 +195,7 @@ section!(Recovery {
     /// Whether `up` may restore a cluster that is gone.
     auto_restore: bool,
     restore_grace: Span = seconds(120),
-    /// How long `up` waits while it cannot tell what to do.
+    /// How long `up` waits while it cannot tell what to do, and a worker for the control plane's upgrade.
     patience: Span = seconds(600),
     /// A joining host evicts a member that has been dead for this long.
     evict_after: SpanOrOff = SpanOrOff(None),

@@ -23,8 +23,6 @@ use crate::{
     pki,
 };
 
-/// A control plane that was told to upgrade at the same moment has said so by then.
-const HEAD_START: Duration = Duration::from_secs(60);
 const ROLLOUT: Duration = Duration::from_secs(3600);
 
 pub async fn join(agent: &Agent, own_config: Option<Config>, ticket: &Ticket) -> Result<Report> {
@@ -163,7 +161,8 @@ pub async fn upgrade(agent: &Agent, config: &Config, drain: bool) -> Result<Repo
 /// A kubelet must never be newer than any API server, so a worker waits for a rollout that is under way.
 async fn await_control_plane(session: &Session<'_>, running: Version) -> Result<()> {
     let (wanted, began) = (session.settings.kubernetes_version, std::time::Instant::now());
-    let head_start = if session.agent.options.dry_run { Duration::ZERO } else { HEAD_START };
+    // A rollout shows only once its first host is done, downloads and backup included.
+    let head_start = if session.agent.options.dry_run { Duration::ZERO } else { session.settings.recovery.patience };
     let api = session.api().await?;
     let reached = wait_for("the control plane's upgrade", ROLLOUT, async || {
         let progress = match api.progress().await {
