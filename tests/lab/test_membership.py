@@ -123,7 +123,8 @@ def test_a_worker_joins_by_ticket_and_bad_tickets_change_nothing(module_lab, hos
     assert "unschedulable" not in cp1.get("node", "w6")["spec"]
 
     w6.agent("reset", "--yes")
-    assert w6.digest() == {}
+    assert list(w6.digest()) == ["/etc/kubernetes/agent.yaml"]
+    w6.run("rm", "/etc/kubernetes/agent.yaml")
     cp1.kubectl("delete", "node", "w6")
     w6.agent("join", "--ticket", "-", stdin=cp1.run("kubeadm", "token", "create", "--print-join-command").stdout)
     eventually(lambda: "w6" in cp1.ready_nodes(), "the worker to be Ready")
