@@ -21,7 +21,7 @@ def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(
     [w6] = lab.up("w6", **options)
     w6.agent("join", "--ticket", "-", stdin=cp1.agent("ticket").stdout)
     cp1.run_pod("steady", node=w6)
-    pod = w6.sh("pgrep -ax sleep")
+    process = w6.sh("pgrep -nax sleep")  # the older ones are sandboxes
 
     with lab.writer(cp1, connections=3) as writer:
         for version in ("1.33.4", "1.34.3"):
@@ -36,7 +36,7 @@ def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(
     writer.assert_none_lost()
     assert {member["version"] for member in cp1.agent("etcd", "members", "-o", "json").json()} == {"v3.5.30"}
     assert cp1.get("pod", "steady")["status"]["containerStatuses"][0]["restartCount"] == 0
-    assert pod.splitlines()[0] in w6.sh("pgrep -ax sleep")
+    assert process in w6.sh("pgrep -ax sleep").splitlines()
 
     together(hosts, lambda host: host.configure({"apiServer": {"extraArgs": {"no-such-flag": "1"}}}))
     assert sorted(together(hosts, lambda host: host.agent("upgrade", code=None).code)) == [1, 3, 3]
