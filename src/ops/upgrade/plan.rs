@@ -79,7 +79,7 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
     let own = facts.own.as_ref().ok_or(Refusal::NotInstalled)?;
     let mut ailing = cluster.ailing();
     ailing.retain(|label| !(facts.resuming && label == own.label()));
-    if !facts.changes.restart.is_empty() && !facts.resuming {
+    if ailing.is_empty() && !facts.changes.restart.is_empty() && !facts.resuming {
         ailing.extend(peers.unready.iter().cloned());
     }
     require(ailing.is_empty(), || Refusal::Ailing(ailing))?;
@@ -203,6 +203,10 @@ mod tests {
             (facts("add"), "no quorum"),
             (Facts { resuming: true, ..facts("dLd") }, "cp3 is not serving"),
             (with_peers(|peers| peers.unready.push("the API server of cp2".into())), "API server of cp2"),
+            (
+                Facts { cluster: facts("Lsd").cluster, ..with_peers(|it| it.unready.push("its API".into())) },
+                "cp3 is not",
+            ),
             (with_peers(|peers| peers.versions.push(v("1.32.3"))), "`kubernetesVersion: v1.33.0`"),
             (with_peers(|peers| peers.kubelets.push(("w6".into(), v("1.30.0")))), "kubelet v1.30.0 of w6"),
             (etcd("3.6.5"), "`etcd: {imageTag: 3.5.32-0}`"),
