@@ -1,6 +1,9 @@
 //! The container runtime, through the CRI: the only witness of what really runs on the host.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, anyhow};
 use k8s_cri::v1::{
@@ -12,6 +15,7 @@ use super::{Host, process::tail};
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
+const SETTLE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -138,16 +142,27 @@ impl Runtime {
         let list = self.client().list_pod_sandbox(cri::ListPodSandboxRequest { filter }).await.map_err(failed)?;
         for sandbox in list.into_inner().items {
             if wanted(&sandbox.metadata.unwrap_or_default().name) {
-                let id = sandbox.id;
-                unless_gone(
-                    self.client().stop_pod_sandbox(cri::StopPodSandboxRequest { pod_sandbox_id: id.clone() }).await,
-                )?;
-                unless_gone(
-                    self.client().remove_pod_sandbox(cri::RemovePodSandboxRequest { pod_sandbox_id: id }).await,
-                )?;
+                self.remove_sandbox(&sandbox.id).await?;
             }
         }
         Ok(())
+    }
+
+    /// What a kubelet began before it stopped goes on in the runtime, which until then refuses to remove it.
+    async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        let remove = async || {
+            let stop = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
+            unless_gone(self.client().stop_pod_sandbox(stop).await)?;
+            let remove = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
+            unless_gone(self.client().remove_pod_sandbox(remove).await)
+        };
+        let start = Instant::now();
+        loop {
+            match remove().await {
+                Err(_) if start.elapsed() < SETTLE => tokio::time::sleep(Duration::from_millis(200)).await,
+                result => return result,
+            }
+        }
     }
 
     /// The name of the pod that this process runs in, if any: the source of its /etc/hosts names the pod's UID.
