@@ -10,6 +10,7 @@ mod work;
 
 use std::fmt;
 
+pub use control_plane::await_pods;
 pub use host::JOIN_CONFIG;
 pub use membership::can_be_spared;
 pub use work::Work;

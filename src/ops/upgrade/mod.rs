@@ -2,6 +2,8 @@
 
 mod plan;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
@@ -13,20 +15,22 @@ use super::{
     refusal::require,
     session::Session,
     state::HostState,
-    steps::{Work, rollback},
+    steps::{Work, await_pods, rollback},
     target::Target,
     worker,
 };
 use crate::{
     config::{Role, Version, paths},
-    engine::events,
+    engine::{events, within},
     etcd::{
         Cluster,
         records::{Failure, HostRecord, ROLLOUT, RolloutRecord},
     },
-    kubeadm::static_pod::ETCD,
+    kubeadm::static_pod::{CORE, ETCD},
     pki,
 };
+
+const BOOT: Duration = Duration::from_secs(60);
 
 pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     let config = agent.config()?;
@@ -44,6 +48,10 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     local.require_settled("upgrade")?;
     require(!local.parked, || Refusal::Stopped)?;
     plan::check_step(installed, wanted, resuming)?;
+    if local.is_resuming("upgrade") && !resuming {
+        // After a power cut the control plane is still starting. If it stays down, the plan refuses and says why.
+        let _ = within(BOOT, await_pods(&session, &CORE.map(String::from))).await;
+    }
     let earlier_failure = last_failure(&session).await;
 
     let staging = agent.host.stage()?;
