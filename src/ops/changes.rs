@@ -175,7 +175,8 @@ fn shown(path: &Path, file: &File) -> Option<String> {
     Some(secrets.scrub(&text))
 }
 
-fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet) -> BTreeSet<String> {
+/// The pods that read those files, and the kubelet if it does.
+pub fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet) -> BTreeSet<String> {
     let pods = manifests.iter().filter_map(|(path, file)| Some((pod_name(path)?, StaticPod::parse(file).ok()?)));
     let reads: BTreeMap<_, _> = pods.map(|(name, pod)| (name, backup::referenced(&pod.0))).collect();
     let mut restart = BTreeSet::new();

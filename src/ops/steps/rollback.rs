@@ -19,7 +19,13 @@ use crate::{
         minor,
         static_pod::{ETCD, StaticPod},
     },
-    ops::{changes::Changes, local::kubelet_version, session::Session, state, target::Target},
+    ops::{
+        changes::{Changes, restarts},
+        local::kubelet_version,
+        session::Session,
+        state,
+        target::Target,
+    },
 };
 
 const PATH: &str = "/var/lib/controlplane-agent/rollback.json";
@@ -102,12 +108,15 @@ pub async fn roll_back(session: &Session<'_>) -> Result<()> {
     {
         flags.content = minor::kubelet_flags_for(staying, &String::from_utf8_lossy(&flags.content)).into();
     }
+    // The swap may have stopped these and failed before it changed a file.
+    let mut awaited = restarts(files.keys(), &host.read_tree(paths::MANIFESTS)?);
     let mut changes = Changes::between(host, files)?;
     if replaces_kubelet {
         changes.restart.extend(control_plane::own_pods(session)?.into_iter().chain([KUBELET.into()]));
     }
     let put_back = || saved.binaries.iter().try_for_each(|(path, copy)| copy_binary(host, copy, path));
     control_plane::swap(session, &changes, put_back).await?;
-    control_plane::await_pods(session, &Vec::from_iter(changes.restart)).await?;
+    awaited.extend(changes.restart);
+    control_plane::await_pods(session, &Vec::from_iter(awaited)).await?;
     discard(host)
 }
