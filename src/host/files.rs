@@ -37,12 +37,37 @@ impl fmt::Debug for File {
     }
 }
 
+/// A file's new content, on the disk beside it until it is placed or dropped.
+pub struct Draft {
+    path: PathBuf,
+    partial: PathBuf,
+    target: PathBuf,
+}
+
+impl Draft {
+    pub fn place(self) -> Result<()> {
+        let placed = fs::rename(&self.partial, &self.target).and_then(|()| sync_parent(&self.target));
+        placed.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.partial);
+    }
+}
+
 /// Only "no such file" is absence; any other error stays one.
 fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
     }
+}
+
+/// Where a file's draft is. Hidden, so the kubelet ignores it; fixed, so the next run finds what a kill left.
+fn partial(file: &Path) -> PathBuf {
+    file.with_file_name(format!(".{}.partial", file.file_name().unwrap_or_default().display()))
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {
@@ -121,24 +146,24 @@ impl Host {
     }
 
     /// Atomic and synced, with the final mode from the start.
-    pub fn write_from(&self, path: impl AsRef<Path>, mut content: impl Read, mode: u32) -> Result<()> {
-        let path = path.as_ref();
-        let target = self.locate(path)?;
-        // Hidden, so the kubelet ignores it; fixed, so the next run replaces what a kill left.
-        let partial = target.with_file_name(format!(".{}.partial", target.file_name().unwrap_or_default().display()));
+    pub fn write_from(&self, path: impl AsRef<Path>, content: impl Read, mode: u32) -> Result<()> {
+        self.draft(path, content, mode)?.place()
+    }
+
+    /// The half of a write that needs room on the disk.
+    pub fn draft(&self, path: impl AsRef<Path>, mut content: impl Read, mode: u32) -> Result<Draft> {
+        let (path, target) = (path.as_ref().to_owned(), self.locate(&path)?);
+        let draft = Draft { path, partial: partial(&target), target };
         let mut write = || {
-            target.parent().map_or(Ok(()), fs::create_dir_all)?;
-            found(fs::remove_file(&partial))?;
-            let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(&partial)?;
+            draft.target.parent().map_or(Ok(()), fs::create_dir_all)?;
+            found(fs::remove_file(&draft.partial))?;
+            let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft.partial)?;
             file.set_permissions(fs::Permissions::from_mode(mode))?;
             io::copy(&mut content, &mut file)?;
-            file.sync_all()?;
-            fs::rename(&partial, &target)?;
-            sync_parent(&target)
+            file.sync_all()
         };
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&partial)))
-            .with_context(|| format!("cannot write {}", path.display()))
+        write().with_context(|| format!("cannot write {}", draft.path.display()))?;
+        Ok(draft)
     }
 
     /// Makes a folder, and any missing parent, that only its owner can enter. Returns where this process finds it.
@@ -185,11 +210,12 @@ impl Host {
         rename().with_context(|| format!("cannot move {} to {}", from.display(), to.display()))
     }
 
-    /// Deletes a file or a whole folder, if it is there.
+    /// Deletes a file with any draft of it, or a whole folder, if it is there.
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let entry = self.locate_entry(path)?;
         let remove = || {
+            found(fs::remove_file(partial(&entry)))?;
             if fs::symlink_metadata(&entry)?.is_dir() { fs::remove_dir_all(&entry) } else { fs::remove_file(&entry) }?;
             sync_parent(&entry)
         };
@@ -246,6 +272,28 @@ mod tests {
         assert!(!host.write("/a", &File::private("x")).unwrap());
         assert_eq!(host.read("/a").unwrap(), Some(File::private("x")));
         assert_eq!(host.list("/").unwrap(), [Path::new("/a")]);
+    }
+
+    #[test]
+    fn a_draft_changes_nothing_until_it_is_placed() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.write("/a", &File::private("old")).unwrap();
+        drop(host.draft("/a", &b"dropped"[..], 0o600).unwrap());
+        assert_eq!(host.list("/").unwrap(), [Path::new("/a")]);
+        let draft = host.draft("/a", &b"new"[..], 0o644).unwrap();
+        assert_eq!(host.read_tree("/").unwrap(), [("/a".into(), File::private("old"))].into());
+        draft.place().unwrap();
+        assert_eq!(host.read("/a").unwrap(), Some(File::public("new")));
+    }
+
+    #[test]
+    fn a_draft_that_a_kill_left_goes_with_its_file() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        std::mem::forget(host.draft("/key", &b"secret"[..], 0o600).unwrap());
+        host.remove("/key").unwrap();
+        assert!(host.list("/").unwrap().is_empty());
     }
 
     #[test]

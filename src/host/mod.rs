@@ -14,7 +14,7 @@ mod services_tests;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-pub use files::{File, FileSet};
+pub use files::{Draft, File, FileSet};
 pub use lock::{FileLock, Staging};
 pub use runtime::Runtime;
 

@@ -13,7 +13,7 @@ use crate::{
     cluster,
     config::paths,
     engine::{Hopeless, events, wait_for},
-    host::{Runtime, services::KUBELET},
+    host::{Draft, File, Runtime, services::KUBELET},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
     ops::{
         changes::{Changes, is_core, pod_name},
@@ -31,6 +31,13 @@ const GRACE: Duration = Duration::from_secs(30);
 const CRASHES: usize = 3;
 
 pub fn write(session: &Session, changes: &Changes) -> Result<()> {
+    place(session, changes, draft(session, changes)?)
+}
+
+/// In the order of their placing; `None` removes the file.
+type Drafts<'a> = Vec<(&'a PathBuf, Option<Draft>)>;
+
+fn draft<'a>(session: &Session, changes: &'a Changes) -> Result<Drafts<'a>> {
     let host = session.host();
     let precious = changes.to_set_aside();
     if !precious.is_empty() {
@@ -52,12 +59,13 @@ pub fn write(session: &Session, changes: &Changes) -> Result<()> {
     };
     let mut files: Vec<_> = changes.files.iter().collect();
     files.sort_by_key(|(path, _)| turn(path));
-    for (path, file) in files {
-        match file {
-            Some(file) => drop(host.write(path, file)?),
-            None => host.remove(path)?,
-        }
-    }
+    let draft = |path, file: &File| host.draft(path, file.content.as_slice(), file.mode);
+    files.into_iter().map(|(path, file)| Ok((path, file.as_ref().map(|file| draft(path, file)).transpose()?))).collect()
+}
+
+fn place(session: &Session, changes: &Changes, drafts: Drafts) -> Result<()> {
+    let host = session.host();
+    drafts.into_iter().try_for_each(|(path, draft)| draft.map_or_else(|| host.remove(path), Draft::place))?;
     let Some(files) = changes.remember.clone() else { return Ok(()) };
     let mut state = HostState::load(host)?;
     let identity = session.agent.identity()?;
@@ -96,8 +104,10 @@ async fn stop_pods(session: &Session<'_>, runtime: &Runtime, names: &BTreeSet<St
     try_join_all(pods.iter().map(|(_, name)| runtime.remove(name))).await.map(drop)
 }
 
-/// Nothing is written while what reads it runs, so after a kill whatever runs has the files that are on disk.
+/// No file changes while what reads it runs, so after a kill whatever runs has the files that are on disk.
 pub async fn swap(session: &Session<'_>, changes: &Changes, install: impl FnOnce() -> Result<()>) -> Result<()> {
+    // A full disk must show while the control plane still runs, and not between a key and its certificate.
+    let drafts = draft(session, changes)?;
     let services = session.host().services()?;
     let pods: BTreeSet<_> = changes.restart.iter().filter(|name| *name != KUBELET).cloned().collect();
     let running = services.is_running(KUBELET).await?;
@@ -106,7 +116,7 @@ pub async fn swap(session: &Session<'_>, changes: &Changes, install: impl FnOnce
         stop_pods(session, &session.runtime().await?, &pods).await?;
     }
     install()?;
-    write(session, changes)?;
+    place(session, changes, drafts)?;
     if changes.components || changes.files.keys().any(|path| path.starts_with("/etc/systemd")) {
         services.reload().await?;
     }
