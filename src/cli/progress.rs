@@ -52,7 +52,7 @@ impl Progress {
             Event::Step { state, description, seconds, .. } => {
                 running.remove(description).inspect(|bar| bars.remove(bar));
                 let mark = if *state == State::Done { '✓' } else { '✗' };
-                bars.suspend(|| say(&format!("{mark} {description:<62} {:>5.1} s", seconds.unwrap_or_default())));
+                bars.suspend(|| say(&format!("{mark} {:>5.1} s  {description}", seconds.unwrap_or_default())));
             }
             Event::Waiting { what, seen } if !running.is_empty() => {
                 running.values().for_each(|bar| bar.set_message(format!("{what}: {seen}")));
