@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -134,15 +134,27 @@ class AgentProcess(Process):
         wanted = {"event": "step", "step": step, "state": state}
         self.wait_line(lambda line: wanted.items() <= (event_in(line) or {}).items(), timeout)
 
-    def kill(self, number: int = signal.SIGKILL) -> Result:
-        """Signal the agent alone, not its children, and wait. The exit code tells whether it had ended before."""
+    def _send(self, number: int) -> None:
+        """Signal the agent alone, not its children, unless it has ended."""
         with suppress(FileNotFoundError, ProcessLookupError):
             process = os.open(self._host_proc / str(self.pid), os.O_DIRECTORY)
             try:
                 signal.pidfd_send_signal(process, number)
             finally:
                 os.close(process)
+
+    def kill(self, number: int = signal.SIGKILL) -> Result:
+        """The exit code tells whether it had ended before."""
+        self._send(number)
         return self.wait(code=None)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """For a fault that takes longer to set up than a step takes to run."""
+        self._send(signal.SIGSTOP)
+        yield
+        with suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGCONT)  # nsenter stops along with its child
 
     def peak_memory(self) -> float:
         """Follow it to its end and give its VmHWM in MiB, which leaves out its children."""

@@ -16,6 +16,17 @@ SEED = 9
 MOMENTS = 3  # random ones for each operation
 numbers = count(1)
 
+# One disk for the keys, the manifests and the agent's state. Pods keep what they mounted, so it stays.
+SMALL_DISK = """
+if mountpoint -q /mnt; then exit; fi
+mount -t tmpfs -o size=600m tmpfs /mnt
+for dir in /etc/kubernetes /var/lib/controlplane-agent; do
+  mkdir -p -m 700 $dir
+  cp -a $dir /mnt
+  mount --bind /mnt/${dir##*/} $dir
+done
+"""
+
 
 class Operation:
     """`arrange` makes the command due, whatever ran before."""
@@ -113,99 +124,98 @@ def reach(operation, step):
     return agent
 
 
-def kill_at(step, number=signal.SIGKILL):
-    def fault(operation):
-        assert reach(operation, step).kill(number).code not in (2, 3)
-
-    return fault
+# Each fault returns the result of the run that it disturbed.
 
 
-def kill_after(seconds):
-    def fault(operation):
-        agent = operation.host.start_agent(*operation.command)
-        time.sleep(seconds)
-        agent.kill()
-
-    return fault
+def kill_at(step, operation, number=signal.SIGKILL):
+    result = reach(operation, step).kill(number)
+    assert result.code not in (2, 3), result.stderr
+    return result
 
 
-def kill_at_each(steps):
-    return lambda operation: [kill_at(step)(operation) for step in steps]
+def kill_at_each(steps, operation):
+    return [kill_at(step, operation) for step in steps][-1]
 
 
-def power_off_at(step):
-    def fault(operation):
-        reach(operation, step)
-        operation.host.off()
-        operation.host.boot()
-
-    return fault
+def kill_after(seconds, operation):
+    agent = operation.host.start_agent(*operation.command)
+    time.sleep(seconds)
+    return agent.kill()
 
 
-def cut_at(step):
-    def fault(operation):
-        agent = reach(operation, step)
+def terminate_at(step, operation):
+    return kill_at(step, operation, signal.SIGTERM)
+
+
+def power_off_at(step, operation):
+    agent = reach(operation, step)
+    operation.host.off()
+    operation.host.boot()
+    return agent.wait(code=None)
+
+
+def cut_at(step, operation):
+    agent = reach(operation, step)
+    with agent.frozen():
         operation.host.cut()
-        time.sleep(20)  # past the cluster lock's lease
-        operation.host.heal()
-        agent.wait(code=None, timeout=600)
-
-    return fault
+    time.sleep(20)  # past the cluster lock's lease
+    operation.host.heal()
+    return agent.wait(code=None, timeout=600)
 
 
-def fill_disk_at(step):
-    def fault(operation):
-        host, state = operation.host, "/var/lib/controlplane-agent"
-        host.sh(f"mkdir -p {state}; cp -a {state} /tmp/state; mount -t tmpfs -o size=256m,mode=700 tmpfs {state}")
-        host.sh(f"cp -a /tmp/state/. {state}; rm -r /tmp/state; fallocate -l 64m {state}/filler")
-        agent = reach(operation, step)
-        host.sh(f"cat /dev/zero >>{state}/filler || true")
-        agent.wait(code=None, timeout=600)
-        host.sh(f"rm {state}/filler; cp -a {state} /tmp/state; umount -l {state}; rm -r {state}; mv /tmp/state {state}")
-
-    return fault
-
-
-def second_agent_at(step):
-    def fault(operation):
-        agent = reach(operation, step)
+def second_agent_at(step, operation):
+    agent = reach(operation, step)
+    with agent.frozen():
         second = operation.host.agent(*operation.command, code=None)
-        assert second.code == 0 or "another agent" in second.stderr
-        agent.wait()
+    # A backup only reads the host, so it takes no lock there.
+    assert second.code == 0 if isinstance(operation, Backup) else "another agent" in second.stderr, second.output
+    return agent.wait()
 
-    return fault
+
+def fill_disk_at(step, operation):
+    operation.host.sh(SMALL_DISK)
+    agent = reach(operation, step)
+    with agent.frozen():
+        operation.host.sh("cat /dev/zero >/mnt/filler || true")
+    result = agent.wait(code=None, timeout=600)
+    operation.host.sh("rm /mnt/filler")
+    return result
 
 
 def faults(scope, steps, seconds, name):
+    """Pairs of a fault and its place."""
     chance = random.Random(f"{SEED} {name}")
     if scope == "in turn":
-        return {"SIGKILL at each step in turn": kill_at_each(steps)}
+        return [(kill_at_each, steps)]
     if scope == "host":
-        # From the middle of a plan, where the host is half-changed.
-        kinds = (power_off_at, cut_at, fill_disk_at, second_agent_at)
+        # The middle of a plan leaves a host half-changed, and `swap` leaves it without a control plane.
         middle = steps[len(steps) // 3 : max(1, len(steps) * 2 // 3)]
-        chosen = {kind: chance.choice(middle) for kind in kinds}
-        found = {f"{kind.__name__} {step}": kind(step) for kind, step in chosen.items()}
-        return found | {"SIGTERM": kill_at(chance.choice(middle), signal.SIGTERM)}
-    moments = [round(chance.uniform(0, seconds), 2) for _ in range(MOMENTS)]
-    kills = {f"SIGKILL at {step}": kill_at(step) for step in steps}
-    kills |= {f"SIGKILL after {moment} s": kill_after(moment) for moment in moments}
-    return kills if scope == "every" else dict(chance.sample(sorted(kills.items()), 1))
+        swap = ["swap"] if "swap" in steps else []
+        found = [(kind, chance.choice(middle)) for kind in (terminate_at, second_agent_at, cut_at)]
+        # The small disk would not outlast a power cut, so it comes last.
+        for kind in (power_off_at, fill_disk_at):
+            found += [(kind, step) for step in sorted({chance.choice(middle), *swap})]
+        return found
+    kills = [(kill_at, step) for step in steps]
+    kills += [(kill_after, round(chance.uniform(0, seconds), 2)) for _ in range(MOMENTS)]
+    return kills if scope == "every" else [chance.choice(kills)]
 
 
 def survive(operation, scope, witness=None):
-    host = operation.host
+    host, name = operation.host, operation.command[0]
     operation.arrange()
     steps = list(dict.fromkeys(host.plan(*operation.command)))
     seconds = host.agent(*operation.command).seconds
     expected = operation.state()
-    for title, fault in faults(scope, steps, seconds, operation.command[0]).items():
-        print(f"{operation.command[0]}: {title}")
+    for fault, place in faults(scope, steps, seconds, name):
+        title = f"{name}: {fault.__name__} {place}"
+        print(f"\n{title}", end="", flush=True)
         operation.arrange()
-        fault(operation)
+        disturbed = fault(place, operation)
         if witness:
             witness.etcdctl("put", "quorum", title)
         rerun = host.agent(*operation.command, code=None, timeout=600)
+        print(f": exit {disturbed.code}, rerun in {rerun.seconds:.0f} s ", end="", flush=True)
         # A restore that had got to its end is, rightly, not done again.
         assert rerun.code == 0 or (isinstance(operation, Restore) and "--replace" in rerun.stderr), rerun.stderr
         eventually(lambda: operation.is_in(expected), title, timeout=60)
@@ -216,18 +226,20 @@ def survive(operation, scope, witness=None):
 SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host")]
 
 
-@pytest.mark.parametrize("scope", ["sample", *SCOPES])
-def test_founding_a_cluster(lab, scope):
-    [cp1] = lab.up("cp1")
-    survive(Bootstrap(lab, cp1), scope)
-    if scope != "sample":
-        survive(Restore(lab, cp1), scope)
+def test_a_sample_of_the_faults(lab):
+    survive(Bootstrap(lab, *lab.up("cp1")), "sample")
 
 
 @pytest.mark.parametrize("scope", SCOPES)
-def test_one_of_three_hosts(lab, scope):
+@pytest.mark.parametrize("kind", [Bootstrap, Restore])
+def test_founding_a_cluster(lab, kind, scope):
+    survive(kind(lab, *lab.up("cp1")), scope)
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("kind", [Backup, Renew, Upgrade, Join, Leave])
+def test_one_of_three_hosts(lab, kind, scope):
     cp1, _, cp3 = lab.three_hosts()
     with lab.writer(cp1) as writer:
-        for kind in (Backup, Renew, Upgrade, Join, Leave):
-            survive(kind(lab, cp3), scope, witness=cp1)
+        survive(kind(lab, cp3), scope, witness=cp1)
     writer.assert_none_lost()
