@@ -226,6 +226,16 @@ def survive(operation, scope, witness=None):
 SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host")]
 
 
+def test_a_full_disk_shows_before_anything_stops(lab):
+    cp1 = lab.one_host()
+    cp1.sh("cd /etc; cp -a kubernetes /tmp; mount -t tmpfs -o size=1m tmpfs kubernetes; cp -a /tmp/kubernetes .")
+    cp1.sh("cat /dev/zero >/etc/kubernetes/filler || true")
+    processes = "pgrep -x 'etcd|kube-apiserver|kubelet'"
+    before = cp1.digest(), cp1.sh(processes)
+    assert "No space left" in cp1.agent("certs", "renew", "--all", code=1).stderr
+    assert (cp1.digest(), cp1.sh(processes)) == before
+
+
 def test_a_sample_of_the_faults(lab):
     survive(Bootstrap(lab, *lab.up("cp1")), "sample")
 
