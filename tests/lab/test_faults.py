@@ -16,11 +16,11 @@ SEED = 9
 MOMENTS = 3  # random ones for each operation
 numbers = count(1)
 
-# One disk for the keys, the manifests and the agent's state. Pods keep what they mounted, so it stays.
+# One disk for those folders. Pods keep what they mounted, so it stays.
 SMALL_DISK = """
 if mountpoint -q /mnt; then exit; fi
 mount -t tmpfs -o size=600m tmpfs /mnt
-for dir in /etc/kubernetes /var/lib/controlplane-agent; do
+for dir in %s; do
   mkdir -p -m 700 $dir
   cp -a $dir /mnt
   mount --bind /mnt/${dir##*/} $dir
@@ -173,7 +173,7 @@ def second_agent_at(step, operation):
 
 
 def fill_disk_at(step, operation):
-    operation.host.sh(SMALL_DISK)
+    operation.host.sh(SMALL_DISK % "/etc/kubernetes /var/lib/controlplane-agent")
     agent = reach(operation, step)
     with agent.frozen():
         operation.host.sh("cat /dev/zero >/mnt/filler || true")
@@ -182,11 +182,24 @@ def fill_disk_at(step, operation):
     return result
 
 
+def fill_etcd_disk_at(step, operation):
+    host = operation.host
+    is_member = host.exists("/etc/kubernetes/manifests/etcd.yaml")
+    if is_member:
+        host.agent("stop")
+    host.sh(SMALL_DISK % "/var/lib/etcd")
+    if is_member:
+        host.agent("up")
+    return fill_disk_at(step, operation)
+
+
 def faults(scope, steps, seconds, name):
     """Pairs of a fault and its place."""
     chance = random.Random(f"{SEED} {name}")
     if scope == "in turn":
         return [(kill_at_each, steps)]
+    if scope == "data disk":
+        return [(fill_etcd_disk_at, steps[0])]
     if scope == "host":
         # The middle of a plan leaves a host half-changed, and `swap` leaves it without a control plane.
         middle = steps[len(steps) // 3 : max(1, len(steps) * 2 // 3)]
@@ -223,7 +236,7 @@ def survive(operation, scope, witness=None):
         assert host.sh("find /var/lib/controlplane-agent/staging -type f") == ""
 
 
-SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host")]
+SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host", "data disk")]
 
 
 def test_a_full_disk_shows_before_anything_stops(lab):

@@ -90,6 +90,17 @@ def test_a_flag_that_prevents_the_start_is_rolled_back(cp1):
     assert cp1.api_ready()
 
 
+def test_a_swap_that_fails_with_the_api_down_ends_only_when_it_is_back(cp1):
+    cp1.sh(f"mount --bind {API_SERVER} {API_SERVER}")  # nothing can be renamed over it
+    cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "3h"}}})
+    said = cp1.agent("upgrade", code=1).stderr
+    is_back = cp1.api_ready()
+    cp1.sh(f"umount {API_SERVER}")
+    cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "2h"}}})
+    assert "was rolled back" in said
+    assert is_back
+
+
 def test_u1_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_a_rerun(cp1):
     kubelet = "/lab/k8s/1.34.3/bin/kubelet"
     component = {
