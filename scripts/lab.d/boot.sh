@@ -26,6 +26,9 @@ cmd__boot() {
   hostname "$1"
   network_files "$1" "$(<"$dir/family")" "$root"
   : >"$root/etc/machine-id"
+  # kubeadm checks the kernel's options, and a distribution's kernel has no /proc/config.gz.
+  name=/boot/config-$(uname -r)
+  [[ ! -f $name ]] || cp "$name" "$root/boot/"
 
   mount_kernel "$root"
   protect_sysctls "$root"
