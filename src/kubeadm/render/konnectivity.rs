@@ -28,7 +28,7 @@ pub fn egress_selector(settings: &Settings) -> Option<Value> {
     }))
 }
 
-/// There is no readiness probe: a server is unready until an agent has reached it, which takes the Service.
+/// No probe asks `/readyz`: a server fails that until an agent has reached it, which takes the Service.
 fn container(settings: &Settings, name: &str, image: String, health_port: u16, user: u32) -> Value {
     json!({
         "name": name,
@@ -67,6 +67,10 @@ pub fn server(settings: &Settings) -> Option<Value> {
         "--keepalive-time=1m",
         "--v=1",
     ]);
+    // The Service needs the mirror pod, which a kubelet that started before its API server tries again only after 60 to
+    // 90 s, or when a probe's result changes. The delay puts that change after the API server's start.
+    container["readinessProbe"] =
+        json!({"httpGet": container["livenessProbe"]["httpGet"], "initialDelaySeconds": 20, "periodSeconds": 2});
     let mounts = [
         ("socket", SOCKET_DIR, "DirectoryOrCreate"),
         ("kubeconfig", paths::KONNECTIVITY_CONF, "File"),
