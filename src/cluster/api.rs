@@ -1,6 +1,6 @@
 //! A connection to one API server, or to the endpoint in front of them.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -32,6 +32,12 @@ pub enum Credentials<'a> {
 pub struct Api {
     client: kube::Client,
     url: String,
+}
+
+impl fmt::Debug for Api {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.url)
+    }
 }
 
 struct Answer {

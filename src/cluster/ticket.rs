@@ -17,6 +17,7 @@ use crate::{
 
 const FORMAT: u32 = 1;
 pub const MAX_BYTES: u64 = 64 << 10;
+pub const ENDED: &str = "the ticket has expired or was revoked";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -184,12 +185,8 @@ impl Ticket {
         let ca = certificates.iter().filter(pinned).flat_map(|cert| cert.bytes()).collect::<Vec<_>>();
         ensure!(!ca.is_empty(), Invalid(format!("the CA at {server} does not match the ticket's pin")));
         let api = Api::new(&server, &Credentials::Token { ca: &ca, token: &self.token }).await?;
-        match api.text("/api").await {
-            Err(error) if error.to_string().contains("401") => {
-                bail!(Invalid("the ticket has expired or was revoked".into()))
-            }
-            other => other.map(|_| (ca, api)),
-        }
+        ensure!(admits(&api).await?, Invalid(ENDED.into()));
+        Ok((ca, api))
     }
 
     /// The files that control-plane hosts share: from the ticket's own Secret, or from kubeadm's for a pasted command.
@@ -216,6 +213,14 @@ impl Ticket {
             }
         }
         Ok(files)
+    }
+}
+
+/// Whether the cluster still takes the token of an `Api` from [`Ticket::verify`].
+pub async fn admits(api: &Api) -> Result<bool> {
+    match api.text("/api").await {
+        Err(error) if error.to_string().contains("401") => Ok(false),
+        other => other.map(|_| true),
     }
 }
 

@@ -63,7 +63,7 @@ pub async fn join(agent: &Agent, own_config: Option<Config>, ticket: &Ticket) ->
             (!target.components.is_empty()).then_some(Step::InstallComponents).into_iter().chain([Step::ApplySysctls]),
         )
         .then([Step::WriteFiles(Changes::toward(&agent.host, &target)?)])
-        .then([Step::JoinWorker { in_use: own_ca.is_some() || local.is_resuming("join") }]);
+        .then([Step::JoinWorker { in_use: own_ca.is_some() || local.is_resuming("join"), by_ticket: api }]);
     let report = Work::new(&session, &staging, Some(&target)).run(&plan, None).await?;
     Ok(report.saying(format!("{} has joined as a worker.", session.settings.node.name), ""))
 }

@@ -1,6 +1,9 @@
 """Hosts come and go while a writer runs. The tests share one cluster, which grows from one host to three."""
 
+import time
+
 import pytest
+import yaml
 
 from harness import eventually, together
 
@@ -109,7 +112,19 @@ def test_a_worker_joins_by_ticket_and_bad_tickets_change_nothing(module_lab, hos
     expired, ticket = (cp1.agent("ticket", "--ttl", ttl).stdout for ttl in ("1s", "10m"))
     pin = ticket.split("sha256:")[1][:8]
     assert "pin" in refused(w6, "join", "--ticket", "-", stdin=ticket.replace(pin, "00000000"))
+    time.sleep(1)
     assert "expired" in refused(w6, "join", "--ticket", "-", stdin=expired)
+
+    # One that ends in mid-join. The kubelet is held back, so that it has no certificate by then.
+    hold = "/run/systemd/system/kubelet.service.d/hold.conf"
+    w6.write(hold, "[Service]\nExecStart=\nExecStart=/bin/sleep infinity\n")
+    w6.run("systemctl", "daemon-reload")
+    revoked = cp1.agent("ticket").stdout
+    joining = w6.start_agent("join", "--ticket", "-", stdin=revoked)
+    eventually(lambda: w6.exists("/var/lib/kubelet/config.yaml"), "kubeadm to start the kubelet")
+    cp1.run("kubeadm", "token", "delete", yaml.safe_load(revoked)["token"])
+    assert "revoked before the kubelet had its certificate" in joining.wait(code=1).stderr
+    w6.sh(f"rm {hold}; systemctl daemon-reload")
 
     w6.agent("up", "--ticket", "-", stdin=ticket)
     assert cp1.run_pod("on-worker", node=w6) == "hello from on-worker"

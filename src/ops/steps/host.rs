@@ -2,11 +2,12 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 
 use super::{Work, control_plane::START};
 use crate::{
+    cluster::{Api, ticket},
     config::{PullPolicy, paths},
     engine::{events, wait_for},
     host::{File, Host, process::Run, services::KUBELET},
@@ -133,11 +134,27 @@ pub async fn approver(session: &Session<'_>) -> Result<()> {
     if replaced || redefined { services.restart(APPROVER).await } else { services.start(APPROVER).await }
 }
 
-pub async fn join_worker(work: &Work<'_>, in_use: bool) -> Result<()> {
-    let target = work.target()?;
+pub async fn join_worker(work: &Work<'_>, in_use: bool, by_ticket: &Api) -> Result<()> {
+    let (host, target, ignored) = (work.session.host(), work.target()?, ignored_checks(work.session, in_use));
     let config = File::private(std::fs::read(work.staging.path().join(JOIN_CONFIG))?);
-    target.kubeadm.join_worker(&target.input, &config, &ignored_checks(work.session, in_use)).await?;
-    work.session.host().services()?.enable(KUBELET).await
+    tokio::select! {
+        joined = target.kubeadm.join_worker(&target.input, &config, &ignored) => joined?,
+        () = ticket_ends_too_soon(host, by_ticket) => {
+            bail!("{} before the kubelet had its certificate; join again with a new one from `agent ticket`", ticket::ENDED)
+        }
+    }
+    host.services()?.enable(KUBELET).await
+}
+
+/// kubeadm would go on trying a dead token for five minutes, in silence.
+async fn ticket_ends_too_soon(host: &Host, by_ticket: &Api) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let ended = matches!(ticket::admits(by_ticket).await, Ok(false));
+        if ended && matches!(host.exists(paths::KUBELET_CLIENT), Ok(false)) {
+            return;
+        }
+    }
 }
 
 /// Just after it has started.
@@ -153,7 +170,7 @@ pub async fn await_kubelet(session: &Session<'_>) -> Result<()> {
     });
     let Err(error) = reported.await else { return Ok(()) };
     let log = session.host().services()?.log(KUBELET, 8).await.unwrap_or_default();
-    anyhow::bail!("{error:#}\nThe last log lines of the kubelet:\n{log}")
+    bail!("{error:#}\nThe last log lines of the kubelet:\n{log}")
 }
 
 /// The config and the operator's own files stay, so that the host can be used again.

@@ -18,6 +18,7 @@ pub use work::Work;
 use super::changes::Changes;
 use crate::{
     backup::Reason,
+    cluster::Api,
     config::Version,
     engine::{self, Recovery},
     etcd::Member,
@@ -51,6 +52,7 @@ pub enum Step {
     Approver,
     JoinWorker {
         in_use: bool,
+        by_ticket: Api,
     },
     AwaitKubelet,
     RestartKubelet,

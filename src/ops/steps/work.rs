@@ -84,7 +84,7 @@ impl Performer<Step> for Work<'_> {
             Step::WriteFiles(changes) => Box::pin(async { control_plane::write(session, changes) }),
             Step::RootKubeconfig => Box::pin(async { host::root_kubeconfig(session) }),
             Step::Approver => Box::pin(host::approver(session)),
-            Step::JoinWorker { in_use } => Box::pin(host::join_worker(self, *in_use)),
+            Step::JoinWorker { in_use, by_ticket } => Box::pin(host::join_worker(self, *in_use, by_ticket)),
             Step::AwaitKubelet => Box::pin(host::await_kubelet(session)),
             Step::EndPods => Box::pin(async { session.runtime().await?.remove_all().await }),
             Step::Erase => Box::pin(host::erase(session)),
