@@ -3,6 +3,7 @@
 import yaml
 
 from benchmarks.sides import Baseline
+from harness import eventually
 from harness.host import CONFIG
 
 BACKUP = {"repository": "/lab/share/repo", "passwordFile": "/lab/share/password"}
@@ -15,6 +16,8 @@ def stock_cluster(lab, *names, **options):
         host.run("rm", CONFIG)
         Baseline().prepare(host)
     Baseline().form(hosts)
+    # kubeadm ends by restarting the kubelet, which never acts on a manifest that is edited while it starts.
+    eventually(lambda: hosts[0].sh("pgrep -x kube-proxy"), "the kubelet to run a pod from the API server")
     return hosts
 
 
