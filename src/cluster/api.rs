@@ -46,6 +46,19 @@ struct Answer {
     body: Vec<u8>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{request}: {status}: {complaint}")]
+struct Rejected {
+    request: String,
+    status: StatusCode,
+    complaint: String,
+}
+
+/// Whether a server gave this answer. The error's text cannot tell: an address may hold the same digits.
+pub fn answered(error: &anyhow::Error, status: StatusCode) -> bool {
+    error.downcast_ref::<Rejected>().is_some_and(|rejected| rejected.status == status)
+}
+
 fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
     let encode = |pem: &[u8]| BASE64_STANDARD.encode(pem);
     let verified = |ca| json!({"server": url, "certificate-authority-data": encode(ca)});
@@ -114,7 +127,10 @@ impl Api {
         if status == StatusCode::NOT_FOUND {
             return Ok(None);
         }
-        ensure!(status.is_success(), "{method} {path}: {status}: {}", complaint(&body));
+        ensure!(
+            status.is_success(),
+            Rejected { request: format!("{method} {path}"), status, complaint: complaint(&body) }
+        );
         Ok(Some(body))
     }
 
@@ -196,4 +212,42 @@ fn complaint(body: &[u8]) -> String {
     let status: Value = serde_json::from_str(&text).unwrap_or_default();
     let text = status["message"].as_str().unwrap_or(&text);
     text.lines().filter(|line| !line.starts_with("[+]")).take(4).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+
+    use super::*;
+    use crate::cluster::ticket::admits;
+
+    /// A server for one request, at a URL that holds the digits of both statuses.
+    async fn serving(reply: &'static str) -> Api {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/401/403", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            let mut request = BufReader::new(listener.accept().await.unwrap().0).lines();
+            while !request.next_line().await.unwrap().unwrap().is_empty() {}
+            request.get_mut().write_all(reply.as_bytes()).await.unwrap();
+        });
+        Api::at(&url, &Credentials::Unverified).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn only_the_status_says_that_access_is_denied() {
+        for (reply, admitted, forbidden) in [
+            ("HTTP/1.1 200 OK\r\n\r\n", Some(true), false),
+            ("HTTP/1.1 401 Unauthorized\r\n\r\n", Some(false), false),
+            ("HTTP/1.1 403 Forbidden\r\n\r\n", None, true),
+            ("HTTP/1.1 500 Internal Server Error\r\n\r\nrevision 401403", None, false),
+            ("", None, false),
+        ] {
+            assert_eq!(admits(&serving(reply).await).await.ok(), admitted, "{reply}");
+            let read = serving(reply).await.text("/api").await;
+            assert_eq!(read.is_err_and(|error| answered(&error, StatusCode::FORBIDDEN)), forbidden, "{reply}");
+        }
+    }
 }

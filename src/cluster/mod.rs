@@ -5,4 +5,4 @@ pub mod nodes;
 pub mod records;
 pub mod ticket;
 
-pub use api::{Api, Credentials, probe};
+pub use api::{Api, Credentials, answered, probe};

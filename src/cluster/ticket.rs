@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use http::StatusCode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Api, Credentials, records};
+use super::{Api, Credentials, answered, records};
 use crate::{
     config::{Endpoint, Role, Settings, paths, yaml},
     host::{File, FileSet},
@@ -219,7 +220,7 @@ impl Ticket {
 /// Whether the cluster still takes the token of an `Api` from [`Ticket::verify`].
 pub async fn admits(api: &Api) -> Result<bool> {
     match api.text("/api").await {
-        Err(error) if error.to_string().contains("401") => Ok(false),
+        Err(error) if answered(&error, StatusCode::UNAUTHORIZED) => Ok(false),
         other => other.map(|_| true),
     }
 }

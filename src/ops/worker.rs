@@ -3,6 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use http::StatusCode;
 
 use super::{
     Agent, Refusal, Report, Usage,
@@ -15,7 +16,7 @@ use super::{
     target::Target,
 };
 use crate::{
-    cluster::{Api, records::Progress, ticket::Ticket},
+    cluster::{Api, answered, records::Progress, ticket::Ticket},
     config::{Config, Identity, Role, Version, paths},
     engine::{Hopeless, Plan, events, wait_for},
     host::FileSet,
@@ -167,7 +168,7 @@ async fn await_control_plane(session: &Session<'_>, running: Version) -> Result<
     let reached = wait_for("the control plane's upgrade", ROLLOUT, async || {
         let progress = match api.progress().await {
             // An adopted cluster has no record until its first upgrade.
-            Err(error) if error.to_string().contains("403") => Progress { reached: running, target: running },
+            Err(error) if answered(&error, StatusCode::FORBIDDEN) => Progress { reached: running, target: running },
             other => other?,
         };
         if progress.reached.minor >= wanted.minor {
