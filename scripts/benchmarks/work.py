@@ -60,7 +60,7 @@ def bootstrap(lab: Lab, side: Side) -> Iterator[Sample]:
 
 def three_hosts(lab: Lab, side: Side) -> Iterator[Sample]:
     """Three hosts from nothing, and then their upgrade."""
-    hosts = boot(lab, side, *THREE, images=[NEW])
+    hosts = boot(lab, side, *THREE, images=[f"kubernetes-{NEW}"])
     side.new_repository(hosts, "/lab/share/repo")
     seconds = until_ready(hosts, lambda: side.form(hosts))
     assert hosts[0].voters() == list(THREE)

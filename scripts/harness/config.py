@@ -14,6 +14,10 @@ IPV6_ONLY: Config = {
 }
 
 
+# What hosts run when nothing may be compiled: a Kubernetes from conda-forge with Debian's etcd, and no CoreDNS.
+PREBUILT: Config = {"etcd": {"imageTag": "3.5.16-0"}, "coreDNS": {"enabled": False}}
+
+
 def example() -> Config:
     config: Config = yaml.safe_load((ROOT / "examples/lab.yaml").read_text())
     return config

@@ -1,5 +1,6 @@
 """One lab host."""
 
+import hashlib
 import json
 import secrets
 import shlex
@@ -10,7 +11,7 @@ import yaml
 
 from .api import Api
 from .config import Config, merged
-from .paths import LAB_COMMAND, SHARE
+from .paths import LAB_COMMAND, LAB_DIR, SHARE
 from .process import AgentProcess, Process, Result, lab_command
 from .waiting import eventually
 
@@ -65,7 +66,7 @@ class Host:
         lab_command("heal", self.name)
 
     def load(self, images: str) -> None:
-        """Import a version's images, or `extras`. `Lab.up(images=...)` is faster."""
+        """Import the images of a name that `scripts/lab` knows. `Lab.up(images=...)` is faster."""
         lab_command("load", self.name, images)
 
     # Commands and files
@@ -108,6 +109,16 @@ class Host:
         """Merge into this host's config; `None` removes a key."""
         self.config = merged(self.config, overrides)
         self.write(CONFIG, yaml.safe_dump(self.config, sort_keys=False))
+
+    def configure_version(self, version: str) -> None:
+        """Set the version, with its kubeadm and kubelet as components."""
+        components = []
+        for name in ("kubeadm", "kubelet"):
+            path = f"k8s/{version}/bin/{name}"
+            with (LAB_DIR / path).open("rb") as program:
+                digest = hashlib.file_digest(program, "sha256").hexdigest()
+            components.append({"name": name, "file": f"/lab/{path}", "path": f"/usr/bin/{name}", "sha256": digest})
+        self.configure({"kubernetesVersion": f"v{version}", "components": components})
 
     def start_agent(self, *args: str, container: bool = False, env: Env | None = None, stdin: str = "") -> AgentProcess:
         pid_file = f"pids/{secrets.token_hex(8)}"

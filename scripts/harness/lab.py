@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .api import Api, lab_network
-from .config import IPV6_ONLY, Config, example, merged
+from .config import IPV6_ONLY, PREBUILT, Config, example, merged
 from .host import ADMIN, Env, Host
 from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
 from .process import Process, Result, lab_command
@@ -52,15 +52,20 @@ class Lab:
         self,
         *names: str,
         version: str = "1.33.4",
+        defaults: bool = False,
         config: Config | None = None,
         images: Sequence[str] = (),
         ipv6: bool = False,
         agent: Path | None = AGENT,
     ) -> list[Host]:
-        """Boot new hosts with the agent and examples/lab.yaml. `images` are other versions or `extras`."""
+        """Boot new hosts with the agent and examples/lab.yaml. `images` are more names, as `scripts/lab` takes them.
+
+        With `defaults` the hosts get the etcd and the CoreDNS that kubeadm asks for, which are compiled on first use.
+        """
         settings = merged(example(), {"kubernetesVersion": f"v{version}"} | (IPV6_ONLY if ipv6 else {}))
-        settings = merged(settings, config or {})
-        hosts = [Host(name, "+".join([version, *images]), settings, agent, ipv6) for name in names]
+        settings = merged(merged(settings, {} if defaults else PREBUILT), config or {})
+        release = version if defaults else f"kubernetes-{version}"
+        hosts = [Host(name, "+".join([release, *images]), settings, agent, ipv6) for name in names]
         self.hosts |= {host.name: host for host in hosts}
         lab_command("up", *hosts[0].up_arguments, *names)
         lab_command("lb")

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2153 # scripts/lab sets PARTS
 # What is downloaded or built once. Each part gets its final name only when it is complete.
 
 # debian SUITE DIR OPTION...: the keyring is named because Ubuntu's apt does not trust Debian's by itself.
@@ -23,17 +24,13 @@ build_base() {
   mv "$LAB/base.part" "$LAB/base"
 }
 
-# The Konnectivity server and agent, built from Debian's source package, and a newer etcd. About 5 minutes.
-build_extras() {
-  debian forky "$LAB/testing.part" --variant=apt \
-    --include=golang-go,golang-k8s-sigs-apiserver-network-proxy-dev,etcd-server,etcd-client
-  chroot "$LAB/testing.part" sh -e <<'BUILD'
-export GOPATH=/usr/share/gocode GO111MODULE=off CGO_ENABLED=0 GOCACHE=/tmp/go GOROOT=$(ls -d /usr/lib/go-1* | tail -n 1)
-for part in server agent; do
-  $GOROOT/bin/go build -ldflags=-s -o /proxy-$part sigs.k8s.io/apiserver-network-proxy/cmd/$part
-done
-BUILD
-  mv "$LAB/testing.part" "$LAB/testing"
+# containerd 2 and the newest restic, for hosts to run in place of Debian 13's.
+build_testing() {
+  debian forky "$LAB/testing.part" --variant=extract --include=containerd,runc,restic
+  mkdir -p "$LAB/programs/testing.part/bin"
+  cp "$LAB"/testing.part/usr/bin/{containerd,containerd-shim-runc-v2,ctr,runc,restic} "$LAB/programs/testing.part/bin/"
+  rm -rf --one-file-system "$LAB/testing.part"
+  mv "$LAB/programs/testing.part" "$LAB/programs/testing"
 }
 
 # Laid over the base by the test of services under OpenRC.
@@ -42,52 +39,102 @@ build_openrc() {
   mv "$LAB/openrc.part" "$LAB/openrc"
 }
 
+# conda-forge has builds up to 1.34, and newer releases are compiled.
+install_kubernetes() {
+  local to=$LAB/k8s/$1
+  [[ -e $to/bin/kubelet && -e $to/bin/kube-apiserver ]] && return
+  rm -rf --one-file-system "$to"
+  if is_pinned "kubernetes-$1"; then
+    go_build "kubernetes-$1" "$to"
+  else
+    micromamba create -q -y -p "$to" -c conda-forge kubernetes-{server,node,client}="$1" >&2 ||
+      die "Kubernetes $1 is neither in conda-forge nor pinned in $PARTS/go"
+  fi
+}
+
+# parts_of NAME: a release stands for its Kubernetes, with the etcd and the CoreDNS that its kubeadm asks for.
+parts_of() {
+  local images part
+  case $1 in
+    extras) echo konnectivity-0.36.0 etcd-3.5.32 ;;
+    1.*.*)
+      install_kubernetes "$1"
+      echo "kubernetes-$1"
+      images=$("$LAB/k8s/$1/bin/kubeadm" config images list --kubernetes-version "v$1")
+      sed -nE 's,.*/(etcd|coredns):v?([0-9.]+).*,\1-\2,p' <<<"$images" | while read -r part; do
+        if is_pinned "$part"; then echo "$part"; else echo "lab: $part is not pinned, so $1 goes without it" >&2; fi
+      done
+      ;;
+    *) echo "$1" ;;
+  esac
+}
+
+install_part() {
+  case $1 in
+    testing) [[ -d $LAB/programs/testing ]] || build_testing ;;
+    kubernetes-1.*.*) install_kubernetes "${1#*-}" ;;
+    *) go_build "$1" "$LAB/programs/$1" ;;
+  esac
+  [[ $1 == testing || -f $LAB/images/$1.tar ]] || python3 "$PARTS/images.py" "$LAB" "$1"
+}
+
+# Hosts of the releases that are compiled get today's container runtime and restic.
+needs_testing() { is_pinned "kubernetes-${1#kubernetes-}"; }
+
 cmd_setup() (
-  mkdir -p "$LAB"/{k8s,images,tools}
+  mkdir -p "$LAB"/{k8s,images,programs,tools}
   exec 8>"$LAB/setup.lock"
   flock 8
   [[ -d $LAB/base ]] || build_base
   [[ -d $LAB/openrc ]] || build_openrc
-  for what; do
-    [[ -f $LAB/images/$what.tar ]] && continue
-    if [[ $what == extras ]]; then
-      [[ -d $LAB/testing ]] || build_extras
-    else
-      [[ $what =~ ^1\.[0-9]+\.[0-9]+$ ]] || die "'$what' is neither a version like 1.33.4 nor 'extras'"
-      rm -rf --one-file-system "$LAB/k8s/$what"
-      micromamba create -q -y -p "$LAB/k8s/$what" -c conda-forge kubernetes-{server,node,client}="$what"
-    fi
-    python3 "$PARTS/images.py" "$LAB" "$what"
+  for name; do
+    parts=$(parts_of "$name")
+    if needs_testing "$name"; then parts+=" testing"; fi
+    for part in $parts; do install_part "$part"; done
   done
 )
 
-# Kubernetes' programs as a layer of the hosts' roots: nothing is copied, and a host cannot write to the cache.
+# program_layer NAME[+NAME]...: prints the name of a layer for the hosts' roots, with the programs of the first NAME.
+# Nothing is copied, and a host cannot write to the cache.
 program_layer() {
-  mkdir -p "$LAB/layers/$1/usr/bin"
-  [[ -e $LAB/layers/$1/usr/bin/kubelet ]] || cp -lf "$LAB/k8s/$1"/bin/{kubeadm,kubectl,kubelet} "$LAB/layers/$1/usr/bin/"
+  local first=${1%%+*} parts part layer
+  parts=$(parts_of "$first" | grep -v ^coredns | xargs)
+  if needs_testing "$first" || [[ +$1+ == *+testing+* ]]; then parts+=" testing"; fi
+  layer=$LAB/layers/${parts// /+}
+  if [[ ! -d $layer ]]; then
+    mkdir -p "$layer.part/usr/bin"
+    for part in $parts; do
+      case $part in
+        kubernetes-*) cp -lf "$LAB/k8s/${part#*-}"/bin/{kubeadm,kubectl,kubelet} "$layer.part/usr/bin/" ;;
+        *) cp -lf "$LAB/programs/$part"/bin/* "$layer.part/usr/bin/" ;;
+      esac
+    done
+    mv "$layer.part" "$layer"
+  fi
+  echo "${layer##*/}"
 }
 
-# store VERSION[+IMAGES]...: containerd's state with those images imported, made once on a throwaway host.
+# store NAME[+NAME]...: containerd's state with those images imported, made once on a throwaway host.
 store() {
-  local what all
-  [[ -d $LAB/stores/$1 ]] && return
-  IFS=+ read -ra all <<<"$1"
-  cmd_setup "${all[@]}"
+  local name names
+  [[ -d $LAB/image-stores/$1 ]] && return
+  IFS=+ read -ra names <<<"$1"
+  cmd_setup "${names[@]}"
   cmd_wipe store0
-  new_disk store0 "${all[0]}" dual
+  new_disk store0 "$1" dual
   power_on store0
   await_boot store0
-  for what in "${all[@]}"; do cmd_load store0 "$what"; done
+  for name in "${names[@]}"; do cmd_load store0 "$name"; done
   (cmd_exec store0 systemctl stop containerd)
   cmd_off store0
-  mkdir -p "$LAB/stores"
-  mv "$LAB/hosts/store0/var/lib/containerd" "$LAB/stores/$1"
+  mkdir -p "$LAB/image-stores"
+  mv "$LAB/hosts/store0/var/lib/containerd" "$LAB/image-stores/$1"
   cmd_wipe store0
 }
 
 # link_store STORE HOST: blobs and layers never change, so hosts share them. The databases are each host's own.
 link_store() {
-  local from=$LAB/stores/$1 to=$LAB/hosts/$2/var/lib/containerd
+  local from=$LAB/image-stores/$1 to=$LAB/hosts/$2/var/lib/containerd
   cp -alT "$from" "$to"
   (cd "$from" && cp --remove-destination --parents ./*/*.db "$to")
 }

@@ -8,14 +8,17 @@ init_pid() {
     [[ /proc/$launcher/ns/net -ef /run/netns/$ID-$1 ]] && pgrep -oP "$launcher"
 }
 
-# new_disk HOST VERSION dual|ipv6
+# new_disk HOST NAME[+NAME]... dual|ipv6
 new_disk() {
-  local dir=$LAB/hosts/$1
-  program_layer "$2"
-  mkdir -p "$dir"/{upper,work,root} "$LAB"/{share,tools}
+  local dir=$LAB/hosts/$1 layer
+  layer=$(program_layer "$2")
+  mkdir -p "$dir"/{upper/etc/default,work,root} "$LAB"/{share,tools}
+  cp -r "$PARTS/host/." "$dir/upper/"
+  # From 1.35 a kubelet does not start on cgroup v1 unless it is told to.
+  cgroup_v2 || echo KUBELET_EXTRA_ARGS=--fail-cgroupv1=false >"$dir/upper/etc/default/kubelet"
   cp -aT "$LAB/base/var" "$dir/var"
   echo "$3" >"$dir/family"
-  echo "$2" >"$dir/version"
+  echo "$layer" >"$dir/layer"
 }
 
 power_on() {
@@ -39,15 +42,15 @@ await_boot() {
 cmd_up() {
   local family=dual images host
   [[ ${1:-} == --ipv6 ]] && family=ipv6 && shift
-  (($# > 1)) || die "up needs a version and hosts, as in: up 1.33.4 cp1 cp2"
+  (($# > 1)) || die "up needs a version and hosts, as in: up 1.37.2 cp1 cp2"
   images=$1
   shift
   for host; do
     [[ $host =~ ^(cp[1-5]|w[6-9])$ ]] || die "no host is called '$host': there are cp1 to cp5 and w6 to w9"
     init_pid "$host" >/dev/null && continue
-    if [[ ! -f $LAB/hosts/$host/version ]]; then
+    if [[ ! -f $LAB/hosts/$host/layer ]]; then
       store "$images"
-      new_disk "$host" "${images%%+*}" "$family"
+      new_disk "$host" "$images" "$family"
       link_store "$images" "$host"
     fi
     power_on "$host"
@@ -56,8 +59,11 @@ cmd_up() {
 }
 
 cmd_load() {
+  local part
   cmd_setup "$2"
-  (cmd_exec "$1" ctr -n k8s.io images import "/lab/images/$2.tar" >/dev/null)
+  for part in $(parts_of "$2"); do
+    [[ $part == testing ]] || (cmd_exec "$1" ctr -n k8s.io images import --local "/lab/images/$part.tar" >/dev/null)
+  done
 }
 
 cmd_pid() { init_pid "$1" || die "$1 is off"; }

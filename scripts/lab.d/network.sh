@@ -15,6 +15,17 @@ addr add ${NET}1/24 dev br0
 addr add ${NET6}1/64 dev br0 nodad
 link set br0 up
 IP
+  route_pods "$ID" dual
+}
+
+# route_pods NAMESPACE dual|ipv6 [OWN NUMBER]: host n has the nth subnet of the pods' network.
+route_pods() {
+  local n
+  for n in {1..9}; do
+    [[ 1$n == "${3:-}" ]] && continue
+    echo "route add fd00:244:0:$n::/64 via ${NET6}1$n"
+    [[ $2 == ipv6 ]] || echo "route add 10.244.$n.0/24 via ${NET}1$n"
+  done | ip -n "$1" -batch -
 }
 
 # plug HOST dual|ipv6. A host keeps its MAC address, so that its neighbours reach it at once after a reboot.
@@ -32,9 +43,11 @@ link set eth0 up
 addr add $NET6$n/64 dev eth0 nodad
 route add default via ${NET6}1
 IP
-  [[ $2 == ipv6 ]] && return
-  ip -n "$ns" addr add "$NET$n/24" dev eth0
-  ip -n "$ns" route add default via "${NET}1"
+  if [[ $2 != ipv6 ]]; then
+    ip -n "$ns" addr add "$NET$n/24" dev eth0
+    ip -n "$ns" route add default via "${NET}1"
+  fi
+  route_pods "$ns" "$2" "$n"
 }
 
 unplug() {
@@ -42,10 +55,10 @@ unplug() {
   ip netns del "$ID-$1" 2>/dev/null || true
 }
 
-# network_files HOST dual|ipv6 ROOT: names resolve to one family. Pods reach their own host and Services only.
+# network_files HOST dual|ipv6 ROOT: names resolve to one family.
 network_files() {
-  local net=$NET pods=10.244.${1##*[a-z]}.0/24 name
-  [[ $2 == ipv6 ]] && net=$NET6 pods=fd00:244:0:${1##*[a-z]}::/64
+  local net=$NET pods=10.244.${1##*[a-z]}.0/24 anywhere=0.0.0.0/0 name
+  [[ $2 == ipv6 ]] && net=$NET6 pods=fd00:244:0:${1##*[a-z]}::/64 anywhere=::/0
   echo "$1" >"$3/etc/hostname"
   echo "nameserver ${net}1" >"$3/etc/resolv.conf"
   {
@@ -55,9 +68,10 @@ network_files() {
     for name in cp{1..5} w{6..9}; do echo "$net$(number "$name") $name $name.lab.test"; done
   } >"$3/etc/hosts"
   mkdir -p "$3/etc/cni/net.d"
+  # Not a bridge: two pods on one would bypass the Services' address translation, unless the kernel has br_netfilter.
   cat >"$3/etc/cni/net.d/10-lab.conflist" <<JSON
-{"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
-  "ipMasq": true, "ipam": {"type": "host-local", "subnet": "$pods"}}]}
+{"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp",
+  "ipam": {"type": "host-local", "subnet": "$pods", "routes": [{"dst": "$anywhere"}]}}]}
 JSON
 }
 

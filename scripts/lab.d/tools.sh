@@ -23,12 +23,13 @@ install_micromamba() {
 cmd_tools() {
   mkdir -p "$TOOLS/bin"
   if ! command -v micromamba >/dev/null && lacks micromamba micromamba; then install_micromamba; fi
+  has_go || install_go
   if lacks restic "a Debian root with etcd and restic"; then
     cmd_setup
     cp "$LAB"/base/usr/bin/{etcd,etcdctl,etcdutl,restic} "$TOOLS/bin/"
   fi
   if lacks kubectl "Kubernetes 1.33.4"; then
-    cmd_setup 1.33.4
+    cmd_setup kubernetes-1.33.4
     expose ../../k8s/1.33.4/bin kubeadm kubectl
   fi
   if lacks minio "Helm and MinIO"; then
