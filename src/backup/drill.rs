@@ -13,6 +13,7 @@ use crate::{
     etcd::{
         snapshot::{self, Restore},
         throwaway::Throwaway,
+        tools::Job,
     },
     host::FileSet,
     pki,
@@ -58,7 +59,7 @@ pub async fn run(scratch: impl AsRef<Path>, contents: &Contents, now: Timestamp)
     let revision = snapshot::revision(&snapshot)?;
 
     let dir = tempfile::tempdir_in(&scratch).context("cannot create a folder for the drill")?;
-    let mut etcd = Throwaway::prepare(dir.path())?;
+    let mut etcd = Throwaway::prepare(Job::Read.find(snapshot::cluster_version(&snapshot).ok()).await?, dir.path())?;
     let (data_dir, peer_url) = (&etcd.data_dir(), &etcd.peer_url());
     let restore = Restore { snapshot: &snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
     snapshot::restore(&restore).await?;

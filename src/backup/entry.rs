@@ -37,7 +37,7 @@ pub struct Entry {
 /// An item of `restic snapshots --json`.
 #[derive(Deserialize)]
 pub(super) struct Snapshot {
-    id: String,
+    pub id: String,
     time: Timestamp,
     #[serde(default)]
     hostname: String,

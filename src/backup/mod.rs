@@ -7,6 +7,7 @@ mod entry;
 mod environment;
 mod fault;
 mod format;
+mod listing;
 mod locks;
 mod repository;
 mod restic;
@@ -17,6 +18,7 @@ pub use collect::{collect, named_by, referenced};
 pub use entry::Entry;
 pub use fault::Fault;
 pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};
+pub use listing::Listing;
 pub use repository::Repository;
 
 #[cfg(all(test, feature = "real-programs"))]

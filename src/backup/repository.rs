@@ -18,10 +18,15 @@ use super::{
     Contents, Entry, FORMAT, Fault, Manifest, SNAPSHOT_FILE, entry,
     environment::Environment,
     format::{self, FILES_DIR, KUBEZERO_DIR, KUBEZERO_SNAPSHOT_FILE, MANIFEST_FILE},
+    listing::{self, Listing},
     locks,
     restic::{Output, RETRY_PATIENCE, Restic, Work},
 };
-use crate::{config, etcd::snapshot, host::Host};
+use crate::{
+    config::{self, Version},
+    etcd::snapshot,
+    host::Host,
+};
 
 /// A backup waits out another host's prune.
 const UPLOAD_LOCK_PATIENCE: Duration = Duration::from_secs(300);
@@ -54,7 +59,7 @@ impl Repository {
         let inherited: Vec<_> = std::env::vars_os().collect();
         Ok(Environment::resolve(host, config, inherited).await?.map(|environment| Self {
             host: host.clone(),
-            restic: Restic { environment, retry_patience: RETRY_PATIENCE },
+            restic: Restic { environment, retry_patience: RETRY_PATIENCE, version: Default::default() },
             lock_patience: UPLOAD_LOCK_PATIENCE,
         }))
     }
@@ -90,12 +95,8 @@ impl Repository {
         }
     }
 
-    /// Every cluster's backups, in no order.
-    pub async fn list(&self) -> Result<Vec<Entry>> {
-        let output = self.restic.run(&["snapshots", "--json", "--no-lock"], Work::Quick).await?;
-        let snapshots: Option<Vec<entry::Snapshot>> =
-            serde_json::from_slice(&output.stdout).context("cannot understand restic's list of snapshots")?;
-        Ok(snapshots.iter().flatten().filter_map(entry::Snapshot::entry).collect())
+    pub async fn list(&self) -> Result<Listing> {
+        listing::read(&self.restic).await
     }
 
     /// Stores a staged folder, and returns the backup's ID.
@@ -187,7 +188,11 @@ impl Repository {
         let folder = folder.with_context(|| format!("cannot create a folder in {}", dir.display()))?;
         let source = if entry.legacy { format!("{}:{KUBEZERO_DIR}", entry.id) } else { entry.id.clone() };
         let target = format!("--target={}", folder.path().display());
-        let arguments = [&["restore", &source, &target, "--no-lock", "--quiet"], options].concat();
+        let mut arguments = [&["restore", &source, &target, "--no-lock", "--quiet"], options].concat();
+        // A container may not set or remove a label such as SELinux's, and the agent needs none.
+        if self.restic.version().await? >= Version::new(0, 18, 0) {
+            arguments.push("--exclude-xattr=*");
+        }
         self.restic.run(&arguments, Work::Download).await?;
         Ok(folder)
     }

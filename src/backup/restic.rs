@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, process::Stdio, time::Duration};
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use nix::{
     libc,
     sys::signal::{Signal, kill},
@@ -12,11 +12,18 @@ use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{Child, Command},
+    sync::OnceCell,
     time::{Instant, timeout, timeout_at},
 };
 
 use super::{Fault, environment::Environment};
-use crate::host::process;
+use crate::{
+    config::Version,
+    host::process::{self, WrongVersion},
+};
+
+/// The first whose exit codes tell a missing repository, a locked one and a wrong password apart.
+const OLDEST: Version = Version::new(0, 17, 1);
 
 /// How long one request to the backend may keep failing.
 pub(super) const RETRY_PATIENCE: Duration = Duration::from_secs(20);
@@ -42,15 +49,26 @@ pub(super) enum Work<'a> {
 pub(super) struct Restic {
     pub environment: Environment,
     pub retry_patience: Duration,
+    pub version: OnceCell<Version>,
 }
 
 pub(super) struct Output {
     pub stdout: Vec<u8>,
     /// restic's complaints, if it saved a snapshot without being able to read everything.
     pub incomplete: Option<String>,
+    /// It printed something on stderr.
+    pub warned: bool,
 }
 
 impl Restic {
+    /// Fails if it is too old.
+    pub async fn version(&self) -> Result<Version> {
+        let ask = async || process::version(process::command("restic")?.arg("version")).await;
+        let found = *self.version.get_or_try_init(ask).await?;
+        ensure!(found >= OLDEST, WrongVersion(format!("restic {found} is too old; install {OLDEST} or later")));
+        Ok(found)
+    }
+
     fn command(&self, arguments: &[&str], work: Work) -> Result<Command> {
         let mut command = process::command("restic")?;
         let variables = &self.environment.variables;
@@ -76,6 +94,7 @@ impl Restic {
     }
 
     pub async fn run(&self, arguments: &[&str], work: Work<'_>) -> Result<Output> {
+        self.version().await?;
         let mut child = self.command(arguments, work)?.spawn().context("cannot start restic")?;
         let (mut stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("restic has no pipes")?;
         let limit = if work == Work::Quick { QUICK_LIMIT } else { TRANSFER_LIMIT };
@@ -107,9 +126,13 @@ impl Restic {
 
         let status = timeout_at(end, child.wait()).await.context("restic did not exit")??;
         match status.code() {
-            Some(0) => Ok(Output { stdout: output, incomplete: None }),
+            Some(0) => Ok(Output { stdout: output, incomplete: None, warned: !log.lines.is_empty() }),
+            // Before 0.18 restic cannot be told to leave extended attributes out. The files themselves are whole.
+            Some(1) if work == Work::Download && log.only_attributes_failed() => {
+                Ok(Output { stdout: output, incomplete: None, warned: true })
+            }
             Some(INCOMPLETE) if arguments.first() == Some(&"backup") => {
-                Ok(Output { stdout: output, incomplete: Some(log.text()) })
+                Ok(Output { stdout: output, incomplete: Some(log.text()), warned: true })
             }
             code => {
                 if log.lines.is_empty() {
@@ -148,12 +171,18 @@ struct Log {
     failing: BTreeMap<String, Instant>,
     /// The latest, which may have left `lines` since.
     fault: Option<Fault>,
+    /// Files whose extended attributes could not be restored.
+    attribute_errors: usize,
 }
 
 impl Log {
     /// Fails when waiting for restic's retries is of no use.
     fn note(&mut self, line: &str) -> Result<(), Option<Fault>> {
         let line = plain_text(line);
+        if line.starts_with("ignoring error for ") && line.contains(": xattr.") {
+            self.attribute_errors += 1;
+            return Ok(());
+        }
         let fault = Fault::from_message(&line);
         self.fault = fault.or(self.fault);
         let Some((request, rest)) = line.split_once(") ").filter(|(request, _)| request.contains('(')) else {
@@ -185,6 +214,10 @@ impl Log {
         if self.lines.len() > KEPT_LINES {
             self.lines.remove(KEPT_LINES / 2);
         }
+    }
+
+    fn only_attributes_failed(&self) -> bool {
+        self.lines.last() == Some(&format!("Fatal: There were {} errors", self.attribute_errors))
     }
 
     fn failing_since(&self) -> Option<Instant> {

@@ -23,7 +23,7 @@ use crate::{
     backup::Choice,
     cluster::ticket::{self, Ticket},
     config, engine,
-    host::Host,
+    host::{Host, process::WrongVersion},
     kubeadm::minor,
     ops::{self, Agent, Options, Refusal, Usage, leave::Accepting},
     pki,
@@ -50,7 +50,11 @@ pub async fn main() -> ExitCode {
 fn exit_code(error: &anyhow::Error) -> u8 {
     if error.is::<Usage>() || error.is::<config::ConfigError>() {
         2
-    } else if error.is::<Refusal>() || error.is::<pki::Problem>() || error.is::<ticket::Invalid>() {
+    } else if error.is::<Refusal>()
+        || error.is::<WrongVersion>()
+        || error.is::<pki::Problem>()
+        || error.is::<ticket::Invalid>()
+    {
         3
     } else {
         1

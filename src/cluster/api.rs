@@ -157,6 +157,10 @@ impl Api {
         self.change(Method::POST, collection, "application/json", object).await
     }
 
+    pub async fn replace(&self, path: &str, object: &Value) -> Result<Value> {
+        self.change(Method::PUT, path, "application/json", object).await
+    }
+
     pub async fn merge(&self, path: &str, patch: &Value) -> Result<Value> {
         self.change(Method::PATCH, path, "application/merge-patch+json", patch).await
     }

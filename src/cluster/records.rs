@@ -34,16 +34,29 @@ pub(super) fn reader(name: &str, resource: &str, subject: (&str, &str), owners: 
     ]
 }
 
+fn cluster_binding(name: &str, role: &str, subject: (&str, &str)) -> Value {
+    json!({
+        "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRoleBinding", "metadata": {"name": name},
+        "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role},
+        "subjects": [{"apiGroup": RBAC, "kind": subject.0, "name": subject.1}],
+    })
+}
+
 impl Api {
     /// Without this binding `admin.conf` can do nothing.
     pub async fn bind_admins(&self) -> Result<()> {
-        let binding = json!({
-            "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRoleBinding",
-            "metadata": {"name": "kubeadm:cluster-admins"},
-            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": "cluster-admin"},
-            "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": "kubeadm:cluster-admins"}],
-        });
+        let binding = cluster_binding("kubeadm:cluster-admins", "cluster-admin", ("Group", "kubeadm:cluster-admins"));
         self.apply(&binding).await.map(drop)
+    }
+
+    /// For logs, exec and port forwarding. Older releases of kubeadm make no such binding.
+    pub async fn bind_kubelet_client(&self) -> Result<()> {
+        let user = ("User", "kube-apiserver-kubelet-client");
+        let binding = cluster_binding("kubeadm:apiserver-kubelet-client", "system:kubelet-api-admin", user);
+        if self.get::<Value>(&self.path_of(&binding).await?).await?.is_none() {
+            self.apply(&binding).await?;
+        }
+        Ok(())
     }
 
     /// kubeadm publishes the address that it was itself given, which was this host's and not the endpoint.

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::Value;
 
 use super::{
-    Args, Keep, ListedNode, Networking, PatchKind, Role, Version, Webhook, addons,
+    Args, Keep, ListedNode, Networking, PatchKind, PatchTarget, Role, Version, Webhook, addons,
     error::{Fault, require},
     file::File,
     layers::Entry,
@@ -206,6 +206,13 @@ fn host_contents(file: &File) -> Result<(), Fault> {
         require!(containers.is_some_and(|list| !list.is_empty()), at, "expected a Pod with `spec.containers`");
     }
     for (index, patch) in file.patches.iter().enumerate() {
+        let is_unknown = patch.target == PatchTarget::KubeProxy
+            && resolve::release(file)?.is_some_and(|(version, _)| version < Version::new(1, 37, 0));
+        require!(
+            !is_unknown,
+            ["patches", &format!("[{index}]"), "target"],
+            "kubeadm has this target from 1.37 on; remove the patch, or raise kubernetesVersion"
+        );
         let at = ["patches", &format!("[{index}]"), "patch"];
         if patch.kind == PatchKind::Json {
             let invalid = |why| Fault::at(&at, format!("expected a list of JSON Patch operations: {why}"));

@@ -72,13 +72,18 @@ pub(super) use require;
 
 /// The nearest of the choices, or all of them when none is near.
 pub(super) fn suggest(found: &str, choices: &[&str]) -> String {
-    let found = found.to_lowercase();
-    let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&found, &choice.to_lowercase()), choice));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((score, nearest)) if score > 0.8 => format!("did you mean `{nearest}`?"),
-        Some(_) => format!("expected one of {}", choices.join(", ")),
-        None => "there are none".into(),
+    match nearest(found, choices) {
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None if choices.is_empty() => "there are none".into(),
+        None => format!("expected one of {}", choices.join(", ")),
     }
+}
+
+/// The choice that was probably meant.
+pub fn nearest<'a>(found: &str, choices: &[&'a str]) -> Option<&'a str> {
+    let found = found.to_lowercase();
+    let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&found, &choice.to_lowercase()), *choice));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.8).map(|(_, choice)| choice)
 }
 
 impl de::Error for Fault {

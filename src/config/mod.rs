@@ -23,7 +23,7 @@ pub mod yaml;
 use std::fmt;
 
 pub use addons::Addon;
-pub use error::ConfigError;
+pub use error::{ConfigError, nearest};
 use error::{Fault, require};
 pub use identity::Identity;
 use layers::Layers;

@@ -106,6 +106,9 @@ pub enum PatchTarget {
     Kubelet,
     #[serde(rename = "corednsdeployment")]
     CoreDns,
+    /// From Kubernetes 1.37.
+    #[serde(rename = "kubeproxydaemonset")]
+    KubeProxy,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -70,6 +70,7 @@ fn a_mistake_is_named_with_its_line() {
         ("networking: {podSubnet: 'fd00::/56'}", ":3: networking.podSubnet: is IPv6 but networking.serviceSubnet"),
         ("networking: {serviceSubnet: 10.96.0.0/29}", ":3: networking.serviceSubnet: 10.96.0.0/29 is too small"),
         ("patches:\n- {target: etcd, patch: {}}\n- {target: etcd, patch: []}", ":5: patches[1].patch: expected"),
+        ("kubernetesVersion: v1.36.3\npatches:\n- {target: kubeproxydaemonset, patch: {}}", "from 1.37 on"),
         ("patches:\n- {target: etcd, type: json, patch: [{op: no}]}", ":4: patches[0].patch: expected a list of JSON"),
         ("components:\n- {name: a, path: /a}", ":4: components[0]: `sha256` is required"),
         ("files:\n  /etc/kubernetes/pki/ca.key: {content: x}", ":4: files./etc/kubernetes/pki/ca.key: the agent"),

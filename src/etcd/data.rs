@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 
+use super::wal;
 use crate::host::Host;
 
 /// Whose data it is, by its own write-ahead log: no note of ours could be as reliable.
@@ -27,16 +28,6 @@ pub enum Data {
     Partial,
 }
 
-#[derive(Message)]
-struct WalRecord {
-    #[prost(int64, tag = "1")]
-    kind: i64,
-    #[prost(bytes, tag = "3")]
-    data: Vec<u8>,
-}
-
-const METADATA_RECORD: i64 = 1;
-
 pub fn member_dir(data_dir: &Path) -> PathBuf {
     data_dir.join("member")
 }
@@ -46,31 +37,19 @@ pub fn database(data_dir: &Path) -> PathBuf {
 }
 
 pub fn inspect(host: &Host, data_dir: &Path) -> Result<Data> {
-    let logs = host.list(member_dir(data_dir).join("wal"))?;
-    let Some(log) = logs.iter().rfind(|path| path.extension().is_some_and(|extension| extension == "wal")) else {
+    let Some(log) = wal::files(host, data_dir)?.pop() else {
         return Ok(if host.exists(database(data_dir))? { Data::Partial } else { Data::None });
     };
     let mut head = Vec::new();
-    std::fs::File::open(host.locate(log)?)
+    std::fs::File::open(host.locate(&log)?)
         .and_then(|file| file.take(4096).read_to_end(&mut head))
         .with_context(|| format!("cannot read {}", log.display()))?;
     Ok(owner(&head).map_or(Data::Partial, Data::Of))
 }
 
-/// Every log file starts with a checksum record and then the metadata. A frame is a little-endian length whose top
-/// byte holds the padding, then the record.
-fn owner(mut log: &[u8]) -> Option<Owner> {
-    loop {
-        let (header, rest) = log.split_first_chunk::<8>()?;
-        let length =
-            usize::try_from(u64::from_le_bytes(*header) & (u64::MAX >> 8)).ok().filter(|&length| length > 0)?;
-        let padding = if header[7] & 0x80 == 0 { 0 } else { usize::from(header[7] & 7) };
-        let record = WalRecord::decode(rest.get(..length)?).ok()?;
-        if record.kind == METADATA_RECORD {
-            return Owner::decode(record.data.as_slice()).ok();
-        }
-        log = rest.get(length + padding..)?;
-    }
+/// Every log file starts with a checksum record and then the metadata.
+fn owner(log: &[u8]) -> Option<Owner> {
+    Owner::decode(wal::records(log).find(|record| record.kind == wal::METADATA)?.data.as_slice()).ok()
 }
 
 /// Renames the data within its own folder, which may be a volume of its own. Returns where it went.
@@ -100,7 +79,7 @@ mod tests {
         ) {
             let expected = Owner { member, cluster };
             let mut log = Vec::new();
-            for record in [WalRecord { kind: 4, data: vec![] }, WalRecord { kind: 1, data: expected.encode_to_vec() }] {
+            for record in [wal::Record { kind: 4, data: vec![] }, wal::Record { kind: 1, data: expected.encode_to_vec() }] {
                 let bytes = record.encode_to_vec();
                 let padding = bytes.len().next_multiple_of(8) - bytes.len();
                 let top = if padding == 0 { 0 } else { 0x80 | padding as u64 };

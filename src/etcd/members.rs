@@ -29,6 +29,8 @@ pub struct Pulse {
     pub serving: bool,
     pub leader: bool,
     pub version: Version,
+    /// From 3.6: the minor that its data has been raised to, once every member ran that one.
+    pub storage_version: Option<Version>,
     pub revision: i64,
     pub raft_index: u64,
     pub size: u64,
@@ -141,6 +143,7 @@ impl Cluster {
                 serving: "Ls".contains(state),
                 leader: state == 'L',
                 version: Version::new(3, 5, 16),
+                storage_version: None,
                 revision: 100,
                 raft_index: 100,
                 size: 0,

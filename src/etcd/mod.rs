@@ -8,7 +8,10 @@ pub mod records;
 pub mod snapshot;
 mod survey;
 pub mod throwaway;
+pub mod tools;
+pub mod v2store;
 pub mod versions;
+mod wal;
 
 pub use client::{Etcd, Store};
 pub use members::{Cluster, Member, Pulse};

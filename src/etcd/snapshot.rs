@@ -15,6 +15,7 @@ use aws_lc_rs::digest;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::tools::Job;
 use crate::{
     config::Version,
     host::process::{self, Run},
@@ -173,7 +174,7 @@ pub async fn restore(restore: &Restore<'_>) -> Result<()> {
     let Restore { snapshot, data_dir, name, peer_url, bump, has_digest } = *restore;
     // IDs derive from the token: with a fresh one, members of the old cluster cannot talk to this one.
     let token = pki::random_hex(16);
-    let mut etcdutl = process::command("etcdutl")?;
+    let mut etcdutl = process::command(Job::Unpack.find(cluster_version(snapshot).ok()).await?)?;
     etcdutl.args(["snapshot", "restore", "--data-dir"]).arg(data_dir).args([
         format!("--name={name}"),
         format!("--initial-cluster={name}={peer_url}"),

@@ -78,6 +78,7 @@ impl Etcd {
             serving,
             leader: status.leader() == header.member_id(),
             version: status.version().parse().map_err(anyhow::Error::msg)?,
+            storage_version: status.storage_version().parse().ok(),
             revision: header.revision(),
             raft_index: status.raft_index(),
             size: status.db_size().unsigned_abs(),

@@ -24,6 +24,7 @@ const REQUEST_LIMIT: Duration = Duration::from_secs(60);
 const QUOTA: i64 = 64 << 30;
 
 pub struct Throwaway {
+    program: PathBuf,
     dir: PathBuf,
     ports: [u16; 2],
     /// Keep the ports from others until etcd starts.
@@ -36,7 +37,7 @@ impl Throwaway {
     pub const NAME: &str = "drill";
 
     /// `dir` is private, and takes the data, the certificate and the log.
-    pub fn prepare(dir: &Path) -> Result<Self> {
+    pub fn prepare(program: PathBuf, dir: &Path) -> Result<Self> {
         let reserve = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot find a free loopback port");
         let (client, peer) = (reserve()?, reserve()?);
         let ports = [client.local_addr()?.port(), peer.local_addr()?.port()];
@@ -48,7 +49,7 @@ impl Throwaway {
         let folder = Host::open(dir)?;
         folder.write("/tls.crt", &File::private(cert))?;
         folder.write("/tls.key", &File::private(key))?;
-        Ok(Self { dir: folder.root().to_owned(), ports, reservations: vec![client, peer], tls, child: None })
+        Ok(Self { program, dir: folder.root().to_owned(), ports, reservations: vec![client, peer], tls, child: None })
     }
 
     pub fn credentials(&self) -> super::Etcd {
@@ -70,7 +71,7 @@ impl Throwaway {
     /// Returns once etcd serves. Dropping `self` kills it.
     pub async fn start(&mut self, flags: &[&str]) -> Result<Client> {
         let (client_url, peer_url, log) = (self.client_url(), self.peer_url(), self.dir.join("etcd.log"));
-        let mut etcd = process::command("etcd")?;
+        let mut etcd = process::command(&self.program)?;
         etcd.current_dir(&self.dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
         etcd.args(["--name", Self::NAME, "--log-level=warn", "--unsafe-no-fsync", "--data-dir"]).arg(self.data_dir());
         etcd.args(["--heartbeat-interval=10", "--election-timeout=100", &format!("--quota-backend-bytes={QUOTA}")]);

@@ -1,5 +1,6 @@
 //! etcd's own rules for going from one version to another.
 
+use super::{Cluster, Member};
 use crate::config::Version;
 
 /// By its upgrade guides: the release that every member must have reached before any goes on to the next minor.
@@ -18,12 +19,12 @@ pub fn stop_between(oldest: Version, wanted: Version) -> Option<Version> {
     }
 }
 
-/// kubeadm 1.36 gives every etcd the flags of 3.6, and 3.7 has dropped the experimental ones.
-pub fn lacks_flag(version: Version, flag: &str) -> bool {
-    match flag {
-        "feature-gates" | "watch-progress-notify-interval" => version < Version::new(3, 6, 0),
-        _ => flag.starts_with("experimental-") && version >= Version::new(3, 7, 0),
-    }
+/// Whether the cluster has moved past that version's minor, or is about to. A member that ran the new minor for a moment
+/// and then died has been enough for the others to move.
+pub fn has_left(cluster: &Cluster, old: Version) -> bool {
+    let runs_newer = |member: &Member| member.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > old.minor);
+    cluster.members.iter().all(runs_newer)
+        || cluster.pulses().any(|pulse| pulse.storage_version.is_some_and(|stored| stored.minor > old.minor))
 }
 
 pub fn config_line(Version { major, minor, patch }: Version) -> String {
@@ -35,11 +36,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn flags_come_and_go_with_the_minors() {
-        let lacked = |flag| [5, 6, 7].map(|minor| lacks_flag(Version::new(3, minor, 1), flag));
-        assert_eq!(lacked("feature-gates"), [true, false, false]);
-        assert_eq!(lacked("experimental-initial-corrupt-check"), [false, false, true]);
-        assert_eq!(lacked("name"), [false; 3]);
+    fn a_minor_is_left_once_all_run_the_next_or_any_has_raised_its_data() {
+        for (states, upgraded, storage, left) in [
+            ("Lss", 2, "3.5.0", false),
+            ("Lss", 3, "3.5.0", true),
+            ("Lsd", 2, "3.5.0", false),
+            ("Lsd", 2, "3.6.0", true),
+        ] {
+            let mut cluster = Cluster::sketch(states);
+            for pulse in cluster.members.iter_mut().filter_map(|member| member.pulse.as_mut()).take(upgraded) {
+                (pulse.version, pulse.storage_version) = (Version::new(3, 6, 5), storage.parse().ok());
+            }
+            assert_eq!(has_left(&cluster, Version::new(3, 5, 32)), left, "{states} {upgraded} {storage}");
+        }
     }
 
     #[test]

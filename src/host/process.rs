@@ -14,16 +14,36 @@ use nix::sys::{prctl, signal::Signal};
 use tokio::process::Command;
 
 use super::Host;
+use crate::config::Version;
 
-pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Flatcar keeps what is installed by hand in `/opt/bin`, which is not on the `PATH` of its services.
+const OPT_BIN: &str = "/opt/bin";
+pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
+
+/// A program whose version cannot do the job. It is found before the program has done anything.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongVersion(pub String);
+
+/// Where a program beside the agent is.
+pub fn find(program: impl AsRef<OsStr>) -> Option<PathBuf> {
+    which::which(&program).or_else(|_| which::which_in(&program, Some(OPT_BIN), "/")).ok()
+}
+
+/// The first word of the command's output that is a version.
+pub async fn version(command: &mut Command) -> Result<Version> {
+    let printed = command.run(Duration::from_secs(30)).await?;
+    let found = String::from_utf8_lossy(&printed).split_whitespace().find_map(|word| word.parse().ok());
+    found.with_context(|| format!("{} does not print its version; is it the right program?", name(command)))
+}
 
 /// A program beside the agent, with an empty environment. Dropping its future kills it.
 ///
 /// The kernel ties a child's death signal to the thread that started it, so never spawn from `spawn_blocking`.
 pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
     let program = program.as_ref();
-    let path = which::which(program)
-        .map_err(|_| anyhow!("cannot find {}; install it, or put it on PATH", program.display()))?;
+    let path =
+        find(program).ok_or_else(|| anyhow!("cannot find {}; install it, or put it on PATH", program.display()))?;
     Ok(tethered(&path))
 }
 
@@ -61,8 +81,13 @@ pub trait Run {
     /// The outcome, whatever the exit code.
     async fn capture(&mut self, limit: Duration) -> Result<Output>;
 
-    /// Stdout, or an error with the end of stderr.
-    async fn run(&mut self, limit: Duration) -> Result<Vec<u8>>;
+    /// The outcome of a success, or an error with the end of stderr.
+    async fn succeed(&mut self, limit: Duration) -> Result<Output>;
+
+    /// The stdout of a success.
+    async fn run(&mut self, limit: Duration) -> Result<Vec<u8>> {
+        Ok(self.succeed(limit).await?.stdout)
+    }
 }
 
 impl Run for Command {
@@ -75,12 +100,12 @@ impl Run for Command {
             .with_context(|| format!("cannot start {name}"))
     }
 
-    async fn run(&mut self, limit: Duration) -> Result<Vec<u8>> {
+    async fn succeed(&mut self, limit: Duration) -> Result<Output> {
         let output = self.capture(limit).await?;
         if !output.status.success() {
             bail!("{} failed ({}):\n{}", name(self), output.status, tail(&output.stderr, 15));
         }
-        Ok(output.stdout)
+        Ok(output)
     }
 }
 

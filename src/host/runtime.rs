@@ -177,6 +177,14 @@ impl Runtime {
         Ok(pods.find(|pod| hosts_file.contains(&pod.uid)).map(|pod| pod.name))
     }
 
+    /// Whether it has the call `RuntimeConfig`, by which it tells the kubelet its cgroup driver.
+    pub async fn tells_its_config(&self) -> Result<bool> {
+        match self.client().runtime_config(cri::RuntimeConfigRequest::default()).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => Ok(false),
+            answer => answer.map(|_| true).map_err(failed),
+        }
+    }
+
     pub async fn has_image(&self, image: &str) -> Result<bool> {
         let request = cri::ImageStatusRequest { image: Some(spec(image)), verbose: false };
         let status = ImageServiceClient::new(self.channel.clone()).image_status(request).await.map_err(failed)?;

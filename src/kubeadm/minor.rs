@@ -1,15 +1,12 @@
-//! What depends on the minor version of Kubernetes. From 1.31 to 1.34 kubeadm takes the same input.
+//! What depends on the minor version of Kubernetes. From 1.31 to 1.37 kubeadm takes the same input.
 
-use std::sync::LazyLock;
-
-use regex::Regex;
 use serde_json::Value;
 
 use crate::config::{Version, values::OLDEST_KUBERNETES};
 
 /// The first with kubeadm's `v1beta4`. The config refuses older ones as it is read.
 pub const OLDEST: Version = OLDEST_KUBERNETES;
-pub const NEWEST_TESTED: Version = Version::new(1, 34, 3);
+pub const NEWEST_TESTED: Version = Version::new(1, 37, 2);
 
 pub const KUBEADM_API: &str = "kubeadm.k8s.io/v1beta4";
 pub const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
@@ -23,16 +20,9 @@ pub fn warning(version: Version) -> Option<String> {
     })
 }
 
-/// From 1.35 a kubelet does not start on cgroup v1, unless its config allows that.
-pub fn kubelet_needs_cgroup_v2(version: Version, config: &Value) -> bool {
-    config["failCgroupV1"].as_bool().unwrap_or(version.minor >= 35)
-}
-
-/// `kubeadm-flags.env` without what that kubelet has dropped, and would not start with.
-pub fn kubelet_flags_for(version: Version, text: &str) -> String {
-    static DROPPED: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#" ?--pod-infra-container-image=[^\s"]*"#).expect("a valid pattern"));
-    if version.minor >= 35 { DROPPED.replace_all(text, "").into() } else { text.into() }
+/// From 1.35 a kubelet does not start on cgroup v1, unless its flag or else its config allows that.
+pub fn kubelet_needs_cgroup_v2(version: Version, flag: Option<bool>, config: &Value) -> bool {
+    flag.or(config["failCgroupV1"].as_bool()).unwrap_or(version.minor >= 35)
 }
 
 #[cfg(test)]
@@ -44,22 +34,21 @@ mod tests {
     #[test]
     fn a_kubelet_of_1_35_is_stricter() {
         let (old, new) = (Version::new(1, 34, 3), Version::new(1, 35, 0));
-        for (version, config, needs) in [
-            (old, json!({}), false),
-            (old, json!({"failCgroupV1": true}), true),
-            (new, json!({}), true),
-            (new, json!({"failCgroupV1": false}), false),
+        for (version, flag, config, needs) in [
+            (old, None, json!({}), false),
+            (old, None, json!({"failCgroupV1": true}), true),
+            (new, None, json!({}), true),
+            (new, None, json!({"failCgroupV1": false}), false),
+            (new, Some(false), json!({"failCgroupV1": true}), false),
+            (new, Some(true), json!({"failCgroupV1": false}), true),
         ] {
-            assert_eq!(kubelet_needs_cgroup_v2(version, &config), needs, "{version} {config}");
+            assert_eq!(kubelet_needs_cgroup_v2(version, flag, &config), needs, "{version} {flag:?} {config}");
         }
-        let flags = r#"KUBELET_KUBEADM_ARGS="--node-ip=::1 --pod-infra-container-image=example.org/pause:3.10""#;
-        assert_eq!(kubelet_flags_for(old, flags), flags);
-        assert_eq!(kubelet_flags_for(new, flags), r#"KUBELET_KUBEADM_ARGS="--node-ip=::1""#);
     }
 
     #[test]
     fn only_a_newer_minor_gets_a_warning() {
-        for (version, warns) in [("1.31.0", false), ("1.34.9", false), ("1.35.0", true), ("2.0.0", true)] {
+        for (version, warns) in [("1.31.0", false), ("1.37.9", false), ("1.38.0", true), ("2.0.0", true)] {
             assert_eq!(warning(version.parse().unwrap()).is_some(), warns, "{version}");
         }
     }

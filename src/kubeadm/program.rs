@@ -9,15 +9,19 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::static_pod::CORE;
+use super::{static_pod::CORE, unknown_keys};
 use crate::{
     config::{Role, Version, paths, yaml},
+    engine::events,
     host::{
         File, FileSet, Host,
         process::{self, Run},
     },
     pki,
 };
+
+/// The preflight check of the kernel and its cgroups.
+pub const SYSTEM_VERIFICATION: &str = "SystemVerification";
 
 const PHASE: Duration = Duration::from_secs(300);
 
@@ -104,9 +108,11 @@ impl Kubeadm {
         };
         let generate = async |phase: &&[&str]| {
             let mut command = self.phase(phase, input.dir.join("own.yaml"))?;
-            command.arg("--dry-run").env("KUBEADM_INIT_DRYRUN_DIR", &out).run(PHASE).await
+            command.arg("--dry-run").env("KUBEADM_INIT_DRYRUN_DIR", &out).succeed(PHASE).await
         };
-        futures::future::try_join_all(phases.iter().map(generate)).await?;
+        let outputs = futures::future::try_join_all(phases.iter().map(generate)).await?;
+        // Every phase reads the whole config, so one has all the warnings.
+        unknown_keys::warnings(&String::from_utf8_lossy(&outputs[0].stderr)).into_iter().for_each(events::warn);
         let mut files = FileSet::new();
         // 1.31 writes into subfolders of its own.
         for (path, file) in self.host.read_tree(&out)? {
@@ -153,7 +159,9 @@ impl Kubeadm {
             );
         }
         let mut warnings: Vec<String> = tagged("[WARNING");
-        warnings.retain(|line| !ignore.iter().any(|check| line.contains(&format!(" {check}]"))));
+        // That one may be ignored for cgroup v1 alone, so what else it finds is still shown.
+        let hidden = ignore.iter().filter(|check| *check != SYSTEM_VERIFICATION);
+        warnings.retain(|line| !hidden.clone().any(|check| line.contains(&format!(" {check}]"))));
         Ok(warnings)
     }
 
@@ -161,6 +169,14 @@ impl Kubeadm {
     pub async fn publish(&self, input: &Input, phase: &[&str], kubeconfig: &Path) -> Result<()> {
         let mut command = self.phase(phase, input.dir.join("shared.yaml"))?;
         command.arg("--kubeconfig").arg(kubeconfig).run(PHASE).await.map(drop)
+    }
+
+    /// The objects that the CoreDNS phase would apply, with the patches.
+    pub async fn core_dns_objects(&self, input: &Input) -> Result<Vec<Value>> {
+        let mut command = self.phase(&["addon", "coredns", "--print-manifest"], input.dir.join("shared.yaml"))?;
+        let printed = String::from_utf8(command.run(PHASE).await?)?;
+        // Notes on the patches come first, and a patched object follows its `---` on the same line.
+        format!("\n{printed}").split("\n---").skip(1).map(|object| yaml::parse(object.as_bytes())).collect()
     }
 
     pub async fn join_worker(&self, input: &Input, config: &File, ignore: &[String]) -> Result<()> {

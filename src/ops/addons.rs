@@ -13,7 +13,7 @@ pub async fn run(agent: &Agent) -> Result<Report> {
     agent.claim_host()?;
     let session = Session::on_control_plane(agent, "addons")?;
     session.api().await?.ready().await.context("this host's API server is not ready; see `agent status`")?;
-    let spread = session.settings.shared_tuning.core_dns.then_some(Step::SpreadDns);
+    let spread = session.settings.shared_tuning.core_dns.then_some(Step::SpreadDns { joining: false });
     let plan = append(Plan::new("addons").then(spread), &wanted(agent, &session.settings), false);
     let report = Work::new(&session, &agent.host.stage()?, None).run_unjournalled(&plan).await?;
     Ok(report.saying("The add-ons are applied.", "The config has no add-ons."))

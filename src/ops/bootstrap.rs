@@ -68,7 +68,7 @@ pub async fn run(agent: &Agent, back_up: bool) -> Result<Report> {
     session.credentials = target.material.clone();
     session.commit_to_own();
 
-    let install = Install::observe(agent, &settings, &target)?;
+    let install = Install::observe(&session, &target).await?;
     let plan = plan(&facts.local, &install, settings.kubernetes_version, back_up);
     let report = Work::new(&session, &staging, Some(&target)).run(&plan, None).await?;
     Ok(report.saying(format!("{} is up, at {}.", settings.cluster_name, settings.endpoint.url()), ""))

@@ -1,13 +1,14 @@
 //! What bootstrap, join and restore have in common. They differ only in where the PKI and the etcd data come from.
 
 use super::{
-    Agent, addons,
+    addons,
     changes::{Changes, pod_name},
+    kubelet,
+    session::Session,
     steps::Step,
     target::Target,
 };
 use crate::{
-    config::Settings,
     engine::Plan,
     host::{FileSet, services::KUBELET},
 };
@@ -22,8 +23,10 @@ pub struct Install {
 }
 
 impl Install {
-    pub fn observe(agent: &Agent, settings: &Settings, target: &Target) -> anyhow::Result<Self> {
+    pub async fn observe(session: &Session<'_>, target: &Target) -> anyhow::Result<Self> {
+        let Session { agent, settings, .. } = session;
         target.require_whole(agent)?;
+        kubelet::check(session, target).await?;
         Ok(Self {
             changes: Changes::toward(&agent.host, target)?,
             manifests: target

@@ -1,9 +1,6 @@
 //! What the host's own disk says.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -15,7 +12,7 @@ use crate::{
         journal::{Journal, Outcome},
     },
     etcd::data::{self, Data, Owner},
-    host::{Host, process::Run},
+    host::{Host, process},
     kubeadm::static_pod::{CORE, ETCD, StaticPod},
 };
 
@@ -105,9 +102,7 @@ pub fn etcd_quota(host: &Host) -> Result<u64> {
 }
 
 pub async fn kubelet_version(host: &Host) -> Result<Version> {
-    let printed = host.command("kubelet")?.arg("--version").run(Duration::from_secs(30)).await?;
-    let printed = String::from_utf8_lossy(&printed);
-    printed.split_whitespace().last().unwrap_or_default().parse().map_err(anyhow::Error::msg)
+    process::version(host.command("kubelet")?.arg("--version")).await
 }
 
 /// One of the host's static pods, running or parked.

@@ -13,6 +13,7 @@ pub mod defrag;
 mod fixed;
 mod install;
 pub mod join;
+mod kubelet;
 pub mod leave;
 mod local;
 pub mod metrics;

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     config::paths,
-    etcd::{Cluster, data},
+    etcd::{Cluster, data, tools::Job},
     kubeadm::static_pod::ETCD,
 };
 
@@ -28,6 +28,9 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         session.discover().await;
         check(&session.survey().await?.clusters, owner)?;
         answering(&session.other_hosts()).await.map_or(Ok(()), |at| Err(Refusal::MemberAnswers(at)))?;
+        for job in [Job::Replay, Job::Unpack] {
+            job.find(session.etcd_version()?).await?;
+        }
         // A copy with its log, the snapshot of that, and the new data.
         let size = std::fs::metadata(agent.host.locate(data::database(&settings.etcd.data_dir))?)?.len();
         local::require_room(&agent.host, paths::STATE, size * 2 + (400 << 20))?;
@@ -44,7 +47,7 @@ pub async fn run(agent: &Agent) -> Result<Report> {
             "The other members will be cut off for good, and with them any write that only they have.".into(),
         )?;
     }
-    let install = Install::observe(agent, &settings, &target)?;
+    let install = Install::observe(&session, &target).await?;
     let plan = restore::plan("recover", &local, install, placed, 0, settings.kubernetes_version);
     let report = Work::new(&session, &staging, Some(&target)).run(&plan, None).await?;
     Ok(report.saying(

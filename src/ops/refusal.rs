@@ -33,16 +33,25 @@ pub enum Refusal {
     MissingFiles(Vec<PathBuf>),
     #[error("{} defines the pod {pod} a second time, and the kubelet may run that one; move it out of the folder", .path.display())]
     StrayManifest { path: PathBuf, pod: String },
-    #[error(
-        "etcd {version} has no --{flag} and would not start; take it out of etcd.extraArgs, or if it is kubeadm's, \
-         set an etcd.imageTag that fits this kubeadm"
-    )]
-    EtcdFlag { version: Version, flag: String },
+    #[error("{program} {version} has no --{flag} and would not start; {remedy}")]
+    UnknownFlag { program: &'static str, version: Version, flag: String, remedy: String },
     #[error(
         "this host has cgroup v1, on which the kubelet {0} would not start; boot it with cgroup v2, or set \
-         `kubelet: {{config: {{failCgroupV1: false}}}}`"
+         `kubelet: {{config: {{failCgroupV1: false}}}}`. The agent then passes over kubeadm's check of this, as \
+         `ignorePreflightErrors: [SystemVerification]` would"
     )]
     OldCgroups(Version),
+    #[error(
+        "etcd's v2 store on this host has data, and etcd 3.6 does not start with that. Copy out what you need and \
+         delete those keys through the v2 API, then upgrade every host once with `etcd: {{extraArgs: \
+         {{snapshot-count: 1}}}}` on etcd 3.5, and remove that flag again"
+    )]
+    V2Data,
+    #[error(
+        "etcd cannot go from {from} straight to {to}. First upgrade every host with `{line}`; kubernetesVersion can \
+         rise in that same round. Then remove that line, and upgrade every host again"
+    )]
+    EtcdStop { from: Version, to: Version, line: String },
     #[error("the image {0} is not on this host and images.pullPolicy is Never; import it first")]
     MissingImage(String),
     #[error("{} has {} MiB free and {} MiB are needed; make room first", .path.display(), .free >> 20, .needed >> 20)]
@@ -57,6 +66,8 @@ pub enum Refusal {
     BackupsExist(String),
     #[error("cannot tell whether this cluster has backups: {0}")]
     RepositoryUnknown(String),
+    #[error("{gap}{}", .readable.as_ref().map(|id| format!(". To use the newest readable one, pass --snapshot {id}")).unwrap_or_default())]
+    IncompleteListing { gap: String, readable: Option<String> },
     #[error(
         "the repository has backups of another cluster named `{0}`, with another CA; use another repository for this one"
     )]

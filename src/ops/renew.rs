@@ -27,11 +27,19 @@ pub async fn run(agent: &Agent, scope: pki::Scope) -> Result<Report> {
     require(session.has_credentials(), || Refusal::NotInstalled)?;
     let local = session.local()?;
     let resuming = local.is_resuming("renew");
-    let issued = pki::issue(&session.settings, &session.credentials, scope, Timestamp::now())?;
+    let mut issued = pki::issue(&session.settings, &session.credentials, scope, Timestamp::now())?;
     if issued.is_empty() && !resuming {
         return Ok(Report::idle("renew", "No certificate is due."));
     }
+    let old = session.credentials.clone();
     session.credentials.extend(issued.clone());
+    let mut narrowed = pki::without_admin_group(&session.settings, &old, &session.credentials, Timestamp::now())?;
+    // The role binding needs an API server, and a renewal must work without one.
+    if !narrowed.is_empty() && !session.is_api_ready().await {
+        narrowed.clear();
+    }
+    session.credentials.extend(narrowed.clone());
+    issued.extend(narrowed.clone());
     let changes = Changes::between(&agent.host, issued.into_iter().map(|(path, file)| (path, Some(file))).collect())?;
 
     let cluster = session.lock_if_quorate("renew").await?.filter(|cluster| cluster.has_quorum());
@@ -41,7 +49,7 @@ pub async fn run(agent: &Agent, scope: pki::Scope) -> Result<Report> {
         require(can_be_spared(cluster, own.id), || Refusal::Ailing(cluster.ailing()))?;
     }
     let checkable = local.started && (cluster.is_some() || resuming);
-    let plan = plan(changes, serving, checkable);
+    let plan = plan(changes, serving, checkable, !narrowed.is_empty());
     let staging = agent.host.stage()?;
     let work = Work::new(&session, &staging, None);
     // A timer must renew also on a host where something else is unfinished, without erasing the record of that.
@@ -58,12 +66,13 @@ pub async fn run(agent: &Agent, scope: pki::Scope) -> Result<Report> {
     Ok(report.saying("The certificates are renewed.", ""))
 }
 
-fn plan(changes: Changes, serving: Option<&Member>, checkable: bool) -> Plan<Step> {
+fn plan(changes: Changes, serving: Option<&Member>, checkable: bool, binds: bool) -> Plan<Step> {
     let disturbed = serving.filter(|_| changes.restarts(API_SERVER));
     let pods = changes.restart.iter().cloned().chain(CORE.map(String::from)).collect::<std::collections::BTreeSet<_>>();
     let checks = [Step::AwaitPods(pods.into_iter().collect()), Step::CheckServed];
     let stopping = disturbed.filter(|_| changes.restarts(ETCD));
     Plan::new("renew")
+        .then(binds.then_some(Step::BindKubeletClient))
         .then(stopping.map(|own| Step::HandOver(own.into())))
         .then(stopping.map(|own| Step::ConfirmSafe(own.into())))
         .then([Step::Swap(changes)])

@@ -11,6 +11,7 @@ use super::{
     fixed,
     install::Install,
     join::source::config_among,
+    kubelet,
     local::{Local, require_room},
     refusal::require,
     session::{Session, answering, api_answers, etcd_port},
@@ -21,7 +22,7 @@ use crate::{
     backup::{Choice, Contents, Entry, Fault, Reason, SNAPSHOT_FILE},
     config::{Config, Role, Version, image_tag, paths},
     engine::{Plan, events, journal::Journal},
-    etcd::{data::Data, members::url_host},
+    etcd::{data::Data, members::url_host, snapshot, tools::Job},
     host::{FileSet, Staging, network::Port},
     kubeadm::static_pod::{ETCD, StaticPod},
     pki,
@@ -61,7 +62,8 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let mut session = session(agent, &config, entry, &contents).await?;
     let settings = session.settings.clone();
     let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
-    let (answering, target) = tokio::join!(other_member(&session), lone_member(&session, &staging, etcd_image));
+    let (answering, target) =
+        tokio::join!(other_member(&session), target_for(&session, &staging, &contents, etcd_image));
     let local = session.local()?;
     let placed = check_host(&local, goes_on, request.replace)?;
     if !placed {
@@ -74,11 +76,15 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     }
 
     let mut target = target?;
+    // A component may bring etcdutl, and then the step that unpacks checks it.
+    if !placed && target.components.is_empty() {
+        Job::Unpack.find(snapshot::cluster_version(staging.path().join(SNAPSHOT_FILE)).ok()).await?;
+    }
     fixed::check_data(|name| Ok(StaticPod::among(&contents.files, name).ok()), &target)?;
     target.keep_config(agent, &config)?;
     session.credentials = target.material.clone();
     let highest_revision = catalog.entries.iter().filter_map(|entry| entry.revision).max().unwrap_or(0);
-    let install = Install::observe(agent, &settings, &target)?;
+    let install = Install::observe(&session, &target).await?;
     let plan = plan("restore", &local, install, placed, highest_revision, settings.kubernetes_version);
     let report = Work::new(&session, &staging, Some(&target)).run(&plan, Some(entry.id.clone())).await?;
     let done = format!(
@@ -87,6 +93,31 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         age(entry.time)
     );
     Ok(Report { backup: Some(entry.id.clone()), ..report.saying(done, "") })
+}
+
+/// The config's `components` may have moved on to a newer Kubernetes than the backup's. Then those of the backup's own
+/// config are used.
+async fn target_for(
+    session: &Session<'_>,
+    staging: &Staging,
+    contents: &Contents,
+    etcd_image: Option<&str>,
+) -> Result<Target> {
+    let (agent, version) = (session.agent, session.settings.kubernetes_version);
+    let by_config = lone_member(session, staging, etcd_image).await;
+    let fits = match &by_config {
+        Ok(target) => kubelet::version(&agent.host, target, version).await?.is_none_or(|it| it.minor <= version.minor),
+        Err(error) => !matches!(error.downcast_ref(), Some(Refusal::KubeadmMisfit { .. })),
+    };
+    let earlier = config_among(&contents.files).and_then(|config| agent.settings(&config, version));
+    let components = earlier.map(|settings| settings.tuning.components).unwrap_or_default();
+    if fits || components.is_empty() {
+        return by_config;
+    }
+    events::note(format!("the kubeadm or the kubelet here is not for {version}, so the backup's components are used"));
+    let mut settings = session.settings.clone();
+    settings.tuning.components = components;
+    lone_member(&Session::new(agent, settings, session.credentials.clone())?, staging, etcd_image).await
 }
 
 /// The files of a host that serves old data alone, with the etcd that the data had: an emergency is no time for a new one.

@@ -96,6 +96,11 @@ impl<'a> Session<'a> {
         snapshot::cluster_version(self.host().locate(data::database(&self.settings.etcd.data_dir)).ok()?).ok()
     }
 
+    /// The etcd that serves this host's data, by its image's tag or else by the data.
+    pub fn etcd_version(&self) -> Result<Option<Version>> {
+        Ok(local::pod(self.host(), ETCD)?.and_then(|pod| pod.version()).max(self.etcd_floor()))
+    }
+
     pub async fn runtime(&self) -> Result<Runtime> {
         self.host().runtime(&self.settings.node.cri_socket, &self.settings.node.name).await
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::Role,
+    config::{Role, sha256},
     engine::journal::read_versioned,
     host::{File, Host},
 };
@@ -26,10 +26,23 @@ pub struct HostState {
 
 impl HostState {
     pub fn load(host: &Host) -> Result<Self> {
-        host.read(PATH)?.map_or(Ok(Self::default()), |file| read_versioned(PATH, &file.content, FORMAT))
+        host.read(PATH)?.map_or(Ok(Self::default()), |file| Self::parse(&file))
     }
 
-    pub fn save(self, host: &Host) -> Result<()> {
-        host.write(PATH, &File::private(serde_json::to_vec_pretty(&Self { version: FORMAT, ..self })?)).map(drop)
+    pub fn parse(file: &File) -> Result<Self> {
+        read_versioned(PATH, &file.content, FORMAT)
+    }
+
+    pub fn with_file(mut self, path: PathBuf, content: &[u8]) -> Self {
+        self.files.insert(path, sha256(content));
+        self
+    }
+
+    pub fn to_file(&self) -> Result<File> {
+        Ok(File::private(serde_json::to_vec_pretty(&Self { version: FORMAT, ..self.clone() })?))
+    }
+
+    pub fn save(&self, host: &Host) -> Result<()> {
+        host.write(PATH, &self.to_file()?).map(drop)
     }
 }

@@ -9,13 +9,12 @@ use jiff::Timestamp;
 use super::{Agent, Refusal, changes::pod_name, local, refusal::require};
 use crate::{
     backup,
-    config::{Component, Config, Role, Settings, Version, paths, yaml},
+    config::{Component, Config, Role, Settings, paths},
     engine::events,
-    etcd::versions,
     host::{File, FileSet, Staging, network},
     kubeadm::{
-        Input, Kubeadm, minor, render, spelling,
-        static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+        Input, Kubeadm, flag_history, minor, render, spelling,
+        static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
     },
     pki,
 };
@@ -59,7 +58,9 @@ impl Target {
         let components = fetch_components(agent, staging, settings).await?;
         let kubeadm = open_kubeadm(agent, settings, &components).await?;
         let mut files = render::files(settings)?;
-        let input = Input::stage(&agent.host, staging.host_path()?.join("kubeadm"), &files)?;
+        let folder = staging.host_path()?.join("kubeadm");
+        agent.host.remove(&folder)?;
+        let input = Input::stage(&agent.host, folder, &files)?;
         let generated = match settings.node.role == Role::Worker || awaits_ca_key(agent, credentials)? {
             true => kubeadm.generate_without_pki(&input, settings.node.role).await,
             false => kubeadm.generate(&input, settings.node.role).await,
@@ -114,14 +115,7 @@ impl Target {
         Ok(pods.iter().flat_map(StaticPod::images).map(String::from).collect())
     }
 
-    /// kubeadm's preflight checks this when it installs a host, and an upgrade runs none.
-    pub fn require_cgroups(&self, agent: &Agent, version: Version) -> Result<()> {
-        let config = self.files.get(Path::new(paths::KUBELET_CONFIG)).context("kubeadm made no kubelet config")?;
-        let needs_v2 = minor::kubelet_needs_cgroup_v2(version, &yaml::parse(&config.content)?);
-        Ok(require(!(needs_v2 && agent.host.exists("/sys/fs/cgroup/memory")?), || Refusal::OldCgroups(version))?)
-    }
-
-    /// Refuses a control plane that would not start, for a flag that its etcd lacks or a file that the host lacks, or
+    /// Refuses a control plane that would not start, for a flag that a program lacks or a file that the host lacks, or
     /// that a stray copy of a manifest would shadow: the kubelet reads `etcd.yaml.bak` too.
     pub fn require_whole(&self, agent: &Agent) -> Result<()> {
         for (path, file) in agent.host.read_tree(paths::MANIFESTS)? {
@@ -129,13 +123,7 @@ impl Target {
             let pod = StaticPod::parse(&file).map(|pod| pod.name().to_owned()).unwrap_or_default();
             require(!(is_stray && CORE.contains(&pod.as_str())), || Refusal::StrayManifest { path, pod })?;
         }
-        let etcd = self.pod(ETCD)?;
-        if let Some((version, (_, flags))) =
-            etcd.version().zip(spelling::command_line(&etcd.0["spec"]["containers"][0]))
-            && let Some(flag) = flags.into_keys().find(|flag| versions::lacks_flag(version, flag))
-        {
-            return Err(Refusal::EtcdFlag { version, flag }.into());
-        }
+        CORE.into_iter().try_for_each(|name| anyhow::Ok(check_flags(name, &self.pod(name)?)?))?;
         let mut missing = Vec::new();
         for name in CORE {
             for path in backup::referenced(&self.pod(name)?.0) {
@@ -148,6 +136,27 @@ impl Target {
         missing.dedup();
         Ok(require(missing.is_empty(), || Refusal::MissingFiles(missing))?)
     }
+}
+
+fn check_flags(program: &'static str, pod: &StaticPod) -> Result<(), Refusal> {
+    let Some((version, (_, flags))) = pod.version().zip(spelling::command_line(&pod.0["spec"]["containers"][0])) else {
+        return Ok(());
+    };
+    let Some(flag) = flags.into_keys().find(|flag| flag_history::lacks(program, version, flag)) else { return Ok(()) };
+    let section = match program {
+        API_SERVER => "apiServer",
+        CONTROLLER_MANAGER => "controllerManager",
+        SCHEDULER => "scheduler",
+        _ => "etcd",
+    };
+    let mut remedy = match flag_history::renamed(program, version, &flag) {
+        Some(other) => format!("rename it to `{other}` in {section}.extraArgs"),
+        None => format!("remove it from {section}.extraArgs"),
+    };
+    if program == ETCD {
+        remedy += ", or if kubeadm has added it, set an etcd.imageTag that fits this kubeadm";
+    }
+    Err(Refusal::UnknownFlag { program, version, flag, remedy })
 }
 
 /// Whether the host has a CA's certificate without its key, as a worker does, while the credentials have that key.

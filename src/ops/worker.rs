@@ -9,6 +9,7 @@ use super::{
     Agent, Refusal, Report, Usage,
     changes::{self, Changes},
     join::check_clock,
+    kubelet,
     local::kubelet_version,
     refusal::require,
     session::Session,
@@ -51,6 +52,10 @@ pub async fn join(agent: &Agent, own_config: Option<Config>, ticket: &Ticket) ->
 
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
+    // Without a config of its own, the host cannot tell what the cluster's kubelet config allows.
+    if own_config.is_some() {
+        kubelet::check(&session, &target).await?;
+    }
     // kubeadm writes the kubelet's files itself, from the cluster's records; and a config made up from a ticket would
     // later pass for the cluster's.
     target.files.retain(|path, _| !path.starts_with(paths::KUBELET_DIR));
@@ -135,7 +140,8 @@ pub async fn upgrade(agent: &Agent, config: &Config, drain: bool) -> Result<Repo
 
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
-    target.require_cgroups(agent, wanted)?;
+    kubelet::check(&session, &target).await?;
+    kubelet::warn_of_old_runtime(&session).await;
     target.keep_config(agent, config)?;
     let changes = Changes::toward(&agent.host, &target)?.with_components(&target);
     // kubeadm's join wrote the kubelet's files, so there is no record by which to tell an edit. They are kept all the same.

@@ -10,7 +10,7 @@ use super::{
     authority::Authority,
     kubeconfig::Kubeconfig,
     layout::{content, key_of},
-    leaves::{API_SERVER_CERT, KUBELET_CLIENT_OF_API_SERVER, Leaf, MASTERS},
+    leaves::{API_SERVER_CERT, Leaf, MASTERS},
     sign::BACKDATE,
     x509::{Cert, Chain, list, parse_key},
 };
@@ -165,10 +165,9 @@ impl Examiner<'_> {
 fn check_profile(cert: &Cert, leaf: &Leaf) -> Result<()> {
     let wanted = &leaf.profile;
     // Nobody reads the subject of a server. Before 1.29 kubeadm used system:masters, which can do all that its
-    // successor can, and the API server may be let into kubelets by its user name alone.
+    // successor can.
     let in_groups = wanted.groups.iter().all(|group| cert.groups.contains(group))
-        || cert.groups.iter().any(|group| group == MASTERS)
-        || leaf.is(KUBELET_CLIENT_OF_API_SERVER);
+        || cert.groups.iter().any(|group| group == MASTERS);
     let subject_fits = wanted.usage.serves() || (cert.common_name == wanted.common_name && in_groups);
     ensure!(subject_fits, "its subject should be {}", wanted.subject());
     ensure!(cert.for_servers || !wanted.usage.serves(), "it is not for server authentication");

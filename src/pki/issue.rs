@@ -1,5 +1,7 @@
 //! Issuing and renewing a control-plane host's own certificates.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use rcgen::KeyPair;
@@ -10,10 +12,10 @@ use super::{
     fitness::Examiner,
     kubeconfig::{self, Credentials, Kubeconfig},
     layout::{Ca, content, key_of},
-    leaves::{Leaf, leaves},
+    leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
     shared::found_aws_iam,
     sign::{Period, Usage, new_keys},
-    x509::list,
+    x509::{Chain, list},
 };
 use crate::{
     config::{Role, Settings, paths},
@@ -66,9 +68,31 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
     Ok(issued)
 }
 
+fn kubelet_client_groups(files: &FileSet) -> Vec<String> {
+    let chain = content(files, KUBELET_CLIENT_OF_API_SERVER).and_then(|text| Chain::parse(text).ok());
+    chain.map(|chain| chain.first().groups.clone()).unwrap_or_default()
+}
+
+/// If `renewed` has a new certificate for the API server to show to kubelets, and that is in an admins' group: the same
+/// with no group. It works only once its user is bound to `system:kubelet-api-admin`.
+pub fn without_admin_group(settings: &Settings, old: &FileSet, renewed: &FileSet, now: Timestamp) -> Result<FileSet> {
+    let [before, after] = [old, renewed].map(|files| content(files, KUBELET_CLIENT_OF_API_SERVER));
+    if before == after || kubelet_client_groups(renewed).is_empty() {
+        return Ok(FileSet::new());
+    }
+    let mut files = renewed.clone();
+    files.remove(Path::new(KUBELET_CLIENT_OF_API_SERVER));
+    issue(settings, &files, Scope::Unfit, now)
+}
+
 fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -> Result<FileSet> {
     let Examiner { settings, files, now } = examiner;
-    let cert = authority.sign(&leaf.full_profile(), key, Period::new(now, settings.certificates.validity))?.pem();
+    let mut profile = leaf.full_profile();
+    if leaf.is(KUBELET_CLIENT_OF_API_SERVER) {
+        // The cluster may let it into kubelets by nothing but its group.
+        profile.groups = kubelet_client_groups(files);
+    }
+    let cert = authority.sign(&profile, key, Period::new(now, settings.certificates.validity))?.pem();
     let key = key.serialize_pem();
     let Some(default_server) = &leaf.server else {
         return Ok([(key_of(&leaf.path), File::private(key)), (leaf.path.clone(), File::public(cert))].into());

@@ -87,11 +87,7 @@ pub fn leaves(settings: &Settings) -> Vec<Leaf> {
 
     let mut leaves = vec![
         Leaf::pair(API_SERVER_CERT, Ca::Cluster, api_server).also(&aliases),
-        Leaf::pair(
-            KUBELET_CLIENT_OF_API_SERVER,
-            Ca::Cluster,
-            client("kube-apiserver-kubelet-client").group(CLUSTER_ADMINS),
-        ),
+        Leaf::pair(KUBELET_CLIENT_OF_API_SERVER, Ca::Cluster, client("kube-apiserver-kubelet-client")),
         Leaf::pair(ETCD_CLIENT_OF_API_SERVER, Ca::Etcd, client("kube-apiserver-etcd-client")),
         Leaf::pair("front-proxy-client.crt", Ca::FrontProxy, client("front-proxy-client")),
         Leaf::pair(ETCD_SERVER_CERT, Ca::Etcd, etcd.clone()).also(&aliases),

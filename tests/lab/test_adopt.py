@@ -116,7 +116,7 @@ def test_a_backup_by_kubezeros_script_serves_restore_and_join(lab):
 
 @pytest.mark.full
 def test_three_stock_hosts_are_adopted_backed_up_upgraded_and_restored(lab):
-    cp1, cp2, cp3 = hosts = stock_cluster(lab, "cp1", "cp2", "cp3", images=[NEW])
+    cp1, cp2, cp3 = hosts = stock_cluster(lab, "cp1", "cp2", "cp3", images=[f"kubernetes-{NEW}"])
     add_flag(cp2, "--v=3")
     cp1.agent("adopt")
     for previous, host in [(cp1, cp2), (cp2, cp3)]:

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import os
+import shlex
 
 import pytest
 
 from harness import Api, eventually
-from harness.host import ADMIN
+from harness.host import ADMIN, AGENT
 from harness.paths import SHARE
 
 KEY_FILE = "/etc/operator/encryption.yaml"
@@ -136,6 +138,46 @@ def test_r4_a_damaged_newest_backup_is_found_before_anything_stops(cp1):
     assert "agent restore --snapshot" in said
     assert (cp1.digest(), cp1.sh("pgrep -x etcd")) == before
     pack.write_bytes(whole)
+
+
+def test_a_backup_that_restic_cannot_list_is_never_passed_over(cp1):
+    older, newest = back_up(cp1), back_up(cp1)
+    file = SHARE / "repo/snapshots" / newest
+    whole = file.read_bytes()
+    file.write_bytes(whole[::-1])
+    for command in (("restore", "--replace"), ("backup", "verify")):
+        said = cp1.agent(*command, code=3).stderr
+        assert newest in said
+        assert f"--snapshot {older[:8]}" in said
+    assert "place-data" in cp1.plan("restore", "--replace", "--snapshot", older)
+    assert newest in cp1.agent("backup").stderr
+    file.write_bytes(whole)
+
+
+def pretend(host, program, version):
+    """Returns the variables under which the program reports that version, and is otherwise the real one."""
+    script = f'#!/bin/sh\n[ "$1" = version ] && exec echo {program} {version}\nexec /usr/bin/{program} "$@"\n'
+    host.write(f"/tmp/{version}/{program}", script, mode="755")
+    return {"PATH": f"/tmp/{version}:/usr/sbin:/usr/bin"}
+
+
+def test_a_restic_or_etcdutl_that_is_too_old_is_refused_before_anything_stops(cp1):
+    for program, version, oldest in (("restic", "0.16.4", "0.17.1"), ("etcdutl", "3.5.9", "3.5.10")):
+        assert oldest in cp1.agent("restore", "--replace", code=3, env=pretend(cp1, program, version)).stderr
+    assert cp1.api_ready()
+
+
+def test_an_extended_attribute_that_may_not_be_set_stops_no_download(module_lab, cp1):
+    plain = back_up(cp1)
+    [tags] = [",".join(snapshot["tags"]) for snapshot in module_lab.snapshots() if snapshot["id"] == plain]
+    module_lab.restic("restore", plain, "--target", str(SHARE / "labelled"))
+    os.setxattr(SHARE / "labelled/manifest.json", "security.lab", b"label")
+    restic = "restic --no-cache -r ../repo -p ../password backup --quiet --json --host lab"
+    summary = cp1.sh(f"cd /lab/share/labelled; {restic} --tag {shlex.quote(tags)} *")
+    verify = (AGENT, "backup", "verify", "--snapshot", json.loads(summary)["snapshot_id"])
+    # 0.17 cannot be told to leave them out.
+    for env in (None, pretend(cp1, "restic", "0.17.1")):
+        cp1.run("setpriv", "--bounding-set=-sys_admin", *verify, env=env)
 
 
 @pytest.mark.full

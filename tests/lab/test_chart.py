@@ -76,6 +76,10 @@ def test_each_pod_has_only_what_it_needs():
     assert sorted(pods(render({}))) == ["backup", "drill", "metrics", "renewal"]
 
 
+def test_no_mount_is_recursively_read_only_unless_the_runtime_is_known_to_allow_it():
+    assert "recursiveReadOnly" not in json.dumps(pods(render(EVERYTHING)))
+
+
 def test_each_node_gets_one_job_in_the_given_order_and_the_config_as_typed():
     long = "ip-10-0-0-1.eu-central-1.compute.internal.example.org"
     nodes, config = [f"{long}.b", f"{long}.a", "010", "no"], "\ufeffclusterName: '{{ x }}'\r\n"
@@ -121,7 +125,7 @@ def upgrade_pods(host):
 @pytest.mark.full
 def test_one_helm_upgrade_takes_three_hosts_to_the_next_minor(lab):
     image = Image("1.34.3")
-    hosts = cp1, cp2, _ = lab.three_hosts(images=["1.34.3"])
+    hosts = cp1, cp2, _ = lab.three_hosts(images=["kubernetes-1.34.3"])
     together(hosts, image.load)
     image.helm_upgrade(cp1)
     _, refused = helm_upgrade(image, cp1, {}, "--set=upgrade.nodes={cp1,cp2}", code=1)

@@ -13,7 +13,7 @@ from harness import LAB_DIR, ROOT, Process, eventually
 from harness.host import CONFIG
 from harness.image import Image
 
-EXAMPLE_IMAGE = "localhost/controlplane-agent:v1.34.3"
+EXAMPLE_IMAGE = "localhost/controlplane-agent:v1.37.2"
 COPY = "/opt/controlplane-agent/agent"  # what the image leaves on the host
 FOLDER = {"backup": {"repository": "/srv/backups/repo", "passwordFile": "/srv/backups/password"}}
 SYSTEM = "--namespace=kube-system"
@@ -121,6 +121,7 @@ def test_a_job_of_the_cron_job_takes_a_backup_and_the_drill_passes(cp1, chart):
     [backup] = re.findall(r"Backup (\w+) is stored", log)
     assert "warning" not in log
     assert backup in run_job(cp1, "agent-drill", "drill")
+    assert "recursiveReadOnly" in cp1.kubectl(SYSTEM, "get", "cronjob", "agent-backup", "-o", "json")
 
 
 def test_the_metrics_pod_serves_all_that_the_alerts_read(cp1, chart):

@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from workloads import dns_nodes
 
 from harness import ROOT, Process, eventually
 
@@ -60,11 +61,31 @@ def test_e1_bootstrap_join_and_restore_with_ipv6_only(lab):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("version", ["1.31.4", "1.32.3", "1.33.4", "1.34.3"])
-def test_each_minor_bootstraps(lab, version):
-    cp1 = lab.one_host(version=version)
+@pytest.mark.parametrize("version", ["1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.4", "1.36.3", "1.37.2"])
+def test_each_minor_bootstraps_with_kubeadms_etcd_and_coredns(lab, version):
+    cp1 = lab.one_host(version=version, defaults=True)
     assert f'"v{version}"' in cp1.kubectl("get", "--raw", "/version")
     assert cp1.run_pod("first") == "hello from first"
+    assert dns_nodes(cp1) == ["cp1"]
+
+
+@pytest.mark.full
+def test_on_cgroup_v1_one_setting_lets_a_new_kubelet_start(lab):
+    [cp1] = lab.up("cp1", version="1.37.2", defaults=True)
+    cp1.run("rm", "-f", "/etc/default/kubelet")
+    if cp1.exists("/sys/fs/cgroup/memory"):
+        said = cp1.agent("bootstrap", code=3).stderr
+        assert "failCgroupV1: false" in said
+        assert "SystemVerification" in said
+    cp1.configure({"kubelet": {"config": {"failCgroupV1": False}}})
+    cp1.agent("bootstrap")
+    assert cp1.run_pod("first") == "hello from first"
+
+
+@pytest.mark.full
+def test_the_history_of_flags_is_that_of_the_real_programs():
+    printed = Process([str(ROOT / "scripts/flag-history")]).wait(timeout=7200).stdout
+    assert printed == (ROOT / "src/kubeadm/flag-history.txt").read_text()
 
 
 @pytest.mark.full

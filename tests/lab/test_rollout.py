@@ -7,16 +7,8 @@ from harness import together
 pytestmark = pytest.mark.full
 
 
-def to_version(host, version):
-    def component(name):
-        path = f"/lab/k8s/{version}/bin/{name}"
-        return {"name": name, "file": path, "path": f"/usr/bin/{name}", "sha256": host.sh(f"sha256sum {path}")[:64]}
-
-    host.configure({"kubernetesVersion": f"v{version}", "components": [component("kubeadm"), component("kubelet")]})
-
-
 def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(lab):
-    options = {"version": "1.32.3", "images": ["1.33.4", "1.34.3", "extras"]}
+    options = {"version": "1.32.3", "images": ["kubernetes-1.33.4", "kubernetes-1.34.3", "etcd-3.5.32"]}
     hosts = cp1, cp2, cp3 = lab.three_hosts(**options)
     [w6] = lab.up("w6", **options)
     w6.agent("join", "--ticket", "-", stdin=cp1.agent("ticket").stdout)
@@ -25,16 +17,16 @@ def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(
 
     with lab.writer(cp1, connections=3) as writer:
         for version in ("1.33.4", "1.34.3"):
-            together([*hosts, w6], lambda host, version=version: to_version(host, version))
+            together([*hosts, w6], lambda host, version=version: host.configure_version(version))
             if version == "1.34.3":
-                together(hosts, lambda host: host.configure({"etcd": {"imageTag": "3.5.30-0"}}))
+                together(hosts, lambda host: host.configure({"etcd": {"imageTag": "3.5.32-0"}}))
             together([*hosts, w6], lambda host: host.agent("upgrade", timeout=600))
             assert {node["status"]["nodeInfo"]["kubeletVersion"] for node in cp1.get("nodes")["items"]} == {
                 f"v{version}"
             }
             assert all(f'"v{version}"' in host.kubectl("get", "--raw", "/version", local=True) for host in hosts)
     writer.assert_none_lost()
-    assert {member["version"] for member in cp1.agent("etcd", "members", "-o", "json").json()} == {"v3.5.30"}
+    assert {member["version"] for member in cp1.agent("etcd", "members", "-o", "json").json()} == {"v3.5.32"}
     assert cp1.get("pod", "steady")["status"]["containerStatuses"][0]["restartCount"] == 0
     assert process in w6.sh("pgrep -ax sleep").splitlines()
 

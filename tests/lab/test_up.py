@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import together
+from harness import SHARE, together
 
 THREE = ["cp1", "cp2", "cp3"]
 RECOVERY = {"recovery": {"autoRestore": True, "restoreGrace": "3s"}}
@@ -42,6 +42,10 @@ def test_up_refuses_what_it_cannot_know(lab):
     assert "--role" in cp4.agent("up", code=3).stderr
     assert "backup init" in cp1.agent("up", code=3).stderr
     cp1.agent("backup", "init")
+    unreadable = SHARE / "repo/snapshots" / ("0" * 64)
+    unreadable.write_bytes(b"the only backup, damaged")
+    for command in ("up", "bootstrap"):
+        assert unreadable.name in cp1.agent(command, code=3).stderr
     cp1.configure({"etcd": {"volume": "/var/lib/etcd"}})
     assert "nothing is mounted" in cp1.agent("up", code=3).stderr
 

@@ -14,7 +14,7 @@ NEW = ("--kubeadm", "/lab/k8s/1.34.3/bin/kubeadm")
 
 @pytest.fixture(scope="module")
 def cp1(module_lab):
-    cp1 = module_lab.one_host(images=["1.34.3"])
+    cp1 = module_lab.one_host(images=["kubernetes-1.34.3", "etcd-3.5.32", "etcd-3.6.5"])
     cp1.kubectl("create", "configmap", "kept")
     return cp1
 
@@ -39,6 +39,8 @@ def test_with_nothing_to_change_nothing_happens(cp1):
         ({"kubernetesVersion": "v1.34.3"}, "--kubeadm"),
         ({"etcd": {"imageTag": "3.6.5-0"}}, "etcd: {imageTag: 3.5.32-0}"),
         ({"etcd": {"extraArgs": {"feature-gates": "InitialCorruptCheck=true"}}}, "has no --feature-gates"),
+        ({"etcd": {"imageTag": "3.6.5-0", "extraArgs": {"enable-v2": "true"}}}, "has no --enable-v2"),
+        ({"etcd": {"extraArgs": {"compaction-batch-limit": "500"}}}, "`experimental-compaction-batch-limit`"),
         ({"apiServer": {"encryptSecrets": False}}, "encryption at rest"),
         ({"networking": {"dnsDomain": "other.local"}}, "dnsDomain"),
     ],
@@ -53,6 +55,37 @@ def test_what_is_unsafe_is_refused_before_any_change(cp1, change, message):
     finally:
         cp1.config = working
         cp1.configure({})
+
+
+def test_a_misspelt_key_of_the_kubelet_or_kube_proxy_gets_a_warning(cp1):
+    working = cp1.config
+    cp1.configure({"kubelet": {"config": {"maxPod": 50}}, "kubeProxy": {"config": {"conntrack": {"maxPerCor": 1}}}})
+    said = cp1.agent("upgrade", "--dry-run").stderr
+    cp1.config = working
+    cp1.configure({})
+    assert "did you mean `maxPods`?" in said
+    assert "kubeProxy.config.conntrack.maxPerCor is unknown" in said
+
+
+def test_a_kubeadm_and_a_restic_in_opt_bin_are_found(cp1):
+    cp1.sh("mkdir -p /opt/bin; mv /usr/bin/kubeadm /usr/bin/restic /opt/bin")
+    said = [cp1.agent(*command, code=None, env={"PATH": "/usr/bin"}) for command in (["upgrade"], ["backup"])]
+    cp1.sh("mv /opt/bin/* /usr/bin")
+    assert [result.code for result in said] == [0, 0]
+
+
+def test_the_kubelet_client_leaves_the_admins_group_only_once_it_is_bound(cp1):
+    certificate, binding = "/etc/kubernetes/pki/apiserver-kubelet-client", "kubeadm:apiserver-kubelet-client"
+    subject = f"openssl x509 -noout -subject -in {certificate}.crt"
+    assert "admins" not in cp1.sh(subject)
+    # As an earlier agent or kubeadm has left it.
+    cp1.sh(f"rm {certificate}.*; kubeadm init phase certs apiserver-kubelet-client --kubernetes-version=v1.33.4")
+    cp1.kubectl("delete", "clusterrolebinding", binding)
+    assert "kubeadm:cluster-admins" in cp1.sh(subject)
+
+    cp1.agent("certs", "renew", "--all")
+    assert "admins" not in cp1.sh(subject)
+    assert cp1.run_pod("bound") == "hello from bound"
 
 
 def test_a_stray_copy_of_a_manifest_is_refused(cp1):
@@ -143,8 +176,27 @@ def test_afterwards_the_records_are_new_and_stock_kubeadm_works(module_lab, cp1)
     eventually(lambda: "w6" in cp1.ready_nodes(), "the worker to be Ready")
 
 
-def test_a_restore_runs_the_etcd_of_its_backup_whatever_the_config_has_moved_on_to(cp1):
-    cp1.configure({"etcd": {"imageTag": "3.6.5-0"}})
-    cp1.agent("restore", "--replace", *NEW)
-    assert json.loads(cp1.etcdctl("endpoint", "status", "-w", "json"))[0]["Status"]["version"] == "3.5.16"
-    assert cp1.get("configmap", "kept", local=True)
+def etcd_version(host):
+    return json.loads(host.etcdctl("endpoint", "status", "-w", "json"))[0]["Status"]["version"]
+
+
+def test_etcd_goes_to_3_6_by_its_last_stop_and_stays_there_when_the_rest_is_rolled_back(cp1):
+    cp1.configure({"etcd": {"imageTag": "3.5.32-0"}, "backup": {"keep": {"last": 9}}})
+    cp1.agent("upgrade", *NEW)
+    cp1.configure({"etcd": None, "apiServer": {"extraArgs": {"no-such-flag": "1"}}})
+    assert "etcd cannot go back" in cp1.agent("upgrade", *NEW, code=1).stderr
+    cp1.configure({"apiServer": {"extraArgs": {"no-such-flag": None}}})
+    cp1.agent("upgrade", *NEW)
+    assert etcd_version(cp1) == "3.6.5"
+    cp1.agent("status", "--wait")
+
+
+def test_a_restore_runs_the_etcd_of_its_backup_whichever_tools_are_installed(cp1):
+    backups = cp1.agent("backup", "list", "-o", "json").json()
+    of_3_5 = next(entry["id"] for entry in backups if entry["reason"] == "beforeUpgrade")
+    tools_of_3_6 = {"PATH": "/lab/programs/etcd-3.6.5/bin:/usr/sbin:/usr/bin"}
+    for backup, env, version in ((backups[0]["id"], None, "3.6.5"), (of_3_5, tools_of_3_6, "3.5.32")):
+        cp1.agent("backup", "verify", "--snapshot", backup, env=env)
+        cp1.agent("restore", "--replace", "--snapshot", backup, *NEW, env=env)
+        assert etcd_version(cp1) == version
+        assert cp1.get("configmap", "kept", local=True)

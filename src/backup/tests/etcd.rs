@@ -5,7 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use etcd_client::{CompactionOptions, Txn, TxnOp, WatchOptions};
 
 use super::*;
-use crate::backup::drill::Secret;
+use crate::{backup::drill::Secret, host::process::Run};
 
 impl Etcd {
     async fn fill(&mut self, prefix: &str, hundreds: usize) {
@@ -117,6 +117,39 @@ async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
 
     assert_eq!((etcd.value("key").await.as_deref(), etcd.revision().await), (Some("kept"), revision + 9));
     assert_ne!(etcd.client.status().await.unwrap().header().unwrap().cluster_id(), id);
+}
+
+#[tokio::test]
+async fn v2_data_is_found_in_the_log_and_in_a_raft_snapshot_until_it_is_gone_from_both() {
+    let mut etcd = Etcd::empty().await;
+    let (host, url) = (Host::open(etcd.dir.path()).unwrap(), etcd.server.client_url());
+    let has_data = || crate::etcd::v2store::has_data(&host, Path::new("/data")).unwrap();
+    let v2 = async |method: &str| {
+        let mut curl = process::command("curl").unwrap();
+        curl.current_dir(host.root()).args(["--fail", "--cacert", "tls.crt", "--cert", "tls.crt", "--key", "tls.key"]);
+        curl.args(["-X", method, "-d", "value=old", &format!("{url}/v2/keys/legacy")]).run(LIMIT).await.unwrap();
+    };
+    let restart = async |etcd: &mut Etcd, flags: &[&str]| {
+        etcd.server.stop().await.unwrap();
+        etcd.client = etcd.server.start(flags).await.unwrap();
+    };
+    let snapshot = async |etcd: &mut Etcd| {
+        restart(etcd, &["--enable-v2", "--snapshot-count=1"]).await;
+        for _ in 0..20 {
+            etcd.put("/1/v3", "new").await;
+        }
+    };
+
+    restart(&mut etcd, &["--enable-v2"]).await;
+    etcd.put("/1/v3", "new").await;
+    assert!(!has_data());
+    v2("PUT").await;
+    assert!(has_data());
+    snapshot(&mut etcd).await;
+    assert!(has_data());
+    v2("DELETE").await;
+    snapshot(&mut etcd).await;
+    assert!(!has_data());
 }
 
 fn encrypted(etcd_key: &str, key: [u8; 16]) -> Vec<u8> {

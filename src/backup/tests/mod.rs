@@ -36,13 +36,13 @@ struct Etcd {
 impl Etcd {
     async fn empty() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let mut server = Throwaway::prepare(dir.path()).unwrap();
+        let mut server = Throwaway::prepare("etcd".into(), dir.path()).unwrap();
         Self { client: server.start(&[]).await.unwrap(), server, dir }
     }
 
     async fn restored(snapshot: &Path, bump: i64, has_digest: bool) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let mut server = Throwaway::prepare(dir.path()).unwrap();
+        let mut server = Throwaway::prepare("etcd".into(), dir.path()).unwrap();
         let (data_dir, peer_url) = (&server.data_dir(), &server.peer_url());
         let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump, has_digest };
         snapshot::restore(&restore).await.unwrap();
@@ -151,7 +151,7 @@ impl Store {
     }
 
     async fn backups(&self, cluster: &str) -> Vec<Entry> {
-        catalog::of_cluster(&self.repository.list().await.unwrap(), cluster)
+        catalog::of_cluster(&self.repository.list().await.unwrap().entries, cluster)
     }
 }
 

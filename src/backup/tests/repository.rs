@@ -81,6 +81,27 @@ async fn an_altered_cut_or_missing_pack_is_damage() {
 }
 
 #[tokio::test]
+async fn a_snapshot_that_restic_cannot_read_is_named_and_the_others_are_listed() {
+    let (store, mut etcd) = (Store::new().await, Etcd::empty().await);
+    let mut ids = Vec::new();
+    for _ in 0..2 {
+        let (staged, manifest) = etcd.staged("lab", &new_pki()).await;
+        ids.push(store.repository.upload(&staged, &manifest).await.unwrap());
+    }
+    assert_eq!(store.repository.list().await.unwrap().gap(), None);
+
+    for (count, content) in [(1, &b"damage"[..]), (2, b"")] {
+        let file = store.dir.path().join("repo/snapshots").join(&ids[count - 1]);
+        fs::remove_file(&file).unwrap();
+        fs::write(file, content).unwrap();
+        let listing = store.repository.list().await.unwrap();
+        assert_eq!(Vec::from_iter(listing.entries.iter().map(|entry| entry.id.clone())), ids[count..]);
+        assert_eq!(listing.unreadable.len(), count);
+        assert!(ids[..count].iter().all(|id| listing.gap().unwrap().contains(id)));
+    }
+}
+
+#[tokio::test]
 async fn b1_an_incomplete_backup_fails_and_is_never_listed() {
     let store = Store::new().await;
     let (staged, manifest) = Etcd::empty().await.staged("lab", &new_pki()).await;
@@ -152,7 +173,7 @@ async fn b3_retention_counts_per_cluster_and_leaves_others_alone() {
 
     let left = store.repository.list().await.unwrap();
     for (cluster, id) in [("lab", &ids[3]), ("lab2", &ids[1])] {
-        let [entry] = &catalog::of_cluster(&left, cluster)[..] else { panic!("expected one backup of {cluster}") };
+        let [entry] = &catalog::of_cluster(&left.entries, cluster)[..] else { panic!("expected one backup of {cluster}") };
         assert_eq!(&entry.id, id);
         store.repository.fetch(entry, tempfile::tempdir().unwrap()).await.unwrap();
     }

@@ -85,8 +85,9 @@ pub fn core_dns_spread() -> Value {
         "template": {"spec": {"topologySpreadConstraints": [{
             "topologyKey": "kubernetes.io/hostname",
             "maxSkew": 1,
-            // A joining host is not Ready at once. A mere preference would put its replica beside the first for good.
             "whenUnsatisfiable": "DoNotSchedule",
+            // Otherwise a tainted, cordoned or dead node counts as a free place, and replicas wait for it.
+            "nodeTaintsPolicy": "Honor",
             "labelSelector": {"matchLabels": {"k8s-app": "kube-dns"}},
             "matchLabelKeys": ["pod-template-hash"],
         }]}},

@@ -17,7 +17,7 @@ struct Scratch {
 impl Scratch {
     fn new(config: &str, hostname: &str, version: &'static str) -> Self {
         let scratch = Self { root: tempfile::tempdir().unwrap(), version };
-        let settings = Settings::for_tests(&config.replace("1.33.4", version), hostname);
+        let settings = Settings::for_tests(&config.replace("1.33.4", version).replace("1.37.2", version), hostname);
         let mut files = files(&settings).unwrap();
         let pin = format!("sha256:{}", "0".repeat(64));
         files.insert("/join.yaml".into(), join_config(&settings, "abcdef.0123456789abcdef", &[pin]).unwrap());

@@ -6,13 +6,16 @@ use jiff::Timestamp;
 use crate::{
     backup::{Choice, Entry, Fault, Repository, catalog},
     config::Config,
-    ops::{Agent, Usage, session::Session},
+    engine::events,
+    ops::{Agent, Refusal, Usage, session::Session},
 };
 
 pub struct Catalog {
     pub repository: Repository,
     /// One cluster's, newest first.
     pub entries: Vec<Entry>,
+    /// Why `entries` may lack some.
+    pub gap: Option<String>,
 }
 
 pub fn no_repository() -> Usage {
@@ -33,7 +36,8 @@ impl Catalog {
             );
         }
         let repository = repository(agent, config).await?;
-        let all = repository.list().await?;
+        let listing = repository.list().await?;
+        let (gap, all) = (listing.gap(), listing.entries);
         let entries = match (cluster.or(configured), catalog::clusters(&all).as_slice()) {
             (Some(name), _) => catalog::of_cluster(&all, name),
             (None, []) => Vec::new(),
@@ -44,11 +48,32 @@ impl Catalog {
                 );
             }
         };
-        Ok(Self { repository, entries })
+        Ok(Self { repository, entries, gap })
     }
 
+    /// From an incomplete list only a named backup can be chosen: the one that is meant may be missing from it.
     pub fn choose(&self, choice: &Choice) -> Result<Vec<Entry>> {
-        catalog::choose(&self.entries, choice)
+        let chosen = catalog::choose(&self.entries, choice);
+        match (&self.gap, choice) {
+            (None, _) => chosen,
+            (Some(gap), Choice::Id(_)) => {
+                events::warn(gap);
+                chosen
+            }
+            (Some(gap), _) => {
+                let readable = chosen.ok().and_then(|entries| Some(entries.first()?.short_id().to_owned()));
+                Err(Refusal::IncompleteListing { gap: gap.clone(), readable }.into())
+            }
+        }
+    }
+
+    /// Best first, for a caller that any of them will do for.
+    pub fn readable(&self) -> Result<Vec<Entry>> {
+        if self.entries.is_empty() {
+            return self.choose(&Choice::Newest);
+        }
+        self.gap.iter().for_each(events::warn);
+        catalog::choose(&self.entries, &Choice::Newest)
     }
 }
 
@@ -68,8 +93,11 @@ pub async fn shelf(session: &Session<'_>) -> Shelf {
         let Some(repository) = Repository::open(session.host(), session.settings.backup.as_ref()).await? else {
             return anyhow::Ok(Shelf::NotConfigured);
         };
-        let entries = catalog::of_cluster(&repository.list().await?, &session.settings.cluster_name);
-        Ok(entries.into_iter().next().map_or(Shelf::Empty, |newest| Shelf::Backups(newest.id)))
+        let listing = repository.list().await?;
+        Ok(match catalog::of_cluster(&listing.entries, &session.settings.cluster_name).into_iter().next() {
+            Some(newest) => Shelf::Backups(newest.id),
+            None => listing.gap().map_or(Shelf::Empty, Shelf::Unknown),
+        })
     };
     look.await.unwrap_or_else(|error| match error.downcast_ref() {
         Some(Fault::NoRepository) => Shelf::NoRepository,

@@ -56,7 +56,9 @@ pub async fn init(agent: &Agent) -> Result<Report> {
 }
 
 pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<Vec<Entry>> {
-    Ok(Catalog::open(agent, agent.config_if_any()?.as_ref(), cluster).await?.entries)
+    let catalog = Catalog::open(agent, agent.config_if_any()?.as_ref(), cluster).await?;
+    catalog.gap.into_iter().for_each(events::warn);
+    Ok(catalog.entries)
 }
 
 #[derive(Serialize)]

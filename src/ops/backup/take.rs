@@ -6,7 +6,9 @@ use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use crate::{
-    backup::{self, Entry, Fault, Manifest, MemberRecord, Reason, Repository, SNAPSHOT_FILE, catalog, retention},
+    backup::{
+        self, Entry, Fault, Listing, Manifest, MemberRecord, Reason, Repository, SNAPSHOT_FILE, catalog, retention,
+    },
     config::paths,
     engine::events,
     etcd::{
@@ -63,7 +65,7 @@ async fn stage(session: &Session<'_>, cluster: &Cluster, dir: &Path, reason: Rea
 }
 
 /// Only a cluster's first backup may create the repository: later, its absence means that something is wrong.
-async fn list_or_create(session: &Session<'_>, cluster: &Cluster, repository: &Repository) -> Result<Vec<Entry>> {
+async fn list_or_create(session: &Session<'_>, cluster: &Cluster, repository: &Repository) -> Result<Listing> {
     let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Fault::NoRepository | Fault::NoBucket));
     match repository.list().await {
         Err(error) if is_absent(&error) => {}
@@ -86,7 +88,7 @@ async fn list_or_create(session: &Session<'_>, cluster: &Cluster, repository: &R
     if own_turn {
         session.agent.unlock_cluster().await;
     }
-    if created? { Ok(Vec::new()) } else { repository.list().await }
+    if created? { Ok(Listing::default()) } else { repository.list().await }
 }
 
 pub async fn take(work: &Work<'_>, reason: Reason) -> Result<()> {
@@ -106,9 +108,10 @@ async fn take_into_repository(work: &Work<'_>, reason: Reason) -> Result<()> {
     let Some(repository) = work.repository().await? else { return Ok(()) };
     let cluster = session.quorate_cluster().await?;
     let dir = tempfile::tempdir_in(work.staging.path())?;
-    let (mut all, manifest) =
+    let (listing, manifest) =
         tokio::try_join!(list_or_create(session, &cluster, &repository), stage(session, &cluster, dir.path(), reason))?;
-    let name = &manifest.cluster;
+    listing.gap().into_iter().for_each(events::warn);
+    let (mut all, name) = (listing.entries, &manifest.cluster);
     let newest_pin = catalog::of_cluster(&all, name).into_iter().find_map(|entry| entry.ca_pin);
     require(newest_pin.is_none_or(|pin| pin == manifest.ca_pin), || Refusal::NameTaken(name.clone()))?;
 

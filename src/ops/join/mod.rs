@@ -90,7 +90,7 @@ pub async fn run(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
     if let Some(peers) = course.initial_cluster(&facts) {
         target.first_start(&peers, "existing", None)?;
     }
-    let plan = course.plan(&facts, &Install::observe(agent, &session.settings, &target)?);
+    let plan = course.plan(&facts, &Install::observe(&session, &target).await?);
     let report = Work::new(&session, &staging, Some(&target)).run(&plan, None).await?;
     Ok(report.saying(format!("{} has joined {}.", session.settings.node.name, session.settings.cluster_name), ""))
 }

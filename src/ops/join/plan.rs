@@ -95,7 +95,7 @@ impl Course {
 
     pub fn plan(&self, facts: &Facts, install: &Install) -> Plan<Step> {
         let local = &facts.local;
-        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), None);
+        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), Some(Step::BindKubeletClient));
         let mut install = install.clone();
         if let Self::Afresh { making_way } = self {
             if !local.is_blank() {
@@ -124,7 +124,7 @@ impl Course {
             .then([Step::Unlock])
             .then(install.meanwhile())
             .then([Step::MarkNode, Step::RecordHost])
-            .then([Step::SpreadDns]);
+            .then([Step::SpreadDns { joining: true }]);
         install.addons(plan, true)
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::{
-    backup::{Choice, Fault},
+    backup::Fault,
     cluster::ticket::Ticket,
     config::{Config, paths},
     engine::events,
@@ -34,7 +34,7 @@ impl Source {
         let catalog =
             Catalog::open(agent, config, None).await.context("joining needs a backup of the cluster, or --ticket")?;
         let mut first_error = None;
-        for entry in catalog.choose(&Choice::Newest)?.iter().take(3) {
+        for entry in catalog.readable()?.iter().take(3) {
             match catalog.repository.fetch_files(entry, staging.path()).await {
                 Ok(contents) => {
                     let members = contents.manifest.iter().flat_map(|manifest| &manifest.members);

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::{Work, control_plane::START};
 use crate::{
     addons::core_dns,
-    cluster::{Credentials, records::Progress},
+    cluster::{Api, Credentials, records::Progress},
     config::{Version, paths},
     engine::wait_for,
     etcd::records::{HostRecord, ROLLOUT, RolloutRecord},
@@ -21,7 +21,7 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(60);
 
 /// For a change that is safe to repeat, beside an API server that has only just started.
-async fn insist(what: &str, change: impl AsyncFnMut() -> Result<()>) -> Result<()> {
+async fn insist<T>(what: &str, change: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     wait_for(what, RETRY, change).await
 }
 
@@ -101,29 +101,50 @@ pub async fn publish(work: &Work<'_>) -> Result<()> {
         &["upload-config", "kubelet"],
         &["bootstrap-token", "--skip-token-print"],
     ]);
-    futures::try_join!(phases, insist("the API server to bind the admins", async || api.bind_admins().await))?;
+    let bindings = async || api.bind_admins().await.and(api.bind_kubelet_client().await);
+    futures::try_join!(phases, insist("the API server to take the role bindings", bindings))?;
     let ca = session.host().require(paths::CA_CERT)?;
     insist("the API server to publish the endpoint", async || api.advertise(&session.settings.endpoint, &ca).await)
         .await
 }
 
+pub async fn bind_kubelet_client(session: &Session<'_>) -> Result<()> {
+    insist("an API server to take the role binding", async || {
+        session.api_of(session.quorate_cluster().await?.serving()).await?.bind_kubelet_client().await
+    })
+    .await
+}
+
 pub async fn core_addons(work: &Work<'_>) -> Result<()> {
     let (session, api) = (work.session, work.session.api().await?);
     let tuning = &session.settings.shared_tuning;
-    let wanted: [(bool, &[&str]); 2] =
-        [(tuning.kube_proxy, &["addon", "kube-proxy"]), (tuning.core_dns, &["addon", "coredns"])];
-    work.phases(&Vec::from_iter(wanted.into_iter().filter_map(|(on, phase)| on.then_some(phase)))).await?;
+    let kube_proxy = async { if tuning.kube_proxy { work.phases(&[&["addon", "kube-proxy"]]).await } else { Ok(()) } };
+    let dns = async { if tuning.core_dns { install_dns(work, &api).await } else { Ok(()) } };
+    futures::try_join!(kube_proxy, dns)?;
     for object in render::objects_with_secrets(&session.settings, &work.target()?.material)? {
         insist("the API server to take an object", async || api.apply(&object).await.map(drop)).await?;
     }
-    spread_dns(session).await
+    spread_dns(session, false).await
 }
 
-pub async fn spread_dns(session: &Session<'_>) -> Result<()> {
+async fn install_dns(work: &Work<'_>, api: &Api) -> Result<()> {
+    if insist("the API server to show CoreDNS", async || core_dns::needs_migration(api).await).await? {
+        return work.phases(&[&["addon", "coredns"]]).await;
+    }
+    let target = work.target()?;
+    let objects = target.kubeadm.core_dns_objects(&target.input).await?;
+    insist("the API server to take CoreDNS", async || core_dns::install(api, &objects).await).await
+}
+
+/// `joining` waits for this host's Node first.
+pub async fn spread_dns(session: &Session<'_>, joining: bool) -> Result<()> {
     if !session.settings.shared_tuning.core_dns {
         return Ok(());
     }
     let api = session.api().await?;
+    if joining {
+        core_dns::await_node(&api, &session.settings.node.name).await?;
+    }
     insist("the API server to scale CoreDNS", async || core_dns::spread(&api, &session.settings).await).await
 }
 

@@ -13,6 +13,7 @@ use crate::{
         data::{self, Data, member_dir},
         snapshot::{self, Restore},
         throwaway::Throwaway,
+        tools::Job,
     },
     ops::session::Session,
 };
@@ -37,7 +38,7 @@ pub fn set_aside(session: &Session) -> Result<()> {
 /// The database alone lags behind the log, so a copy of both is started to bring it up to date.
 pub async fn replay(work: &Work<'_>) -> Result<()> {
     let dir = tempfile::tempdir_in(work.staging.path())?;
-    let mut etcd = Throwaway::prepare(dir.path())?;
+    let mut etcd = Throwaway::prepare(Job::Replay.find(work.session.etcd_version()?).await?, dir.path())?;
     let original = work.session.host().locate(member_dir(&work.session.settings.etcd.data_dir))?;
     for entry in walkdir::WalkDir::new(&original) {
         let entry = entry?;

@@ -11,9 +11,9 @@ use crate::{
     config::{PullPolicy, paths},
     engine::{events, wait_for},
     host::{File, Host, process::Run, services::KUBELET},
-    kubeadm::static_pod::CORE,
+    kubeadm::{SYSTEM_VERIFICATION, static_pod::CORE},
     ops::{
-        Refusal,
+        Refusal, kubelet,
         local::{PARKED, kubelet_version},
         session::Session,
         state::HostState,
@@ -54,6 +54,10 @@ fn ignored_checks(session: &Session, in_use: bool) -> Vec<String> {
     let mut checks = settings.tuning.ignore_preflight_errors.clone();
     if checks.iter().any(|check| check == "all") {
         return Vec::new();
+    }
+    // From 1.35 this check fails on cgroup v1 even where the kubelet is told to start there.
+    if settings.kubernetes_version.minor >= 35 && kubelet::has_cgroup_v1(session.host()).unwrap_or(false) {
+        checks.push(SYSTEM_VERIFICATION.into());
     }
     checks.push(named("DirAvailable", &settings.etcd.data_dir.to_string_lossy()));
     if in_use {

@@ -108,7 +108,10 @@ pub enum Step {
     Relabel,
     Publish,
     CoreAddons,
-    SpreadDns,
+    SpreadDns {
+        joining: bool,
+    },
+    BindKubeletClient,
     Addon {
         name: String,
         only_missing: bool,
@@ -145,7 +148,8 @@ impl Step {
             Self::RestartKubelet => fixed("restart-kubelet", "restart the kubelet, which registers the Node"),
             Self::ParkAllButEtcd => fixed("drain-api", "drain and stop the API server"),
             Self::Relabel => fixed("relabel", "bring the Nodes' labels and taints up to date"),
-            Self::SpreadDns => fixed("spread-dns", "fit CoreDNS to the number of hosts, where enabled"),
+            Self::BindKubeletClient => fixed("bind-kubelet-client", "let the API servers use the kubelet API"),
+            Self::SpreadDns { .. } => fixed("spread-dns", "fit CoreDNS to the number of hosts, where enabled"),
             Self::Addon { name, only_missing: false } => ("addon", format!("apply the add-on {name}")),
             Self::Addon { name, only_missing: true } => ("addon", format!("apply the add-on {name}, if it is missing")),
             Self::EndPods => fixed("end-pods", "end the pods of this host"),
@@ -223,6 +227,7 @@ impl engine::Step for Step {
             | Self::ApplySysctls
             | Self::Preflight { .. }
             | Self::PullImages
+            | Self::BindKubeletClient
             | Self::UnpackSnapshot { .. }
             | Self::ConfirmSafe(_)
             | Self::HandOver(_)

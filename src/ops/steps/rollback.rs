@@ -13,17 +13,17 @@ use super::control_plane;
 use crate::{
     config::{Version, paths},
     engine::{events, journal::read_versioned},
-    etcd::Member,
+    etcd::versions,
     host::{File, Host, services::KUBELET},
     kubeadm::{
-        minor,
+        flag_history,
         static_pod::{ETCD, StaticPod},
     },
     ops::{
         changes::{Changes, restarts},
         local::kubelet_version,
         session::Session,
-        state,
+        state::{self, HostState},
         target::Target,
     },
 };
@@ -78,8 +78,7 @@ fn copy_binary(host: &Host, from: &Path, to: &Path) -> Result<()> {
 
 /// Once every member runs a new minor, etcd moves the whole cluster to it, and the old one refuses to start.
 async fn has_outgrown(session: &Session<'_>, etcd: Version) -> bool {
-    let is_newer = |member: &Member| member.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > etcd.minor);
-    session.cluster().await.is_ok_and(|cluster| cluster.members.iter().all(is_newer))
+    session.cluster().await.is_ok_and(|cluster| versions::has_left(&cluster, etcd))
         || session.etcd_floor().is_some_and(|floor| floor > etcd)
 }
 
@@ -101,12 +100,17 @@ pub async fn roll_back(session: &Session<'_>) -> Result<()> {
              rest is rolled back. Only `agent restore` with the backup from before the upgrade brings {old} back"
         ));
         files.remove(&manifest);
+        // Or the manifest that stays would pass for one that was edited by hand.
+        if let Some(Some(remembered)) = files.get_mut(Path::new(state::PATH)) {
+            *remembered =
+                HostState::parse(remembered)?.with_file(manifest.clone(), &host.require(&manifest)?).to_file()?;
+        }
     }
     let replaces_kubelet = saved.binaries.keys().any(|path| path.ends_with(KUBELET));
     if let Some(Some(flags)) = files.get_mut(Path::new(paths::KUBELET_FLAGS)).filter(|_| !replaces_kubelet)
         && let Ok(staying) = kubelet_version(host).await
     {
-        flags.content = minor::kubelet_flags_for(staying, &String::from_utf8_lossy(&flags.content)).into();
+        flags.content = flag_history::kubelet_flags_for(staying, &String::from_utf8_lossy(&flags.content)).into();
     }
     // The swap may have stopped these and failed before it changed a file.
     let mut awaited = restarts(files.keys(), &host.read_tree(paths::MANIFESTS)?);

@@ -11,7 +11,7 @@ use self::plan::{Facts, Peers};
 use super::{
     Agent, Refusal, Report, addons, adopt,
     changes::{Changes, confirm_edits},
-    fixed, local,
+    fixed, kubelet, local,
     refusal::require,
     session::Session,
     state::HostState,
@@ -25,6 +25,7 @@ use crate::{
     etcd::{
         Cluster,
         records::{Failure, HostRecord, ROLLOUT, RolloutRecord},
+        v2store,
     },
     kubeadm::static_pod::{CORE, ETCD},
     pki,
@@ -59,9 +60,20 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     let mut target = Target::prepare(agent, &staging, &session.settings, &session.credentials, scope).await?;
     fixed::check_member(|name| local::pod(&agent.host, name), &target)?;
     target.require_whole(agent)?;
-    target.require_cgroups(agent, wanted)?;
+    kubelet::check(&session, &target).await?;
+    kubelet::warn_of_old_runtime(&session).await;
     local::require_room(&agent.host, paths::KUBERNETES, 0)?;
     target.keep_config(agent, &config)?;
+    // After a kill there may be no API server to take the role binding that this needs.
+    if !resuming {
+        let now = Timestamp::now();
+        target.material.extend(pki::without_admin_group(
+            &session.settings,
+            &session.credentials,
+            &target.material,
+            now,
+        )?);
+    }
     let mut changes = Changes::toward(&agent.host, &target)?.with_components(&target);
     adopt::guard(&agent.host, &session.settings, &mut changes)?;
     // After a kill the record is behind the files, and any edit by hand was asked about then.
@@ -123,13 +135,16 @@ async fn observe(
         None => None,
     };
     let running_etcd = local::pod(session.host(), ETCD)?.and_then(|pod| pod.version());
+    let etcd = running_etcd.zip(target.pod(ETCD)?.version());
+    let leaves_3_5 = etcd.is_some_and(|(from, to)| from.minor == 5 && to.minor > 5);
     Ok(Facts {
+        has_v2_data: leaves_3_5 && v2store::has_data(session.host(), &session.settings.etcd.data_dir)?,
         own: cluster.as_ref().and_then(|cluster| session.own_member(cluster)).cloned(),
         cluster,
         peers,
         installed,
         wanted: session.settings.kubernetes_version,
-        etcd: running_etcd.zip(target.pod(ETCD)?.version()),
+        etcd,
         etcd_floor: session.etcd_floor(),
         pods: target.pod_names(),
         changes,

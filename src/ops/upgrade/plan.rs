@@ -1,6 +1,6 @@
 //! Whether this host may upgrade now, and its part of the rollout.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use jiff::Timestamp;
 
@@ -12,6 +12,7 @@ use crate::{
     host::services::KUBELET,
     kubeadm::static_pod::ETCD,
     ops::{Refusal, addons, changes::Changes, refusal::require, steps::Step},
+    pki,
 };
 
 /// How long the backup from the start of a rollout serves the later hosts too.
@@ -29,6 +30,8 @@ pub struct Facts {
     pub etcd: Option<(Version, Version)>,
     /// The oldest that starts on its data.
     pub etcd_floor: Option<Version>,
+    /// Looked for only on the way from 3.5 to 3.6.
+    pub has_v2_data: bool,
     pub changes: Changes,
     pub pods: Vec<String>,
     /// A swap was interrupted, so this host's own control plane may be down.
@@ -94,12 +97,10 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
     let keep = || Refusal::VersionMisfit { what: "etcd", running: from, own: to, line: versions::config_line(from) };
     require(to >= from || facts.resuming, keep)?;
     let oldest = cluster.pulses().map(|pulse| pulse.version).min().unwrap_or(from);
-    versions::stop_between(oldest, to).map_or(Ok(()), |stop| {
-        Err(Refusal::StepFirst {
-            why: format!("etcd cannot go from {oldest} straight to {to}"),
-            line: versions::config_line(stop),
-        })
-    })
+    if let Some(stop) = versions::stop_between(oldest, to) {
+        return Err(Refusal::EtcdStop { from: oldest, to, line: versions::config_line(stop) });
+    }
+    require(!facts.has_v2_data, || Refusal::V2Data)
 }
 
 pub fn plan(facts: &Facts) -> Result<Plan<Step>, Refusal> {
@@ -143,7 +144,9 @@ fn swap(plan: Plan<Step>, facts: &Facts, rollout: &RolloutRecord) -> Plan<Step> 
     // Pods that start prove that the kubelet runs, but not that a new one can register.
     let kubelet_in_doubt = changes.restarts(KUBELET) && (changes.components || changes.restart.len() == 1);
     let stopping = facts.own.as_ref().filter(|own| own.is_serving() && disturbs);
+    let binds = !facts.resuming && changes.files.contains_key(Path::new(pki::KUBELET_CLIENT_OF_API_SERVER));
     plan.then([Step::PullImages, Step::ApplySysctls].into_iter().chain(backs_up.then_some(backup)))
+        .then(binds.then_some(Step::BindKubeletClient))
         .then(backs_up.then_some(Step::NoteBackedUp))
         .then((facts.drain && changes.restarts(KUBELET)).then_some(Step::Drain))
         .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| Step::HandOver(own.into())))
@@ -178,6 +181,7 @@ mod tests {
             wanted: v("1.34.3"),
             etcd: Some((v("3.5.16"), v("3.5.16"))),
             etcd_floor: Some(v("3.5.0")),
+            has_v2_data: false,
             changes,
             pods: Vec::new(),
             resuming: false,
@@ -219,6 +223,7 @@ mod tests {
                 },
                 "3.6.5-0",
             ),
+            (Facts { has_v2_data: true, ..facts("Lss") }, "v2 store"),
             (etcd("3.5.15"), "`etcd: {imageTag: 3.5.16-0}`"),
         ] {
             let said = plan(&facts).unwrap_err().to_string();

@@ -1,0 +1,74 @@
+//! The list of a repository's backups, with the snapshots that restic could not read.
+//!
+//! Up to 0.19 restic leaves such a snapshot out, warns, and exits 0. Later it fails the whole listing.
+
+use anyhow::{Context, Result};
+
+use super::{
+    Entry,
+    entry::Snapshot,
+    restic::{Restic, Work},
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Listing {
+    /// Every cluster's backups, in no order.
+    pub entries: Vec<Entry>,
+    /// The IDs of the snapshots that cannot be read. Each may be the newest backup of any cluster.
+    pub unreadable: Vec<String>,
+}
+
+impl Listing {
+    /// What to tell the operator when the list is not complete.
+    pub fn gap(&self) -> Option<String> {
+        let files = Vec::from_iter(self.unreadable.iter().map(|id| format!("snapshots/{id}"))).join(", ");
+        (!files.is_empty()).then(|| {
+            format!(
+                "the list of backups is incomplete: restic cannot read {files} in the repository. Replace each such \
+                 file from a copy, or delete it to give that backup up"
+            )
+        })
+    }
+}
+
+pub(super) async fn read(restic: &Restic) -> Result<Listing> {
+    let listing = |snapshots: &[Snapshot], unreadable| Listing {
+        entries: snapshots.iter().filter_map(Snapshot::entry).collect(),
+        unreadable,
+    };
+    match snapshots(restic, &[]).await {
+        Ok((snapshots, false)) => return Ok(listing(&snapshots, Vec::new())),
+        Err(error) if !format!("{error:#}").contains("failed to load snapshot") => return Err(error),
+        _ => {}
+    }
+
+    // The files' names tell what is missing, whatever words restic has used.
+    let names = restic.run(&["list", "snapshots", "--no-lock"], Work::Quick).await?.stdout;
+    let mut ids = Vec::from_iter(String::from_utf8_lossy(&names).split_whitespace().map(String::from));
+    let mut to_read = ids.clone();
+    let read = loop {
+        if to_read.is_empty() {
+            break Vec::new();
+        }
+        let error = match snapshots(restic, &to_read).await {
+            Ok((read, _)) => break read,
+            Err(error) => error,
+        };
+        let (said, before) = (format!("{error:#}"), to_read.len());
+        to_read.retain(|id| !said.contains(id.get(..8).unwrap_or(id)));
+        if to_read.len() == before {
+            return Err(error);
+        }
+    };
+    ids.retain(|id| read.iter().all(|snapshot| snapshot.id != *id));
+    Ok(listing(&read, ids))
+}
+
+/// Those with these IDs, or all; and whether restic warned of anything.
+async fn snapshots(restic: &Restic, ids: &[String]) -> Result<(Vec<Snapshot>, bool)> {
+    let arguments = ["snapshots", "--json", "--no-lock"].into_iter().chain(ids.iter().map(String::as_str));
+    let output = restic.run(&Vec::from_iter(arguments), Work::Quick).await?;
+    let snapshots: Option<_> =
+        serde_json::from_slice(&output.stdout).context("cannot understand restic's list of snapshots")?;
+    Ok((snapshots.unwrap_or_default(), output.warned))
+}

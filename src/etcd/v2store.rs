@@ -1,0 +1,78 @@
+//! Data that was written through etcd's v2 API, with which etcd 3.6 does not start.
+//!
+//! `etcdutl check v2store` exists only in 3.5, and a host that is about to upgrade may have only the newer tools.
+
+use std::{fs, io::BufReader, path::Path};
+
+use anyhow::{Context, Result};
+use prost::Message;
+use serde_json::Value;
+
+use super::{data::member_dir, wal};
+use crate::host::Host;
+
+/// Users' keys are below this one. etcd keeps its members below `/0`.
+const USERS: &str = "1";
+
+#[derive(Message)]
+struct SnapshotFile {
+    #[prost(message, optional, tag = "2")]
+    snapshot: Option<Snapshot>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Snapshot {
+    /// The v2 store, as JSON.
+    #[prost(bytes, tag = "1")]
+    store: Vec<u8>,
+    #[prost(message, optional, tag = "2")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Metadata {
+    #[prost(uint64, tag = "2")]
+    index: u64,
+}
+
+#[derive(Message)]
+struct Entry {
+    #[prost(uint64, tag = "3")]
+    index: u64,
+    #[prost(bytes, tag = "4")]
+    data: Vec<u8>,
+}
+
+/// Other requests do not decode as this, or have no such path.
+#[derive(Message)]
+struct V2Request {
+    #[prost(string, tag = "3")]
+    path: String,
+}
+
+/// In the member's last raft snapshot, or in its log since then, which etcd replays when it starts.
+pub fn has_data(host: &Host, data_dir: &Path) -> Result<bool> {
+    let files = host.list(member_dir(data_dir).join("snap"))?;
+    let mut since = 0;
+    if let Some(path) = files.iter().rfind(|path| path.extension().is_some_and(|extension| extension == "snap")) {
+        let unreadable = || format!("cannot look for v2 data in {}", path.display());
+        let file = SnapshotFile::decode(host.require(path)?.as_slice()).with_context(unreadable)?;
+        let snapshot = file.snapshot.unwrap_or_default();
+        let store: Value = serde_json::from_slice(&snapshot.store).with_context(unreadable)?;
+        if store["Root"]["Children"][USERS]["Children"].as_object().is_some_and(|keys| !keys.is_empty()) {
+            return Ok(true);
+        }
+        since = snapshot.metadata.unwrap_or_default().index;
+    }
+    for path in wal::files(host, data_dir)? {
+        let log = fs::File::open(host.locate(&path)?).with_context(|| format!("cannot read {}", path.display()))?;
+        let records = wal::records(BufReader::new(log)).filter(|record| record.kind == wal::ENTRY);
+        let entries = records.filter_map(|record| Entry::decode(record.data.as_slice()).ok());
+        let mut requests =
+            entries.filter(|entry| entry.index > since).filter_map(|it| V2Request::decode(it.data.as_slice()).ok());
+        if requests.any(|request| Path::new(&request.path).starts_with(format!("/{USERS}"))) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
