@@ -31,8 +31,10 @@ FROM agent-${AGENT_FROM} AS agent
 
 FROM base AS tools
 ARG TARGETARCH
-ARG KUBERNETES_VERSION=1.34.3
-ARG ETCD_VERSION=3.6.5
+ARG KUBERNETES_VERSION=1.37.2
+ARG ETCD_VERSION=3.7.0
+# `etcd recover` needs the etcd of the cluster's own minor. These are installed as etcd-3.5 and so on.
+ARG OTHER_ETCD_VERSIONS="3.5.32 3.6.11"
 ARG HELM_VERSION=3.19.0
 ARG RESTIC_VERSION=0.18.1
 ARG KUBERNETES_URL=https://dl.k8s.io/release
@@ -47,8 +49,15 @@ RUN set -eu; arch=${TARGETARCH:-$(dpkg --print-architecture)}; \
       url=$KUBERNETES_URL/v${KUBERNETES_VERSION#v}/bin/linux/$arch/$name; \
       fetch "$url" "$url.sha256" $name; \
     done; \
-    release=$ETCD_URL/v${ETCD_VERSION#v}; name=etcd-v${ETCD_VERSION#v}-linux-$arch; \
-    fetch "$release/$name.tar.gz" "$release/SHA256SUMS" /tmp/etcd.tar.gz; \
+    etcd_release() { \
+      release=$ETCD_URL/v${1#v}; name=etcd-v${1#v}-linux-$arch; \
+      fetch "$release/$name.tar.gz" "$release/SHA256SUMS" /tmp/etcd.tar.gz; \
+    }; \
+    for version in $OTHER_ETCD_VERSIONS; do \
+      etcd_release "$version"; minor=${version#v}; \
+      tar -xzOf /tmp/etcd.tar.gz "$name/etcd" >"etcd-${minor%.*}"; \
+    done; \
+    etcd_release "$ETCD_VERSION"; \
     tar -xzof /tmp/etcd.tar.gz --strip-components=1 "$name/etcd" "$name/etcdctl" "$name/etcdutl"; \
     url=$HELM_URL/helm-v${HELM_VERSION#v}-linux-$arch.tar.gz; \
     fetch "$url" "$url.sha256sum" /tmp/helm.tar.gz; \

@@ -2,7 +2,7 @@ image:
   # Where you pushed the image that the Dockerfile builds.
   repository: localhost/controlplane-agent
   # For an upgrade, its kubeadm must be of the config's minor.
-  tag: v1.34.3
+  tag: v1.37.2
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []

@@ -6,7 +6,7 @@ write_files:
     permissions: "0600"
     content: |
       clusterName: prod
-      kubernetesVersion: v1.34.3
+      kubernetesVersion: v1.37.2
       endpoint: api.example.org:6443
       nodes:
         cp1: {address: 192.0.2.11}
@@ -28,7 +28,7 @@ write_files:
 
       [Service]
       Type=oneshot
-      Environment=IMAGE=localhost/controlplane-agent:v1.34.3
+      Environment=IMAGE=localhost/controlplane-agent:v1.37.2
       ExecStartPre=sh -c 'ctr -n k8s.io images ls -q | grep -qxF ${IMAGE} || ctr -n k8s.io images pull ${IMAGE}'
       ExecStart=ctr -n k8s.io run --rm --privileged --net-host --with-ns pid:/proc/1/ns/pid \
         --mount type=bind,src=/,dst=/host,options=rbind:rslave:rw ${IMAGE} agent-${INVOCATION_ID} agent up

@@ -1,7 +1,7 @@
 # Flux from a git repository, with a deploy key and a SOPS key. This example has not been run.
 # Its values' keys were checked against the two charts at these versions. Put a network add-on ahead of these entries.
 clusterName: prod
-kubernetesVersion: v1.33.4
+kubernetesVersion: v1.37.2
 endpoint: api.example.org:6443
 
 addons:

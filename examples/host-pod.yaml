@@ -15,7 +15,7 @@ spec:
   hostPID: true
   containers:
     - name: main
-      image: localhost/controlplane-agent:v1.34.3
+      image: localhost/controlplane-agent:v1.37.2
       imagePullPolicy: IfNotPresent
       # Or [bootstrap], [join] or [restore]; `up` picks the one that this host needs.
       args: [up]

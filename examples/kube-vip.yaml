@@ -1,7 +1,7 @@
 # The endpoint is a virtual IP that kube-vip moves between the control-plane hosts, so no load balancer is needed.
 # It must be a free address on the hosts' own network. kubeadm accepts this file; kube-vip itself was not run with it.
 clusterName: home
-kubernetesVersion: v1.33.4
+kubernetesVersion: v1.37.2
 endpoint: 192.168.1.10:6443
 
 networking:

@@ -22,6 +22,18 @@ labels: {{- include "agent.labels" . | nindent 2 }}
 {{- end }}
 
 {{/*
+CRI-O starts no pod with a recursive read-only mount of the folder that holds its own storage. This is empty also where
+Helm cannot ask the cluster.
+*/}}
+{{- define "agent.hasOnlyContainerd" -}}
+{{- $runtimes := list -}}
+{{- range (lookup "v1" "Node" "" "").items -}}
+{{- $runtimes = append $runtimes (dig "status" "nodeInfo" "containerRuntimeVersion" "" . | splitList ":" | first) -}}
+{{- end -}}
+{{- if eq (uniq $runtimes | join ",") "containerd" }}true{{ end -}}
+{{- end }}
+
+{{/*
 A pod template. It takes a dict:
   root, component, command
   access      credentials: reads the agent's own folders; read: reads the host; full: privileged
@@ -110,7 +122,12 @@ spec:
         {{- if eq .access "full" }}
         - {name: host, mountPath: /host, mountPropagation: HostToContainer}
         {{- else if eq .access "read" }}
-        - {name: host, mountPath: /host, readOnly: true, recursiveReadOnly: IfPossible}
+        - name: host
+          mountPath: /host
+          readOnly: true
+          {{- if include "agent.hasOnlyContainerd" . }}
+          recursiveReadOnly: IfPossible
+          {{- end }}
         - {name: staging, mountPath: /tmp}
         {{- else }}
         {{- range $name, $path := $folders }}
