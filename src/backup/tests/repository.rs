@@ -173,7 +173,9 @@ async fn b3_retention_counts_per_cluster_and_leaves_others_alone() {
 
     let left = store.repository.list().await.unwrap();
     for (cluster, id) in [("lab", &ids[3]), ("lab2", &ids[1])] {
-        let [entry] = &catalog::of_cluster(&left.entries, cluster)[..] else { panic!("expected one backup of {cluster}") };
+        let [entry] = &catalog::of_cluster(&left.entries, cluster)[..] else {
+            panic!("expected one backup of {cluster}")
+        };
         assert_eq!(&entry.id, id);
         store.repository.fetch(entry, tempfile::tempdir().unwrap()).await.unwrap();
     }
