@@ -2,17 +2,27 @@
 
 mod addons;
 mod backup;
+mod base;
 mod cli;
 mod cluster;
 mod config;
-mod engine;
+mod driver;
 mod etcd;
+mod fleet;
 #[cfg(test)]
 mod fuzz;
+mod health;
 mod host;
 mod kubeadm;
+#[cfg(test)]
+mod layout;
+mod node;
 mod ops;
 mod pki;
+mod services;
+#[cfg(test)]
+mod sim;
+mod steps;
 
 fn main() -> std::io::Result<std::process::ExitCode> {
     // Operations run on this thread, which outlives their children; the workers keep connections and leases alive.

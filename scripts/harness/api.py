@@ -62,7 +62,8 @@ class Api:
         """The body of a 2xx answer. Anything else raises OSError."""
         try:
             data = None if body is None else json.dumps(body)
-            self._connection.request(method, path, data, {"Content-Type": "application/apply-patch+yaml"})
+            kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+            self._connection.request(method, path, data, {"Content-Type": kind})
             response = self._connection.getresponse()
             answer = response.read()
         except (OSError, HTTPException) as error:

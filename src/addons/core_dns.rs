@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::objects::{MANAGER, Objects};
 use crate::{
+    base::{events, wait_for},
     cluster::Api,
     config::{Settings, Version},
-    engine::{events, wait_for},
     kubeadm::render::core_dns_spread,
 };
 
@@ -84,7 +84,9 @@ pub async fn spread(api: &Api, settings: &Settings) -> Result<()> {
     let objects = Objects::new(api, Duration::from_secs(60));
     let kind = objects.kind(Some("apps/v1"), "Deployment", "coredns").await?;
     let Some(deployment) = objects.get(&kind, "kube-system", "coredns").await? else { return Ok(()) };
-    let nodes = api.list::<Value>("/api/v1/nodes").await.context("cannot count the nodes for CoreDNS")?;
+    let taints = |node: Value| json!({"spec": {"taints": node["spec"]["taints"]}});
+    let nodes =
+        api.list_parts(crate::cluster::nodes::NODES, taints).await.context("cannot count the nodes for CoreDNS")?;
     let is_spread = deployment["spec"]["template"]["spec"]["topologySpreadConstraints"].is_array();
     let mut patch = if is_spread { json!({}) } else { core_dns_spread() };
     patch["spec"]["replicas"] = json!(replicas(&deployment, &nodes));

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::{Context, Outcome, digest, facts::Facts, kinds::Kind, manifests, objects::Objects, tools};
 use crate::{
+    base::{events, secrets::Secrets, wait_for},
     config::{Addon, addons::Helm},
-    engine::{events, wait_for},
     host::{Host, process::Run},
     pki::sha256_hex,
 };
@@ -154,7 +154,7 @@ async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[V
 }
 
 /// Helm's errors quote values and whole objects, so whatever lies under a key that sounds secret is blanked.
-fn redact(mut message: String, layers: &[Vec<u8>]) -> String {
+fn redact(message: String, layers: &[Vec<u8>]) -> String {
     fn collect(value: &Value, secret: bool, found: &mut Vec<String>) {
         match value {
             Value::Object(map) => map.iter().for_each(|(key, value)| {
@@ -176,11 +176,9 @@ fn redact(mut message: String, layers: &[Vec<u8>]) -> String {
     for values in layers.iter().flat_map(|layer| manifests::documents(layer).unwrap_or_default()) {
         collect(&values, false, &mut secrets);
     }
-    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    for secret in secrets.iter().filter(|secret| secret.len() >= 4) {
-        message = message.replace(secret, "***");
-    }
-    message
+    let mut redactor = Secrets::default();
+    secrets.iter().for_each(|secret| redactor.learn_value(secret, 4));
+    redactor.scrub(&message)
 }
 
 #[cfg(test)]
@@ -190,6 +188,6 @@ mod tests {
     #[test]
     fn secret_values_are_blanked_also_in_base64() {
         let values = b"image: nginx\ndb: {password: hunter2}\nsecrets: {list: [12345678]}".to_vec();
-        assert_eq!(redact("nginx hunter2 aHVudGVyMg== 12345678".into(), &[values]), "nginx *** *** ***");
+        assert_eq!(redact("nginx hunter2 aHVudGVyMg== 12345678".into(), &[values]), "nginx (hidden) (hidden) (hidden)");
     }
 }

@@ -10,7 +10,7 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
-use crate::engine::{Hopeless, events};
+use crate::base::{Hopeless, events};
 
 #[derive(Clone)]
 pub struct Kind {

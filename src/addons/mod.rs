@@ -11,7 +11,7 @@ mod record;
 mod remove;
 mod restart;
 #[cfg(all(test, feature = "real-programs"))]
-mod tests;
+pub mod tests;
 mod tools;
 
 use std::{path::Path, time::Duration};

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use super::kinds::{self, Kind};
 use crate::{
+    base::{Hopeless, wait_for},
     cluster::Api,
-    engine::{Hopeless, wait_for},
 };
 
 pub const MANAGER: &str = "controlplane-agent";

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{facts::Facts, kinds::Kind, objects::Objects};
 use crate::{
+    base::{Hopeless, wait_for},
     cluster,
     config::{Addon, addons::Wait},
-    engine::{Hopeless, wait_for},
 };
 
 pub async fn wait(objects: &Objects, addon: &Addon, wait: &Wait, facts: &Facts<'_>) -> Result<()> {

@@ -11,8 +11,8 @@ use super::{
     objects::{MANAGER, Objects, place},
 };
 use crate::{
+    base::{events, within},
     config::{Addon, addons::Remove},
-    engine::{events, within},
 };
 
 pub async fn remove(

@@ -1,7 +1,7 @@
 //! Which backups are a cluster's, and which of them to restore.
 //!
 //! A restore gives etcd a new cluster ID and a revision above every earlier one, and ends with a backup. So among
-//! backups with one CA, revisions tell the order of events even where the hosts' clocks do not.
+//! backups with one UID, revisions tell the order of events even where the hosts' clocks do not.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -36,23 +36,23 @@ pub fn of_cluster(entries: &[Entry], name: &str) -> Vec<Entry> {
     marked
 }
 
-/// Under another CA it is another cluster of the same name, whose revisions started over.
+/// With another UID it is another cluster of the same name, whose revisions started over.
 fn supersedes(restored: &Entry, entry: &Entry) -> bool {
     restored.time < entry.time
         && restored.revision.zip(entry.revision).is_some_and(|(restored, own)| restored > own)
         && restored.etcd_cluster_id != entry.etcd_cluster_id
-        && restored.ca_pin == entry.ca_pin
+        && restored.uid() == entry.uid()
 }
 
-/// Best first: the CA that was backed up last, and under one CA the highest revision.
+/// Best first: the cluster that was backed up last, and within one cluster the highest revision.
 pub(super) fn ranked<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
     let mut entries: Vec<_> = entries.collect();
     let mut latest = BTreeMap::new();
     for entry in &entries {
-        let time = latest.entry(&entry.ca_pin).or_insert(entry.time);
+        let time = latest.entry(entry.uid()).or_insert(entry.time);
         *time = entry.time.max(*time);
     }
-    entries.sort_by_key(|entry| Reverse((latest[&entry.ca_pin], &entry.ca_pin, entry.revision, entry.time, &entry.id)));
+    entries.sort_by_key(|entry| Reverse((latest[&entry.uid()], entry.uid(), entry.revision, entry.time, &entry.id)));
     entries
 }
 
@@ -164,6 +164,13 @@ pub(super) mod tests {
     #[test]
     fn a_wrong_clock_does_not_make_old_data_the_newest() {
         assert_eq!(chosen(&[entry("ahead", 99, "e", 1), entry("true", 5, "e", 2)], Choice::Newest), "true ahead");
+    }
+
+    #[test]
+    fn a_new_ca_does_not_make_another_cluster() {
+        let (ca_pin, cluster_uid) = (Some("new".into()), Some("ca".into()));
+        let restored = Entry { ca_pin, cluster_uid, ..entry("restored", 10, "new", 9000) };
+        assert_eq!(chosen(&[restored, entry("straggler", 20, "old", 5)], Choice::Newest), "restored");
     }
 
     #[test]

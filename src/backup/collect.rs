@@ -70,7 +70,12 @@ pub fn collect(host: &Host, etcd_data_dir: &Path) -> Result<FileSet> {
             files.extend(host.read_tree(path)?);
         }
     }
-    for (path, file) in host.read_tree(paths::MANIFESTS)? {
+    let mut manifests = FileSet::new();
+    for (path, file) in host.read_tree(paths::PARKED)? {
+        manifests.insert(Path::new(paths::MANIFESTS).join(path.strip_prefix(paths::PARKED)?), file);
+    }
+    manifests.extend(host.read_tree(paths::MANIFESTS)?);
+    for (path, file) in manifests {
         let required = CONTROL_PLANE.iter().any(|pod| path == Path::new(&paths::manifest(pod)));
         match yaml::parse::<Value>(&file.content) {
             Ok(pod) => {
@@ -307,13 +312,13 @@ spec:
     }
 
     #[test]
-    fn r3_all_that_the_manifests_refer_to_is_collected() {
+    fn all_that_the_manifests_refer_to_is_collected() {
         let expected = WANTED.iter().map(|(path, content)| (path.into(), File::private(*content))).collect();
         assert_eq!(collected(|_| ()).unwrap(), expected);
     }
 
     #[test]
-    fn b1_a_missing_input_is_an_error_that_names_it() {
+    fn a_missing_input_is_an_error_that_names_it() {
         for path in ["/srv/keys/encryption.yaml", "/srv/keys/hook.key", paths::CA_CERT] {
             let error = collected(|host| host.remove(path).unwrap()).unwrap_err();
             assert!(format!("{error:#}").contains(path), "{error:#}");

@@ -73,6 +73,13 @@ pub async fn run(scratch: impl AsRef<Path>, contents: &Contents, now: Timestamp)
     Ok(drill)
 }
 
+/// What the drill checks of the keys, without starting an etcd. `files` are those that the restored host will have.
+pub fn check_keys(snapshot: &Path, contents: &Contents, files: &FileSet, now: Timestamp) -> Result<()> {
+    check_pki(contents, now).context("the backup's PKI is not usable")?;
+    let secret = snapshot::last_written(snapshot, SECRETS)?;
+    secret.map_or(Ok(()), |secret| open_secret(files, &secret.key, &secret.value).map(drop))
+}
+
 fn check_pki(contents: &Contents, now: Timestamp) -> Result<()> {
     let require = |path: &Path| contents.files.get(path).with_context(|| format!("it lacks {}", path.display()));
     for name in ["etcd/ca.crt", "front-proxy-ca.crt", "sa.key", "sa.pub"] {

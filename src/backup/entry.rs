@@ -20,6 +20,9 @@ pub struct Entry {
     pub revision: Option<i64>,
     pub etcd_cluster_id: Option<String>,
     pub ca_pin: Option<String>,
+    /// Only where it is not `ca_pin`.
+    #[serde(skip)]
+    pub cluster_uid: Option<String>,
     /// KubeZero records only the minor, so the patch of its backups reads 0.
     pub kubernetes_version: Option<Version>,
     /// The size of the etcd snapshot.
@@ -60,7 +63,7 @@ pub(super) fn file_count(manifest: &Manifest) -> usize {
 }
 
 pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
-    vec![
+    let tags = [
         format!("{FORMAT_TAG}={}", manifest.version),
         format!("revision={}", manifest.revision),
         format!("etcd-cluster={}", manifest.etcd_cluster_id),
@@ -69,7 +72,8 @@ pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
         format!("bytes={}", manifest.snapshot.bytes),
         format!("files={}", file_count(manifest)),
         format!("reason={}", manifest.reason),
-    ]
+    ];
+    tags.into_iter().chain(manifest.cluster_uid.iter().map(|uid| format!("uid={uid}"))).collect()
 }
 
 impl Snapshot {
@@ -100,6 +104,7 @@ impl Snapshot {
             revision: self.tag("revision"),
             etcd_cluster_id: self.tag("etcd-cluster"),
             ca_pin: self.tag("ca"),
+            cluster_uid: self.tag("uid"),
             kubernetes_version: self.tag("kubernetes"),
             bytes: self.tag("bytes"),
             reason: self.tag::<String>("reason").and_then(|reason| serde_json::from_value(reason.into()).ok()),
@@ -114,6 +119,11 @@ impl Entry {
     pub fn of(id: String, manifest: &Manifest) -> Option<Self> {
         let (hostname, tags) = (manifest.cluster.clone(), Some(tags(manifest)));
         Snapshot { id, time: manifest.time, hostname, paths: None, tags, summary: None }.entry()
+    }
+
+    /// The same in all backups of one cluster, across restores and a change of its CA. KubeZero's have none.
+    pub fn uid(&self) -> Option<&str> {
+        self.cluster_uid.as_deref().or(self.ca_pin.as_deref())
     }
 
     /// As restic shows it.

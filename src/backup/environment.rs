@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
+    base::secrets,
     config::{Backup, Password},
     host::{Host, process::Run},
 };
@@ -97,16 +98,14 @@ impl Environment {
         );
         // It would hide other clusters' backups from a listing.
         variables.remove("RESTIC_HOST");
+        let values = variables.iter().filter(|(name, _)| secrets::is_secret_variable(name));
+        values.filter_map(|(_, value)| value.to_str()).chain(credentials(&location)).for_each(secrets::remember);
         Ok(Some(Self { variables, location, folder }))
     }
 
-    /// The location without its credentials.
+    /// The location without its credentials. The records in etcd have it in this form.
     pub fn shown(&self) -> String {
-        self.redact(&self.location)
-    }
-
-    pub fn redact(&self, text: &str) -> String {
-        credentials(&self.location).map_or_else(|| text.to_owned(), |secret| text.replace(secret, "***"))
+        credentials(&self.location).map_or_else(|| self.location.clone(), |secret| self.location.replace(secret, "***"))
     }
 }
 

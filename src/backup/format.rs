@@ -33,6 +33,9 @@ pub struct Manifest {
     pub version: u32,
     pub cluster: String,
     pub ca_pin: String,
+    /// Only where it is not `ca_pin`: the CA has been replaced since the cluster's first backup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster_uid: Option<String>,
     /// Hex. Every restore makes a new one.
     pub etcd_cluster_id: String,
     pub kubernetes_version: Version,
@@ -149,7 +152,7 @@ pub(super) fn read_kubezero(dir: &Path) -> Result<Contents> {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub mod tests {
     use super::*;
 
     const V1: &str = include_str!("fixtures/manifest-v1.json");

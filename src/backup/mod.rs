@@ -6,11 +6,11 @@ pub mod drill;
 mod entry;
 mod environment;
 mod fault;
-mod format;
+pub mod format;
 mod listing;
 mod locks;
 mod repository;
-mod restic;
+pub mod restic;
 pub mod retention;
 
 pub use catalog::Choice;

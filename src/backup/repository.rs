@@ -23,6 +23,7 @@ use super::{
     restic::{Output, RETRY_PATIENCE, Restic, Work},
 };
 use crate::{
+    base::task,
     config::{self, Version},
     etcd::snapshot,
     host::Host,
@@ -139,7 +140,7 @@ impl Repository {
         let folder = self.download(entry, dir.as_ref(), &[]).await?;
         let snapshot = folder.path().join(snapshot_file(entry));
         let (checked, root, path) = (entry.clone(), folder.path().to_owned(), snapshot.clone());
-        let contents = tokio::task::spawn_blocking(move || with_snapshot(read(&checked, &root)?, &path)).await?;
+        let contents = task::blocking(move || with_snapshot(read(&checked, &root)?, &path)).await?;
         let contents = contents.map_err(|error| damaged(entry, error))?;
         fs::rename(snapshot, dir.as_ref().join(SNAPSHOT_FILE)).context("cannot move the fetched snapshot")?;
         Ok(contents)

@@ -18,6 +18,7 @@ use tokio::{
 
 use super::{Fault, environment::Environment};
 use crate::{
+    base::{secrets, simulated},
     config::Version,
     host::process::{self, WrongVersion},
 };
@@ -37,7 +38,7 @@ const NICENESS: i32 = 10;
 const INCOMPLETE: i32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Work<'a> {
+pub enum Work<'a> {
     /// Little data, so silence means that the backend is gone.
     Quick,
     Download,
@@ -52,7 +53,7 @@ pub(super) struct Restic {
     pub version: OnceCell<Version>,
 }
 
-pub(super) struct Output {
+pub struct Output {
     pub stdout: Vec<u8>,
     /// restic's complaints, if it saved a snapshot without being able to read everything.
     pub incomplete: Option<String>,
@@ -93,7 +94,9 @@ impl Restic {
         Ok(command)
     }
 
+    #[tracing::instrument(name = "child", skip_all, fields(program = "restic", verb = arguments.first()))]
     pub async fn run(&self, arguments: &[&str], work: Work<'_>) -> Result<Output> {
+        simulated!(restic(arguments, work).await);
         self.version().await?;
         let mut child = self.command(arguments, work)?.spawn().context("cannot start restic")?;
         let (mut stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("restic has no pipes")?;
@@ -108,7 +111,7 @@ impl Restic {
             loop {
                 let deadline = log.failing_since().map_or(end, |since| end.min(since + self.retry_patience));
                 match timeout_at(deadline, lines.next_segment()).await {
-                    Ok(Ok(Some(line))) => log.note(&self.environment.redact(&String::from_utf8_lossy(&line)))?,
+                    Ok(Ok(Some(line))) => log.note(&secrets::scrub(&String::from_utf8_lossy(&line)))?,
                     Ok(_) => return Ok(()),
                     Err(_) => {
                         if deadline == end {

@@ -28,7 +28,7 @@ pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
     let Some(newest) = known().find(|entry| !entry.superseded).filter(|_| keep != Keep::default()) else {
         return Vec::new();
     };
-    let own: Vec<_> = known().filter(|entry| entry.ca_pin == newest.ca_pin).collect();
+    let own: Vec<_> = known().filter(|entry| entry.uid() == newest.uid()).collect();
     let (superseded, current): (Vec<&Entry>, Vec<&Entry>) = own.iter().partition(|entry| entry.superseded);
 
     // Superseded backups are thinned apart from the others and not dropped: they may hold the only copy of some
@@ -113,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn b4_the_backups_from_before_the_last_upgrade_survive() {
+    fn the_backups_from_before_the_last_upgrade_survive() {
         let before = |id, minute| Entry { reason: Some(Reason::BeforeUpgrade), ..entry(id, minute, "e", minute) };
         let entries = [
             before("former", 1),

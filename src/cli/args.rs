@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 
@@ -42,6 +43,9 @@ pub struct Global {
     /// Answer questions with yes; it overrides no refusal
     #[arg(long, short, global = true)]
     pub yes: bool,
+    /// Log each step and child process with its time; twice, each request too
+    #[arg(long, short, global = true, action = clap::ArgAction::Count)]
+    pub verbose: u8,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]

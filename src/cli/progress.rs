@@ -10,7 +10,7 @@ use std::{
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::args::Output;
-use crate::engine::events::{self, Event, State};
+use crate::base::events::{self, Event, State};
 
 #[derive(Clone)]
 pub struct Progress {
@@ -66,7 +66,7 @@ impl Progress {
         self.running.lock().unwrap_or_else(PoisonError::into_inner).drain().for_each(|(_, bar)| bar.finish_and_clear());
     }
 
-    pub fn ask(&self, question: &str) -> bool {
+    pub fn ask(question: &str) -> bool {
         let _ = write!(std::io::stderr(), "{question} Go on? [y/N] ");
         let mut answer = String::new();
         std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())

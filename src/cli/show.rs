@@ -9,20 +9,19 @@ use serde_json::{Value, json};
 use super::{args::Output, progress::say};
 use crate::{
     backup::Entry,
+    base::clock,
     config::yaml,
+    driver::Report,
     etcd::{Cluster, Member},
-    ops::{
-        Report,
-        backup::{Verified, age},
-    },
+    ops::backup::Verified,
     pki,
 };
 
 /// One result in both forms.
 pub struct Shown {
-    json: Value,
+    pub json: Value,
     text: String,
-    code: u8,
+    pub code: u8,
 }
 
 impl Shown {
@@ -102,7 +101,7 @@ pub fn backups(entries: &[Entry]) -> Result<Shown> {
         [
             entry.short_id().into(),
             time,
-            age(entry.time),
+            clock::age(entry.time),
             or_dash(entry.kubernetes_version),
             or_dash(entry.bytes.map(mebibytes)),
             note,
@@ -121,7 +120,7 @@ pub fn drill(verified: &Verified) -> Result<Shown> {
     let proof = format!("its hashes, revision {} and PKI are good, and {}", drill.revision, drill.secret);
     Shown::new(
         verified,
-        format!("{counts}Backup {id:.8}, {} old, restores: {proof}. That took {seconds:.1} s.", age(*time)),
+        format!("{counts}Backup {id:.8}, {} old, restores: {proof}. That took {seconds:.1} s.", clock::age(*time)),
     )
 }
 
@@ -137,26 +136,26 @@ pub fn certificates(reports: &[pki::Report]) -> Result<Shown> {
 }
 
 pub fn member_state(member: &Member) -> &'static str {
-    match (&member.pulse, member.learner) {
+    match (&member.status, member.learner) {
         (None, _) => "silent",
         (Some(_), true) => "learning",
-        (Some(pulse), _) if !pulse.serving => "no quorum",
-        (Some(pulse), _) if pulse.leader => "leader",
+        (Some(status), _) if !status.serving => "no quorum",
+        (Some(status), _) if status.leader => "leader",
         (Some(_), _) => "follower",
     }
 }
 
 pub fn members(cluster: &Cluster) -> Result<Shown> {
     let object = |member: &Member| {
-        let pulse = member.pulse.as_ref();
+        let status = member.status.as_ref();
         json!({
             "name": member.name, "id": format!("{:x}", member.id), "peerUrls": member.peer_urls, "learner": member.learner,
-            "leader": member.is_leader(), "serving": member.is_serving(), "version": pulse.map(|pulse| pulse.version),
-            "bytes": pulse.map(|pulse| pulse.size), "alarms": pulse.map(|pulse| &pulse.alarms),
+            "leader": member.is_leader(), "serving": member.is_serving(), "version": status.map(|status| status.version),
+            "bytes": status.map(|status| status.size), "alarms": status.map(|status| &status.alarms),
         })
     };
     let row = |member: &Member| {
-        let (version, size) = member.pulse.as_ref().map(|pulse| (pulse.version, mebibytes(pulse.size))).unzip();
+        let (version, size) = member.status.as_ref().map(|status| (status.version, mebibytes(status.size))).unzip();
         [
             member.label().into(),
             format!("{:x}", member.id),

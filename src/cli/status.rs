@@ -4,12 +4,10 @@ use anyhow::Result;
 
 use super::show::{Shown, mebibytes, member_state, or_dash, table};
 use crate::{
+    base::clock,
     cluster::nodes::NodeFacts,
     etcd::{Cluster, Member, records::BackupRecord},
-    ops::{
-        backup::age,
-        status::{Facts, Finding, Standing, Status},
-    },
+    health::{Facts, Finding, Standing, Status},
 };
 
 /// With more Nodes than this, workers are only counted.
@@ -47,19 +45,19 @@ fn overview(facts: &Facts) -> String {
     };
     let version = facts.version.map(|version| format!(" {version}")).unwrap_or_default();
     let components = |wanted| {
-        let names = facts.components.iter().filter(|(_, health)| health.is_well() == wanted);
+        let names = facts.components.iter().filter(|(_, health)| health.is_healthy() == wanted);
         Some(names.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     };
     let expiry = facts.nearest_expiry().map(|(path, time)| format!("{}, {}", time.strftime("%F %RZ"), path.display()));
     let ago = |record: &Option<BackupRecord>| {
-        record.as_ref().map_or("none".into(), |record| format!("{} ago, {:.8}", age(record.time), record.id))
+        record.as_ref().map_or("none".into(), |record| format!("{} ago, {:.8}", clock::age(record.time), record.id))
     };
     let config = facts.is_at_config().map(|applied| if applied { "applied" } else { "not applied" }.into());
     let lines = [
         ("Host", Some(format!("{}, {standing}{version}", facts.node))),
         ("Cluster", facts.cluster_name.clone()),
         ("Running", components(Some(true))),
-        ("Ailing", components(Some(false))),
+        ("Unhealthy", components(Some(false))),
         ("Not seen", components(None)),
         ("Config", config),
         ("Next expiry", expiry),
@@ -71,10 +69,10 @@ fn overview(facts: &Facts) -> String {
 
 fn members(cluster: &Cluster) -> String {
     let row = |member: &Member| {
-        let pulse = member.pulse.as_ref();
-        let alarms = pulse.into_iter().flat_map(|pulse| &pulse.alarms).filter_map(|alarm| alarm.rsplit(':').next());
+        let status = member.status.as_ref();
+        let alarms = status.into_iter().flat_map(|status| &status.alarms).filter_map(|alarm| alarm.rsplit(':').next());
         let alarms = Some(alarms.map(str::trim).collect::<Vec<_>>().join(",")).filter(|text| !text.is_empty());
-        let (version, size) = pulse.map(|pulse| (pulse.version, mebibytes(pulse.size))).unzip();
+        let (version, size) = status.map(|status| (status.version, mebibytes(status.size))).unzip();
         [member.label().into(), member_state(member).into(), or_dash(version), or_dash(size), or_dash(alarms)]
     };
     table(["ETCD", "STATE", "VERSION", "SIZE", "ALARMS"], cluster.members.iter().map(row))

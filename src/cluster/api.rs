@@ -5,17 +5,20 @@ use std::{fmt, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, StatusCode};
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
+    base::{clock, simulated, within},
     config::{Endpoint, Version, yaml},
-    engine::within,
     pki,
 };
 
 const REQUEST: Duration = Duration::from_secs(10);
+const PAGE: usize = 200;
 const MANAGER: &str = "controlplane-agent";
 
 pub enum Credentials<'a> {
@@ -40,10 +43,10 @@ impl fmt::Debug for Api {
     }
 }
 
-struct Answer {
-    status: StatusCode,
-    date: Option<String>,
-    body: Vec<u8>,
+pub struct Answer {
+    pub status: StatusCode,
+    pub date: Option<String>,
+    pub body: Vec<u8>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +68,7 @@ fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
     let (cluster, user) = match credentials {
         Credentials::Certificate(own) => (
             verified(&own.ca),
-            json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(&own.key)}),
+            json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(own.key.expose_secret().as_bytes())}),
         ),
         Credentials::Token { ca, token } => (verified(ca), json!({"token": token})),
         Credentials::Unverified => (json!({"server": url, "insecure-skip-tls-verify": true}), json!({})),
@@ -96,6 +99,7 @@ impl Api {
     }
 
     async fn at(url: &str, credentials: &Credentials<'_>) -> Result<Self> {
+        simulated!(api(url));
         let file = serde_json::from_value(kubeconfig(url, credentials))?;
         let mut config = kube::Config::from_custom_kubeconfig(file, &Default::default()).await?;
         config.connect_timeout = Some(Duration::from_secs(2));
@@ -105,11 +109,20 @@ impl Api {
         Ok(Self { client: config.try_into()?, url: url.into() })
     }
 
+    /// One that connects to nothing, for the simulator.
+    #[cfg(test)]
+    pub fn detached(url: &str) -> Self {
+        let refuse = tower::service_fn(async |_| Err::<http::Response<kube::client::Body>, _>("not simulated"));
+        Self { client: kube::Client::new(refuse, "default"), url: url.into() }
+    }
+
     pub fn client(&self) -> kube::Client {
         self.client.clone()
     }
 
+    #[tracing::instrument(name = "api", level = "debug", skip(self, body), fields(server = self.url))]
     async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Answer> {
+        simulated!(api_request(&self.url, &method, path, body.map(|(_, body)| body)).await);
         let (content_type, body) =
             body.map_or(("application/json", Vec::new()), |(kind, v)| (kind, v.to_string().into()));
         let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);
@@ -149,8 +162,28 @@ impl Api {
     }
 
     pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
-        let mut list: Value = serde_json::from_str(&self.text(path).await?)?;
-        Ok(serde_json::from_value::<Option<_>>(list["items"].take())?.unwrap_or_default())
+        self.list_parts(path, |item| item).await
+    }
+
+    /// A page at a time, keeping only what `part` makes of each item: 5,000 whole Nodes would fill the memory.
+    pub async fn list_parts<T: DeserializeOwned, P>(&self, path: &str, part: impl Fn(T) -> P) -> Result<Vec<P>> {
+        #[derive(serde::Deserialize)]
+        struct Page<T> {
+            metadata: ListMeta,
+            items: Option<Vec<T>>,
+        }
+        let (mut parts, mut next) = (Vec::new(), String::new());
+        loop {
+            let joint = if path.contains('?') { '&' } else { '?' };
+            let page: Option<Page<T>> = self.get(&format!("{path}{joint}limit={PAGE}{next}")).await?;
+            let page = page.with_context(|| format!("{path} does not exist"))?;
+            parts.extend(page.items.into_iter().flatten().map(&part));
+            // The token is URL-safe base64.
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => next = format!("&continue={token}"),
+                None => return Ok(parts),
+            }
+        }
     }
 
     pub async fn create(&self, collection: &str, object: &Value) -> Result<Value> {
@@ -206,7 +239,7 @@ impl Api {
     /// How far this host's clock is ahead of the server's, to the second.
     pub async fn clock_skew(&self) -> Result<SignedDuration> {
         let date = self.send(Method::GET, "/livez", None).await?.date.context("the API server sent no date")?;
-        Ok(Timestamp::now().duration_since(jiff::fmt::rfc2822::parse(&date)?.timestamp()))
+        Ok(clock::now().duration_since(jiff::fmt::rfc2822::parse(&date)?.timestamp()))
     }
 }
 

@@ -9,14 +9,15 @@ use serde_json::{Value, json};
 
 use super::Api;
 use crate::{
+    base::wait_for,
     config::{Role, Settings, Version},
-    engine::wait_for,
 };
 
+pub const NODES: &str = "/api/v1/nodes";
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
 fn path(name: &str) -> String {
-    format!("/api/v1/nodes/{name}")
+    format!("{NODES}/{name}")
 }
 
 fn lease_path(name: &str) -> String {
@@ -53,7 +54,23 @@ impl From<Node> for NodeFacts {
 
 impl Api {
     pub async fn nodes(&self) -> Result<Vec<NodeFacts>> {
-        Ok(self.list::<Node>("/api/v1/nodes").await?.into_iter().map(NodeFacts::from).collect())
+        self.list_parts::<Node, _>(NODES, NodeFacts::from).await
+    }
+
+    pub async fn control_plane_nodes(&self) -> Result<Vec<NodeFacts>> {
+        self.list_parts::<Node, _>(&format!("{NODES}?labelSelector={CONTROL_PLANE}"), NodeFacts::from).await
+    }
+
+    /// Every Node's name and addresses, and whether it is of the control plane.
+    pub async fn node_addresses(&self) -> Result<Vec<Node>> {
+        self.list_parts(NODES, |node: Node| {
+            let role = node.metadata.labels.and_then(|mut labels| labels.remove_entry(CONTROL_PLANE));
+            let mut slim = Node::default();
+            (slim.metadata.name, slim.metadata.labels) = (node.metadata.name, role.map(|role| [role].into()));
+            slim.status.get_or_insert_default().addresses = node.status.and_then(|status| status.addresses);
+            slim
+        })
+        .await
     }
 
     pub async fn node(&self, name: &str) -> Result<Option<NodeFacts>> {

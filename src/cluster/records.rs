@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Api;
-use crate::config::{Endpoint, Version, yaml};
+use crate::{
+    base::clock,
+    config::{Endpoint, Version, yaml},
+};
 
 pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -105,7 +107,7 @@ impl Api {
 
     /// An Event on this host's Node.
     pub async fn announce(&self, node: &str, reason: &str, message: &str, warning: bool) -> Result<()> {
-        let now = Timestamp::now().strftime("%FT%TZ").to_string();
+        let now = clock::now().strftime("%FT%TZ").to_string();
         let event = json!({
             "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": format!("{node}.")},
             "involvedObject": {"kind": "Node", "name": node, "uid": node},

@@ -6,11 +6,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::StatusCode;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{Api, Credentials, answered, records};
 use crate::{
+    base::clock,
     config::{Endpoint, Role, Settings, paths, yaml},
     host::{File, FileSet},
     pki,
@@ -29,10 +31,19 @@ pub struct Ticket {
     pub role: Role,
     pub endpoint: String,
     pub expires: Option<Timestamp>,
-    pub token: String,
+    #[serde(serialize_with = "exposed")]
+    pub token: SecretString,
     pub ca_pins: Vec<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub certificate_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "exposed_if_any")]
+    pub certificate_key: Option<SecretString>,
+}
+
+fn exposed<S: Serializer>(secret: &SecretString, serializer: S) -> Result<S::Ok, S::Error> {
+    secret.expose_secret().serialize(serializer)
+}
+
+fn exposed_if_any<S: Serializer>(secret: &Option<SecretString>, serializer: S) -> Result<S::Ok, S::Error> {
+    secret.as_ref().map(ExposeSecret::expose_secret).serialize(serializer)
 }
 
 /// Why a ticket admits nobody. The operations report it as a refusal.
@@ -64,7 +75,8 @@ impl Ticket {
             }
         };
         let plain = |part: &str, length| part.len() == length && part.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        let whole = ticket.token.split_once('.').is_some_and(|(id, secret)| plain(id, 6) && plain(secret, 16));
+        let whole =
+            ticket.token.expose_secret().split_once('.').is_some_and(|(id, secret)| plain(id, 6) && plain(secret, 16));
         ensure!(whole, "its token is cut or missing; copy it again");
         ensure!(
             !ticket.ca_pins.is_empty(),
@@ -85,7 +97,7 @@ impl Ticket {
             role: Role::Worker,
             endpoint: String::new(),
             expires: None,
-            token: String::new(),
+            token: SecretString::default(),
             ca_pins: Vec::new(),
             certificate_key: None,
         };
@@ -95,9 +107,9 @@ impl Ticket {
         while let Some(word) = words.next() {
             let mut value = || words.next().map(String::from).with_context(|| format!("{word} has no value"));
             match word {
-                "--token" | "--discovery-token" => ticket.token = value()?,
+                "--token" | "--discovery-token" => ticket.token = value()?.into(),
                 "--discovery-token-ca-cert-hash" => ticket.ca_pins.extend(value()?.split(',').map(str::to_lowercase)),
-                "--certificate-key" => ticket.certificate_key = Some(value()?),
+                "--certificate-key" => ticket.certificate_key = Some(value()?.into()),
                 "--control-plane" => ticket.role = Role::ControlPlane,
                 "--discovery-token-unsafe-skip-ca-verification" => {}
                 flag if flag.starts_with("--") => {
@@ -115,11 +127,11 @@ impl Ticket {
     }
 
     fn key(&self) -> Option<Vec<u8>> {
-        hex::decode(self.certificate_key.as_ref()?).ok().filter(|key| key.len() == 32)
+        hex::decode(self.certificate_key.as_ref()?.expose_secret()).ok().filter(|key| key.len() == 32)
     }
 
     fn token_id(&self) -> &str {
-        self.token.split('.').next().unwrap_or_default()
+        self.token.expose_secret().split('.').next().unwrap_or_default()
     }
 
     fn secret_name(&self) -> String {
@@ -130,7 +142,7 @@ impl Ticket {
     /// that only the ticket has, only this token can read it, and it goes when the token does.
     pub async fn issue(api: &Api, settings: &Settings, role: Role, ttl: Duration, shared: &FileSet) -> Result<Self> {
         let ca = shared.get(&PathBuf::from(paths::CA_CERT)).context("this host has no CA certificate")?;
-        let expires = Timestamp::from_second(Timestamp::now().checked_add(ttl)?.as_second())?;
+        let expires = Timestamp::from_second(clock::now().checked_add(ttl)?.as_second())?;
         let (id, secret) = (pki::random_hex(3), pki::random_hex(8));
         let ticket = Self {
             version: FORMAT,
@@ -138,9 +150,9 @@ impl Ticket {
             role,
             endpoint: settings.endpoint.to_string(),
             expires: Some(expires),
-            token: format!("{id}.{secret}"),
+            token: format!("{id}.{secret}").into(),
             ca_pins: vec![pki::ca_pin(&ca.content)?],
-            certificate_key: (role == Role::ControlPlane).then(|| pki::random_hex(32)),
+            certificate_key: (role == Role::ControlPlane).then(|| pki::random_hex(32).into()),
         };
         let token = json!({
             "apiVersion": "v1", "kind": "Secret", "type": "bootstrap.kubernetes.io/token",
@@ -185,7 +197,7 @@ impl Ticket {
         let pinned = |cert: &&String| pki::ca_pin(cert.as_bytes()).is_ok_and(|pin| self.ca_pins.contains(&pin));
         let ca = certificates.iter().filter(pinned).flat_map(|cert| cert.bytes()).collect::<Vec<_>>();
         ensure!(!ca.is_empty(), Invalid(format!("the CA at {server} does not match the ticket's pin")));
-        let api = Api::new(&server, &Credentials::Token { ca: &ca, token: &self.token }).await?;
+        let api = Api::new(&server, &Credentials::Token { ca: &ca, token: self.token.expose_secret() }).await?;
         ensure!(admits(&api).await?, Invalid(ENDED.into()));
         Ok((ca, api))
     }
@@ -248,7 +260,8 @@ mod tests {
         ];
         for text in forms {
             let ticket = Ticket::parse(text.as_bytes()).unwrap();
-            let read = (ticket.endpoint.as_str(), ticket.token.as_str(), ticket.ca_pins[0].as_str(), ticket.role);
+            let read =
+                (ticket.endpoint.as_str(), ticket.token.expose_secret(), ticket.ca_pins[0].as_str(), ticket.role);
             assert_eq!(read, ("api:6443", "abcdef.0123456789abcdef", "sha256:ab", Role::Worker), "{text}");
         }
     }
@@ -275,7 +288,7 @@ mod tests {
         fn a_mangled_ticket_is_whole_or_refused(pasted: bool, at in 0usize..90, cut in 0usize..9, noise: Vec<u8>) {
             let mut bytes = if pasted { COMMAND } else { VERSION_1 }.as_bytes().to_vec();
             bytes.splice(at..(at + cut).min(bytes.len()), noise);
-            prop_assert!(Ticket::parse(&bytes).map_or(true, |ticket| ticket.token.len() == 23 && ticket.server().is_ok()));
+            prop_assert!(Ticket::parse(&bytes).map_or(true, |ticket| ticket.token.expose_secret().len() == 23 && ticket.server().is_ok()));
         }
     }
 }

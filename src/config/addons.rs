@@ -9,9 +9,7 @@ use serde_json::{Value, json};
 use super::{
     error::{Fault, require},
     facts,
-    file::File,
     parts::{List, Object, section},
-    resolve,
     values::{HostPath, LabelKey, LabelValue, Name, ObjectName, Span, Url},
 };
 
@@ -191,10 +189,10 @@ fn check_name(name: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-pub(super) fn resolve(file: &File) -> Result<Vec<Addon>, Fault> {
-    let known = Known { pod_subnet: !resolve::networking(file).pod_subnets.is_empty() };
+pub(super) fn resolve(entries: &[Entry], has_pod_subnet: bool) -> Result<Vec<Addon>, Fault> {
+    let known = Known { pod_subnet: has_pod_subnet };
     let mut addons: Vec<Addon> = Vec::new();
-    for (index, entry) in file.addons.iter().enumerate() {
+    for (index, entry) in entries.iter().enumerate() {
         let addon = known.addon(entry, &addons).map_err(|fault| fault.under(&["addons", &format!("[{index}]")]))?;
         addons.push(addon);
     }

@@ -6,10 +6,9 @@ use ipnet::IpNet;
 use serde_json::Value;
 
 use super::{
-    Args, Keep, ListedNode, Networking, PatchKind, PatchTarget, Role, Version, Webhook, addons,
+    Args, Keep, ListedNode, Networking, PatchKind, PatchTarget, Role, Version, Webhook,
     error::{Fault, require},
-    file::File,
-    layers::Entry,
+    file::{Entry, File},
     paths, resolve,
 };
 
@@ -63,7 +62,7 @@ pub fn file(file: &File) -> Result<(), Fault> {
     api_server(file)?;
     host_contents(file)?;
     backup(file)?;
-    addons::resolve(file)?;
+    resolve::addons(file)?;
     if let Some(volume) = &file.etcd.volume {
         let data = &file.etcd.data_dir.0;
         require!(data.starts_with(&volume.0), ["etcd", "volume"], "does not hold etcd.dataDir, {}", data.display());

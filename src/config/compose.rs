@@ -1,5 +1,7 @@
 //! Configs that the agent writes itself: a new one from data, or an operator's with more in it.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
@@ -39,11 +41,44 @@ impl Config {
         Ok(Self::parse(&self.name, text.trim_start().as_bytes())?)
     }
 
+    /// With `other`'s values for these top-level keys.
+    pub fn with_keys_of(&self, other: &Self, keys: &[&str]) -> Result<Self> {
+        let (_, kept) = self.tree.split(keys)?;
+        self.rewritten(&kept.overlaid(&other.tree.split(keys)?.0, &[]))
+    }
+
+    /// With the entries of `nodes` that only `other` has.
+    pub fn with_new_nodes_of(&self, other: &Self) -> Result<Self> {
+        let own = Vec::from_iter(self.layers.nodes.iter().map(|entry| entry.key.as_str()));
+        let (_, new) = other.tree.get("nodes").cloned().unwrap_or_default().split(&own)?;
+        if new.entries()?.is_empty() {
+            return Ok(self.clone());
+        }
+        self.rewritten(&self.tree.overlaid(&Tree { line: 0, kind: Kind::Map([("nodes".into(), new)].into()) }, &[]))
+    }
+
+    /// The text stays as it was typed, with its comments, unless a value differs.
+    fn rewritten(&self, tree: &Tree) -> Result<Self> {
+        let sections = |tree: &Tree| -> Result<BTreeSet<String>> {
+            Ok(tree.entries()?.iter().map(|(key, value)| format!("{key}:{}", written(value))).collect())
+        };
+        if sections(tree)? == sections(&self.tree)? {
+            return Ok(self.clone());
+        }
+        Ok(Self::parse(&self.name, written(tree).trim_start().as_bytes())?)
+    }
+
     /// The key under `nodes` of the entry for this Node.
     pub fn entry_key(&self, node: &str) -> Option<&str> {
         let index = self.nodes.iter().position(|listed| listed.name == node)?;
         Some(&self.layers.nodes[index].key)
     }
+}
+
+fn written(tree: &Tree) -> String {
+    let mut text = String::new();
+    write(tree, "", &mut text);
+    text
 }
 
 fn tree_of(value: &Value) -> Result<Tree> {
@@ -105,6 +140,30 @@ mod tests {
             let again = config.extended(&json!({}), &config.nodes[0].name, &json!({})).unwrap();
             assert_eq!(settings(&again).digest, settings(&config).digest);
         }
+    }
+
+    fn parsed(rest: &str) -> Config {
+        Config::parse("agent.yaml", format!("clusterName: a\nendpoint: a.test\n{rest}").as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn named_keys_come_from_the_other_config_and_no_others() {
+        let (old, new) = ("backup: {repository: /old, keep: {last: 9}}\n", "backup: {repository: /new}\n");
+        for (own, other) in [(old, new), ("", new), (old, "")] {
+            let merged = parsed(own).with_keys_of(&parsed(&format!("{other}domain: edited.test")), &["backup"]);
+            assert_eq!(settings(&merged.unwrap()).digest, settings(&parsed(other)).digest, "{own} {other}");
+        }
+        let commented = parsed(&format!("# why\n{old}"));
+        assert_eq!(commented.with_keys_of(&parsed(old), &["backup"]).unwrap().text(), commented.text());
+    }
+
+    #[test]
+    fn new_nodes_are_added_last_and_known_ones_stay_as_they_are() {
+        let own = parsed("nodes: {cp1: {address: 192.0.2.1}, cp2: {address: 192.0.2.2}}");
+        let merged = own.with_new_nodes_of(&parsed("nodes: {cp3: {address: 192.0.2.3}, cp1: {address: 192.0.2.9}}"));
+        let expected =
+            parsed("nodes: {cp1: {address: 192.0.2.1}, cp2: {address: 192.0.2.2}, cp3: {address: 192.0.2.3}}");
+        assert_eq!(settings(&merged.unwrap()).digest, settings(&expected).digest);
     }
 
     #[test]

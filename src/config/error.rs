@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::de;
 
-use super::tree::Tree;
-
 #[derive(Debug, thiserror::Error)]
 #[error("{file}{fault}")]
 pub struct ConfigError {
@@ -17,8 +15,8 @@ pub struct ConfigError {
 #[derive(Debug, thiserror::Error)]
 pub(super) struct Fault {
     /// Keys and `[index]`es, from the top.
-    path: Vec<String>,
-    line: Option<usize>,
+    pub path: Vec<String>,
+    pub line: Option<usize>,
     message: String,
 }
 
@@ -33,12 +31,6 @@ impl Fault {
 
     pub fn under(mut self, path: &[&str]) -> Self {
         self.path.splice(..0, path.iter().map(|&key| key.into()));
-        self
-    }
-
-    /// Takes the line of as much of the path as the file has.
-    pub fn locate(mut self, tree: &Tree) -> Self {
-        self.line = self.line.or_else(|| tree.line_of(&self.path));
         self
     }
 

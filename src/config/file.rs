@@ -227,3 +227,15 @@ section!(required Component {
     #[serde(default)]
     archive: bool,
 });
+
+/// An entry of `nodes`.
+#[derive(Clone, serde::Serialize)]
+pub struct Entry {
+    /// As the file spells it.
+    #[serde(skip)]
+    pub key: String,
+    pub hostname: String,
+    pub node: Node,
+    /// Only where the entry has a layer of its own.
+    pub file: Option<Box<File>>,
+}

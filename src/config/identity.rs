@@ -7,8 +7,9 @@ use serde_json::json;
 use super::{
     ListedNode, Networking, Node, Role,
     error::{Fault, require, suggest},
+    file::Entry,
     file::File,
-    layers::{Entry, Layers},
+    layers::Layers,
     values::DnsName,
 };
 

@@ -1,12 +1,14 @@
 //! Cluster, then role, then node: which keys layer, how they merge, and the schema that follows from it.
 
+use std::sync::LazyLock;
+
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde_json::{Value, json};
 
 use super::{
     Role, check,
     error::{Fault, require, suggest},
-    file::{self, FORMAT, File},
+    file::{self, Entry, FORMAT, File},
     tree::Tree,
     values::DnsName,
 };
@@ -55,27 +57,15 @@ pub struct Layers {
     pub nodes: Vec<Entry>,
 }
 
-/// An entry of `nodes`.
-#[derive(Clone, serde::Serialize)]
-pub struct Entry {
-    /// As the file spells it.
-    #[serde(skip)]
-    pub key: String,
-    pub hostname: String,
-    pub node: file::Node,
-    /// Only where the entry has a layer of its own.
-    pub file: Option<Box<File>>,
-}
-
 impl Layers {
     pub fn read(tree: &Tree) -> Result<Self, Fault> {
         // First, since a newer format would otherwise be reported as unknown keys.
         let format = tree.split(&["version"])?.0.read::<File>()?.version;
         require!(format == FORMAT, ["version"], "this agent reads version {FORMAT}, not {format}; use a newer agent");
 
-        let top_level = keys(&schema());
+        static TOP_LEVEL: LazyLock<Vec<String>> = LazyLock::new(|| keys(&schema()));
         for (key, _) in tree.entries()? {
-            let known: Vec<_> = top_level.iter().map(String::as_str).collect();
+            let known: Vec<_> = TOP_LEVEL.iter().map(String::as_str).collect();
             require!(known.contains(&&**key), [key], "unknown key; {}", suggest(key, &known));
         }
         let (_, cluster) = tree.split(&["roles", "nodes"])?;

@@ -136,9 +136,10 @@ impl Config {
             feature_gates: file.feature_gates.iter().map(|(name, on)| (name.0.clone(), *on)).collect(),
             external_cloud_provider: file.cloud_provider.is_some(),
             profiling: file.profiling,
-            addons: addons::resolve(file)?,
+            addons: resolve::addons(file)?,
             kube_proxy_config: file.kube_proxy.config.clone(),
             shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),
+            // Hosts of different releases compare this, so a new key must not be serialized while it has its default.
             digest: sha256(json!([self.layers, images.kubernetes_tag]).to_string().as_bytes()),
             images,
         })

@@ -3,6 +3,10 @@
 pub const CONFIG: &str = "/etc/kubernetes/agent.yaml";
 pub const KUBERNETES: &str = "/etc/kubernetes";
 pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
+/// Where `agent stop` keeps the manifests, so that the kubelet does not run them.
+pub const PARKED: &str = "/etc/kubernetes/manifests.stopped";
+/// The same for manifests that the agent did not write and whose pods may hold a virtual IP.
+pub const PARKED_OTHERS: &str = "/etc/kubernetes/manifests.stopped-others";
 pub const PKI: &str = "/etc/kubernetes/pki";
 pub const CA_CERT: &str = "/etc/kubernetes/pki/ca.crt";
 pub const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::Ipv4Addr, time::Duration};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{
+    addons::{self, Addon},
     error::{Fault, require},
     file::File,
     parts::*,
@@ -17,6 +18,10 @@ const DEFAULT_SERVICES: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(10, 
 const UPSTREAM: &str = "registry.k8s.io";
 /// The next after the DNS Service's, in the band that Kubernetes leaves for fixed addresses.
 pub const KONNECTIVITY_SERVICE_OFFSET: usize = 11;
+
+pub fn addons(file: &File) -> Result<Vec<Addon>, Fault> {
+    addons::resolve(&file.addons, !networking(file).pod_subnets.is_empty())
+}
 
 pub fn networking(file: &File) -> Networking {
     let flat = |list: &List<Subnets>| list.0.iter().flat_map(|subnets| subnets.0.clone()).collect::<Vec<_>>();

@@ -107,7 +107,7 @@ fn a_secret_is_never_repeated() {
 }
 
 #[test]
-fn e1_ipv6_services_with_an_ipv4_address_name_both_fields() {
+fn ipv6_services_with_an_ipv4_address_name_both_fields() {
     let services = "networking: {serviceSubnet: 'fd00:96::/112'}\n";
     let listed = parse(&format!("{services}nodes: {{a: {{address: 10.0.0.1}}}}")).unwrap_err().to_string();
     let detected = parse(services).unwrap().settings(&host("a"), VERSION).unwrap_err().to_string();
@@ -120,7 +120,7 @@ fn e1_ipv6_services_with_an_ipv4_address_name_both_fields() {
 }
 
 #[test]
-fn e2_spelling_does_not_change_the_result() {
+fn spelling_does_not_change_the_result() {
     let clean = "clusterName: c\nendpoint: api.test:6443\nkubernetesVersion: v1.33.4\nprofiling: true\n\
         recovery: {patience: 90s}\nfiles:\n  /a:\n    content: |\n      x\n      y\n\
         nodes:\n  a: {labels: {v: '1.30', z: a}}\n  b: {labels: {v: '1.30', z: b}}\n";

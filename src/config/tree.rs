@@ -30,6 +30,14 @@ pub(super) enum Kind {
 
 pub(super) type Entry = (Arc<str>, Tree);
 
+impl Fault {
+    /// Takes the line of as much of the path as the file has.
+    pub fn locate(mut self, tree: &Tree) -> Self {
+        self.line = self.line.or_else(|| tree.line_of(&self.path));
+        self
+    }
+}
+
 impl Tree {
     pub fn is_empty(&self) -> bool {
         matches!(self.kind, Kind::Empty)

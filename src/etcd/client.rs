@@ -4,14 +4,21 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{
-    AlarmAction, AlarmOptions, AlarmType, Certificate, Client, CompactionOptions, ConnectOptions, Identity,
-    MemberAddOptions, TlsOptions,
+    AlarmAction, AlarmOptions, AlarmType, Certificate, Client, CompactionOptions, Compare, CompareOp, ConnectOptions,
+    DeleteOptions, Identity, MemberAddOptions, PutOptions, TlsOptions, Txn, TxnOp,
+};
+use secrecy::ExposeSecret;
+
+use super::{
+    request::{Condition, Reply, Request, Stored},
+    snapshot,
+};
+use crate::{
+    base::{simulated, within},
+    pki,
 };
 
-use super::{Cluster, snapshot};
-use crate::{engine::within, pki};
-
-const REQUEST: Duration = Duration::from_secs(5);
+const STREAM_START: Duration = Duration::from_secs(5);
 
 /// Credentials for a cluster's members.
 #[derive(Clone)]
@@ -34,7 +41,7 @@ impl Etcd {
     pub fn new(identity: &pki::Identity) -> Self {
         let tls = TlsOptions::new()
             .ca_certificate(Certificate::from_pem(&identity.ca))
-            .identity(Identity::from_pem(&identity.cert, &identity.key));
+            .identity(Identity::from_pem(&identity.cert, identity.key.expose_secret()));
         Self { tls }
     }
 
@@ -54,8 +61,9 @@ impl Etcd {
 
     /// Streams a member's snapshot into a file, checking its digest on the way.
     pub async fn save_snapshot(&self, url: &str, path: &Path) -> Result<snapshot::Digest> {
+        simulated!(save_snapshot(url, path).await);
         let open = |mut client: Client| async move { client.snapshot().await.map(|stream| (stream, client)) };
-        let (mut stream, _connection) = self.ask(url, REQUEST, open).await?;
+        let (mut stream, _connection) = self.ask(url, STREAM_START, open).await?;
         let mut writer = snapshot::Writer::create(path)?;
         let broken = || format!("the snapshot stream from {url} broke");
         while let Some(part) = within(Duration::from_secs(30), async { stream.message().await.map_err(plain) })
@@ -67,87 +75,60 @@ impl Etcd {
         writer.finish()
     }
 
-    /// Only the leader can do this, so `url` must be its own.
-    pub async fn move_leader(&self, url: &str, successor: u64) -> Result<()> {
-        self.ask(url, REQUEST * 2, |mut client| async move { client.move_leader(successor).await.map(drop) }).await
-    }
-
-    /// Blocks that member until it is done.
-    pub async fn defragment(&self, url: &str) -> Result<()> {
-        self.ask(url, Duration::from_secs(900), |mut client| async move { client.defragment().await.map(drop) }).await
-    }
-
-    pub fn store(&self, cluster: &Cluster) -> Store {
-        let mut members: Vec<_> = cluster.voters().collect();
-        members.sort_by_key(|member| !member.is_serving());
-        let urls = members.iter().filter_map(|m| m.pulse.as_ref().map(|p| &p.url).or(m.client_urls.first()));
-        Store { etcd: self.clone(), urls: urls.cloned().collect() }
+    /// Sends a request to the member at `url`.
+    #[tracing::instrument(name = "etcd", level = "debug", skip(self))]
+    pub async fn call(&self, url: &str, request: &Request) -> Result<Reply> {
+        simulated!(etcd_call(url, request).await);
+        self.ask(url, request.limit(), |client| send(client, request)).await
     }
 }
 
-/// A cluster as a whole: a request goes to the first voter that answers it.
-#[derive(Clone)]
-pub struct Store {
-    pub(super) etcd: Etcd,
-    pub(super) urls: Vec<String>,
-}
-
-impl Store {
-    /// Only for requests that may be repeated.
-    pub(super) async fn ask<T, F: Future<Output = Result<T, etcd_client::Error>>>(
-        &self,
-        request: impl Fn(Client) -> F,
-    ) -> Result<T> {
-        let mut first_error = None;
-        for url in &self.urls {
-            match self.etcd.ask(url, REQUEST, &request).await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => first_error.get_or_insert(error),
-            };
+async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_client::Error> {
+    match request {
+        Request::Get(key) => {
+            let answer = client.get(key.as_str(), None).await?;
+            let stored = answer.kvs().first().map(|kv| Stored { value: kv.value().into(), lease: kv.lease() });
+            return Ok(Reply::Value(stored));
         }
-        Err(first_error.unwrap_or_else(|| anyhow!("no etcd member is known")))
-    }
-
-    /// The same cluster without asking this member, which is about to go.
-    pub fn without(mut self, urls: &[String]) -> Self {
-        self.urls.retain(|url| !urls.contains(url));
-        self
-    }
-
-    pub async fn add_learner(&self, peer_url: &str) -> Result<()> {
-        let options = || Some(MemberAddOptions::new().with_is_learner());
-        self.ask(|mut client| async move { client.member_add([peer_url], options()).await.map(drop) }).await
-    }
-
-    pub async fn promote(&self, id: u64) -> Result<()> {
-        self.ask(|mut client| async move { client.member_promote(id).await.map(drop) }).await
-    }
-
-    pub async fn remove_member(&self, id: u64) -> Result<()> {
-        self.ask(|mut client| async move { client.member_remove(id).await.map(drop) }).await
-    }
-
-    /// Drops history before `revision`, so that defragmenting can free its space.
-    pub async fn compact(&self, revision: i64) -> Result<()> {
-        let url = self.urls.first().context("no etcd member is known")?;
-        let options = Some(CompactionOptions::new().with_physical());
-        let compact = |mut client: Client| async move { client.compact(revision, options).await.map(drop) };
-        match self.etcd.ask(url, Duration::from_secs(600), compact).await {
-            Err(error) if error.to_string().contains("has been compacted") => Ok(()),
-            other => other,
+        Request::Put { key, stored, only_if } => {
+            let compare = only_if.as_ref().map(|condition| match condition {
+                Condition::Absent => Compare::version(key.as_str(), CompareOp::Equal, 0),
+                Condition::Leased { key, lease } => Compare::lease(key.as_str(), CompareOp::Equal, *lease),
+            });
+            let options = PutOptions::new().with_lease(stored.lease);
+            let put = TxnOp::put(key.as_str(), stored.value.clone(), Some(options));
+            if !client.txn(Txn::new().when(Vec::from_iter(compare)).and_then([put])).await?.succeeded() {
+                return Ok(Reply::Rejected);
+            }
         }
-    }
-
-    /// Clears NOSPACE, and no other alarm.
-    pub async fn disarm_no_space(&self) -> Result<()> {
-        self.ask(|mut client| async move {
+        Request::DeletePrefix(prefix) => {
+            client.delete(prefix.as_str(), Some(DeleteOptions::new().with_prefix())).await?;
+        }
+        Request::GrantLease { seconds } => return Ok(Reply::Lease(client.lease_grant(*seconds, None).await?.id())),
+        Request::RenewLease(lease) => match client.lease_keep_alive(*lease).await {
+            Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
+                return Ok(Reply::Rejected);
+            }
+            other => drop(other?),
+        },
+        Request::RevokeLease(lease) => drop(client.lease_revoke(*lease).await?),
+        Request::AddLearner { peer_url } => {
+            client.member_add([peer_url.as_str()], Some(MemberAddOptions::new().with_is_learner())).await?;
+        }
+        Request::Promote(id) => drop(client.member_promote(*id).await?),
+        Request::RemoveMember(id) => drop(client.member_remove(*id).await?),
+        Request::MoveLeader(id) => drop(client.move_leader(*id).await?),
+        Request::Compact(revision) => {
+            client.compact(*revision, Some(CompactionOptions::new().with_physical())).await?;
+        }
+        Request::Defragment => drop(client.defragment().await?),
+        Request::DisarmNoSpace => {
             for alarm in client.alarm(AlarmAction::Get, AlarmType::Nospace, None).await?.alarms() {
                 let mut options = AlarmOptions::new();
                 options.with_member(alarm.member_id());
                 client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await?;
             }
-            Ok(())
-        })
-        .await
+        }
     }
+    Ok(Reply::Done)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use prost::Message;
 
 use super::wal;
-use crate::host::Host;
+use crate::{base::clock, host::Host};
 
 /// Whose data it is, by its own write-ahead log: no note of ours could be as reliable.
 #[derive(Clone, Copy, PartialEq, Eq, Message)]
@@ -37,7 +37,7 @@ pub fn database(data_dir: &Path) -> PathBuf {
 }
 
 pub fn inspect(host: &Host, data_dir: &Path) -> Result<Data> {
-    let Some(log) = wal::files(host, data_dir)?.pop() else {
+    let Some(log) = wal::files(host, &member_dir(data_dir))?.pop() else {
         return Ok(if host.exists(database(data_dir))? { Data::Partial } else { Data::None });
     };
     let mut head = Vec::new();
@@ -52,12 +52,18 @@ fn owner(log: &[u8]) -> Option<Owner> {
     Owner::decode(wal::records(log).find(|record| record.kind == wal::METADATA)?.data.as_slice()).ok()
 }
 
+/// The folder that the last `set_aside` filled. It is laid out as a data folder.
+pub fn last_aside(host: &Host, data_dir: &Path) -> Result<Option<PathBuf>> {
+    let is_aside = |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"aside-"));
+    Ok(host.list(data_dir)?.into_iter().rfind(is_aside))
+}
+
 /// Renames the data within its own folder, which may be a volume of its own. Returns where it went.
 pub fn set_aside(host: &Host, data_dir: &Path) -> Result<Option<PathBuf>> {
     if inspect(host, data_dir)? == Data::None {
         return host.remove(member_dir(data_dir)).map(|()| None);
     }
-    let aside = data_dir.join(format!("aside-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ")));
+    let aside = data_dir.join(format!("aside-{}", clock::stamp()));
     ensure!(!host.exists(&aside)?, "{} exists already", aside.display());
     host.make_private_dir(&aside)?;
     host.rename(member_dir(data_dir), member_dir(&aside))?;

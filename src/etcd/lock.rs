@@ -1,89 +1,101 @@
-//! The cluster's one lock: a key on an etcd lease. It outlives any API server and dies with its holder.
+//! The cluster's one lock: a key on an etcd lease. It outlives any API server and ends with its holder.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
-use etcd_client::{Client, Compare, CompareOp, PutOptions, Txn, TxnOp};
 use futures::future::join_all;
 
-use super::Store;
-use crate::engine::wait_for;
+use super::{
+    Store,
+    request::{Condition, Reply, Request, Stored},
+};
+use crate::base::{Hopeless, task, wait_for};
 
-const KEY: &str = "/controlplane-agent/lock";
+pub const KEY: &str = "/controlplane-agent/lock";
 /// etcd starts a lease's time afresh after an election, so a restart of the holder's own member does not end it.
 const TTL_SECONDS: i64 = 15;
 
 pub struct ClusterLock {
     store: Store,
     lease: i64,
+    lost: Arc<AtomicBool>,
     keeper: tokio::task::JoinHandle<()>,
 }
 
+pub(super) fn lost() -> Hopeless {
+    Hopeless("the cluster lock was lost, so another host may be at work; run the command again".into())
+}
+
 impl Store {
-    async fn lock_entry(&self) -> Result<Option<(String, i64)>> {
-        let entry = self.ask(|mut client| async move { client.get(KEY, None).await }).await?;
-        Ok(entry.kvs().first().map(|kv| (String::from_utf8_lossy(kv.value()).into_owned(), kv.lease())))
-    }
-
     pub async fn lock_holder(&self) -> Result<Option<String>> {
-        Ok(self.lock_entry().await?.map(|(holder, _)| holder))
+        Ok(self.value(KEY).await?.map(|stored| String::from_utf8_lossy(&stored.value).into_owned()))
     }
 
-    /// Queues for the lock. `is_dead` says whether the present holder is known to be gone, which spares the wait
+    /// Queues for the lock. `is_dead` says whether the present holder is known to be gone, which saves the wait
     /// for its lease.
     pub async fn lock(&self, holder: &str, limit: Duration, is_dead: impl Fn(&str) -> bool) -> Result<ClusterLock> {
         let lease = wait_for("the cluster lock", limit, async || {
-            if let Some((other, lease)) = self.lock_entry().await? {
+            if let Some(Stored { value, lease }) = self.value(KEY).await? {
+                let other = String::from_utf8_lossy(&value);
                 ensure!(is_dead(&other), "it is held by {other}");
-                self.revoke(lease).await?;
+                self.call(Request::RevokeLease(lease)).await?;
             }
-            let lease = self.ask(|mut client| async move { client.lease_grant(TTL_SECONDS, None).await }).await?.id();
-            let take = Txn::new().when([Compare::version(KEY, CompareOp::Equal, 0)]).and_then([TxnOp::put(
-                KEY,
-                holder,
-                Some(PutOptions::new().with_lease(lease)),
-            )]);
-            let take = &take;
-            self.ask(|mut client| async move { client.txn(take.clone()).await }).await?;
+            let Reply::Lease(lease) = self.call(Request::GrantLease { seconds: TTL_SECONDS }).await? else {
+                bail!("etcd granted no lease")
+            };
+            let stored = Stored { value: holder.into(), lease };
+            self.call(Request::Put { key: KEY.into(), stored, only_if: Some(Condition::Absent) }).await?;
             // The key tells who won, also when the answer to the transaction was lost and it ran twice.
-            match self.lock_entry().await? {
-                Some((_, owner)) if owner == lease => Ok(lease),
-                _ => bail!("another host was quicker"),
-            }
+            ensure!(self.value(KEY).await?.is_some_and(|stored| stored.lease == lease), "another host was quicker");
+            Ok(lease)
         })
         .await?;
-        Ok(ClusterLock { store: self.clone(), lease, keeper: tokio::spawn(keep_alive(self.clone(), lease)) })
-    }
-
-    async fn revoke(&self, lease: i64) -> Result<()> {
-        self.ask(|mut client| async move { client.lease_revoke(lease).await.map(drop) }).await
+        let lost = Arc::<AtomicBool>::default();
+        let keeper = task::spawn(keep_alive(self.clone(), lease, lost.clone()));
+        Ok(ClusterLock { store: self.clone(), lease, lost, keeper })
     }
 }
 
 /// Through every member, since the holder may be about to stop any one of them.
-async fn keep_alive(store: Store, lease: i64) {
-    let interval = Duration::from_secs(3);
+async fn keep_alive(store: Store, lease: i64, lost: Arc<AtomicBool>) {
+    let renewal = Request::RenewLease(lease);
     loop {
-        tokio::time::sleep(interval).await;
-        let renew = move |mut client: Client| async move { client.lease_keep_alive(lease).await.map(drop) };
-        join_all(store.urls.iter().map(|url| store.etcd.ask(url, interval, renew))).await;
+        tokio::time::sleep(renewal.limit()).await;
+        let replies = join_all(store.urls.iter().map(|url| store.etcd.call(url, &renewal))).await;
+        let said = |wanted| replies.iter().flatten().any(|reply| *reply == wanted);
+        if said(Reply::Rejected) && !said(Reply::Done) {
+            return lost.store(true, Ordering::Relaxed);
+        }
     }
 }
 
 impl ClusterLock {
-    /// To be called just before anything is stopped.
+    /// Fails once the lease is known to have ended. It sends no request.
+    pub fn check(&self) -> Result<(), Hopeless> {
+        if self.lost.load(Ordering::Relaxed) { Err(lost()) } else { Ok(()) }
+    }
+
+    /// Asks etcd: a process that was suspended has not heard of the loss yet.
     pub async fn confirm(&self) -> Result<()> {
-        let entry = self.store.lock_entry().await.context("cannot confirm the cluster lock")?;
-        ensure!(
-            entry.is_some_and(|(_, lease)| lease == self.lease),
-            "the cluster lock was lost; run the command again"
-        );
-        Ok(())
+        let stored = self.store.value(KEY).await.context("cannot confirm the cluster lock")?;
+        self.lost.fetch_or(stored.is_none_or(|stored| stored.lease != self.lease), Ordering::Relaxed);
+        Ok(self.check()?)
+    }
+
+    /// The store, writing records only while this lock is held.
+    pub fn fence(&self, store: Store) -> Store {
+        Store { fence: Some(Condition::Leased { key: KEY.into(), lease: self.lease }), ..store }
     }
 
     /// If this fails the lease runs out by itself.
     pub async fn release(&self) {
-        let _ = self.store.revoke(self.lease).await;
+        let _ = self.store.call(Request::RevokeLease(self.lease)).await;
     }
 }
 

@@ -17,12 +17,12 @@ pub struct Member {
     pub client_urls: Vec<String>,
     pub learner: bool,
     /// `None` when it did not answer.
-    pub pulse: Option<Pulse>,
+    pub status: Option<MemberStatus>,
 }
 
 /// What a member says of itself.
 #[derive(Clone, Debug)]
-pub struct Pulse {
+pub struct MemberStatus {
     /// Where it answered.
     pub url: String,
     /// It completed a linearizable read, so it is current and in touch with a quorum.
@@ -44,11 +44,11 @@ pub fn quorum(voters: usize) -> usize {
 
 impl Member {
     pub fn is_serving(&self) -> bool {
-        !self.learner && self.pulse.as_ref().is_some_and(|pulse| pulse.serving)
+        !self.learner && self.status.as_ref().is_some_and(|status| status.serving)
     }
 
     pub fn is_leader(&self) -> bool {
-        self.pulse.as_ref().is_some_and(|pulse| pulse.leader)
+        self.status.as_ref().is_some_and(|status| status.leader)
     }
 
     /// Its name, or for a member that never started its peer URL.
@@ -80,8 +80,8 @@ impl Cluster {
         self.members.iter().filter(|member| member.is_serving())
     }
 
-    pub fn pulses(&self) -> impl Iterator<Item = &Pulse> {
-        self.members.iter().filter_map(|member| member.pulse.as_ref())
+    pub fn statuses(&self) -> impl Iterator<Item = &MemberStatus> {
+        self.members.iter().filter_map(|member| member.status.as_ref())
     }
 
     pub fn member(&self, id: u64) -> Option<&Member> {
@@ -94,15 +94,15 @@ impl Cluster {
     }
 
     pub fn revision(&self) -> i64 {
-        self.pulses().map(|pulse| pulse.revision).max().unwrap_or(0)
+        self.statuses().map(|status| status.revision).max().unwrap_or(0)
     }
 
     pub fn is_out_of_space(&self) -> bool {
-        self.pulses().any(|pulse| pulse.alarms.iter().any(|alarm| alarm.contains("NOSPACE")))
+        self.statuses().any(|status| status.alarms.iter().any(|alarm| alarm.contains("NOSPACE")))
     }
 
     /// The labels of the members that do not serve.
-    pub fn ailing(&self) -> Vec<String> {
+    pub fn unhealthy_members(&self) -> Vec<String> {
         self.members.iter().filter(|member| !member.is_serving()).map(|member| member.label().to_owned()).collect()
     }
 
@@ -122,7 +122,7 @@ impl Cluster {
 
     /// The most current other member, to hand the leadership to.
     pub fn successor(&self, id: u64) -> Option<&Member> {
-        let rank = |member: &&Member| member.pulse.as_ref().map(|pulse| (pulse.version, pulse.raft_index));
+        let rank = |member: &&Member| member.status.as_ref().map(|status| (status.version, status.raft_index));
         self.serving().filter(|member| member.id != id).max_by_key(rank)
     }
 }
@@ -138,7 +138,7 @@ impl Cluster {
             peer_urls: vec![format!("https://10.0.0.{n}:2380")],
             client_urls: vec![format!("https://10.0.0.{n}:2379")],
             learner: "xy".contains(state),
-            pulse: "Lsay".contains(state).then(|| Pulse {
+            status: "Lsay".contains(state).then(|| MemberStatus {
                 url: format!("https://10.0.0.{n}:2379"),
                 serving: "Ls".contains(state),
                 leader: state == 'L',

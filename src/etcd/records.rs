@@ -1,14 +1,16 @@
 //! What the hosts tell each other, kept in etcd beside Kubernetes' own keys so that it needs no API server.
 
-use anyhow::Result;
-use etcd_client::DeleteOptions;
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Store;
+use super::{
+    Store, lock,
+    request::{Condition, Reply, Request, Stored},
+};
 use crate::{
+    base::{clock, versioned},
     config::{Settings, Version},
-    engine::journal::read_versioned,
 };
 
 const FORMAT: u32 = 1;
@@ -62,6 +64,13 @@ pub struct Failure {
     pub reason: String,
 }
 
+impl Failure {
+    pub fn of(settings: &Settings, error: &anyhow::Error) -> Self {
+        let reason = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
+        Self { node: settings.node.name.clone(), time: clock::now(), reason }
+    }
+}
+
 impl HostRecord {
     pub fn of(settings: &Settings) -> Self {
         let (node, kubernetes_version) = (settings.node.name.clone(), settings.kubernetes_version);
@@ -78,6 +87,25 @@ impl RolloutRecord {
             .unwrap_or(Self { config_digest, ..Self::default() })
     }
 }
+
+/// Named [`CLUSTER`]. The UID is the pin of the cluster's first CA, and stays when the CA is replaced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClusterRecord {
+    pub uid: String,
+}
+
+pub const CLUSTER: &str = "own";
+
+impl Record for ClusterRecord {
+    const KIND: &str = "clusters";
+}
+
+/// Named [`FAILED_DRILL`].
+impl Record for Failure {
+    const KIND: &str = "failures";
+}
+
+pub const FAILED_DRILL: &str = "drill";
 
 impl Record for HostRecord {
     const KIND: &str = "hosts";
@@ -102,23 +130,36 @@ fn key<R: Record>(name: &str) -> String {
     format!("/controlplane-agent/{}/{name}", R::KIND)
 }
 
+fn stored<R: Record>(record: &R) -> Result<Stored> {
+    Ok(Stored { value: serde_json::to_vec(&Versioned { version: FORMAT, record })?, lease: 0 })
+}
+
 impl Store {
     pub async fn get<R: Record>(&self, name: &str) -> Result<Option<R>> {
         let key = &key::<R>(name);
-        let answer = self.ask(|mut client| async move { client.get(key.as_str(), None).await }).await?;
-        answer.kvs().first().map(|kv| read_versioned(key, kv.value(), FORMAT)).transpose()
+        Ok(self.value(key).await?.map(|stored| versioned::read(key, &stored.value, FORMAT)).transpose()?)
     }
 
     pub async fn put<R: Record>(&self, name: &str, record: &R) -> Result<()> {
-        let (key, value) = (&key::<R>(name), &serde_json::to_string(&Versioned { version: FORMAT, record })?);
-        self.ask(|mut client| async move { client.put(key.as_str(), value.as_str(), None).await.map(drop) }).await
+        let put = Request::Put { key: key::<R>(name), stored: stored(record)?, only_if: self.fence.clone() };
+        ensure!(self.call(put).await? == Reply::Done, lock::lost());
+        Ok(())
     }
 
-    /// Drops what a restored snapshot says of hosts that are no more: ours, and the API servers' own addresses.
+    /// The record that is there, or else this one, which is then stored.
+    pub async fn get_or_put<R: Record>(&self, name: &str, record: &R) -> Result<R> {
+        if let Some(existing) = self.get(name).await? {
+            return Ok(existing);
+        }
+        let put = Request::Put { key: key::<R>(name), stored: stored(record)?, only_if: Some(Condition::Absent) };
+        self.call(put).await?;
+        self.get(name).await?.context("the record was deleted at once")
+    }
+
+    /// Deletes what a restored snapshot says of lost hosts: our records, and the API servers' own addresses.
     pub async fn forget_hosts(&self) -> Result<()> {
-        for prefix in [&key::<HostRecord>(""), &key::<RolloutRecord>(""), "/registry/masterleases/"] {
-            let all = || Some(DeleteOptions::new().with_prefix());
-            self.ask(|mut client| async move { client.delete(prefix, all()).await }).await?;
+        for prefix in [key::<HostRecord>(""), key::<RolloutRecord>(""), "/registry/masterleases/".into()] {
+            self.call(Request::DeletePrefix(prefix)).await?;
         }
         Ok(())
     }

@@ -148,6 +148,32 @@ pub fn cluster_version(path: impl AsRef<Path>) -> Result<Version> {
     String::from_utf8(stored.context("the database has no cluster version")?)?.parse().map_err(anyhow::Error::msg)
 }
 
+/// A value in the bucket `key`.
+#[derive(prost::Message)]
+pub struct KeyValue {
+    #[prost(bytes, tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes, tag = "5")]
+    pub value: Vec<u8>,
+}
+
+/// Of the keys under a prefix that still exist, the one that was written last.
+pub fn last_written(path: &Path, prefix: &str) -> Result<Option<KeyValue>> {
+    let mut deleted = std::collections::BTreeSet::new();
+    let found = bolt::Database::open(path)?.last_value(b"key", |revision, head| {
+        // The key is the first field: a tag, a length and the bytes.
+        let mut field = head.get(1..).unwrap_or_default();
+        let key = prost::decode_length_delimiter(&mut field).ok().and_then(|length| field.get(..length));
+        let Some(key) = key.filter(|key| key.starts_with(prefix.as_bytes())) else { return false };
+        // A revision has 17 bytes, and that of a deletion one more.
+        if revision.len() > 17 {
+            deleted.insert(key.to_vec());
+        }
+        !deleted.contains(key)
+    })?;
+    Ok(found.map(|bytes| prost::Message::decode(bytes.as_slice())).transpose()?)
+}
+
 /// How far a restore raises the revision.
 ///
 /// The clock in microseconds outruns any cluster's writes, so a second restore of the same snapshot passes all that

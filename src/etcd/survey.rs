@@ -9,10 +9,14 @@ use anyhow::Result;
 use etcd_client::{Client, GetOptions};
 use futures::future::join_all;
 
-use super::{Cluster, Etcd, Member, Pulse};
-use crate::config::{ETCD_CLIENT_PORT, Endpoint};
+use super::{Cluster, Etcd, Member, MemberStatus};
+use crate::{
+    base::simulated,
+    config::{ETCD_CLIENT_PORT, Endpoint},
+};
 
-const PATIENCE: Duration = Duration::from_millis(1500);
+/// For one member's linearizable read.
+pub const PATIENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
@@ -22,11 +26,12 @@ pub struct Survey {
     pub silent: BTreeMap<String, String>,
 }
 
-struct Sighting {
-    cluster: u64,
-    member: Member,
+/// One member's answer.
+pub struct Sighting {
+    pub cluster: u64,
+    pub member: Member,
     /// Its view of the members; a learner has none to give.
-    roster: Vec<Member>,
+    pub roster: Vec<Member>,
 }
 
 impl Survey {
@@ -42,11 +47,15 @@ impl Survey {
 impl Etcd {
     /// Starts from `seeds` and goes on to every member that they name. Changes nothing.
     pub async fn survey(&self, seeds: impl IntoIterator<Item = String>) -> Survey {
+        self.survey_within(seeds, PATIENCE).await
+    }
+
+    pub async fn survey_within(&self, seeds: impl IntoIterator<Item = String>, patience: Duration) -> Survey {
         let mut asked = BTreeSet::new();
         let mut next: BTreeSet<_> = seeds.into_iter().collect();
         let (mut sightings, mut silent) = (Vec::new(), BTreeMap::new());
         while !next.is_empty() {
-            for (url, sighting) in next.iter().zip(join_all(next.iter().map(|url| self.sight(url))).await) {
+            for (url, sighting) in next.iter().zip(join_all(next.iter().map(|url| self.sight(url, patience))).await) {
                 match sighting {
                     Ok(sighting) => sightings.push(sighting),
                     Err(error) => drop(silent.insert(url.clone(), format!("{error:#}"))),
@@ -62,18 +71,19 @@ impl Etcd {
         Survey { clusters, silent }
     }
 
-    async fn sight(&self, url: &str) -> Result<Sighting> {
+    async fn sight(&self, url: &str, patience: Duration) -> Result<Sighting> {
+        simulated!(sight(url, patience).await);
         let look = |mut client: Client| async move {
             // The read comes first: the member list is not linearizable, but after a read it is as fresh as that.
             let read = client.get("health", Some(GetOptions::new().with_count_only()));
-            let serving = matches!(tokio::time::timeout(PATIENCE, read).await, Ok(Ok(_)));
+            let serving = matches!(tokio::time::timeout(patience, read).await, Ok(Ok(_)));
             let status = client.status().await?;
             let roster = if status.is_learner() { Vec::new() } else { client.member_list().await?.members().to_vec() };
             Ok((serving, status, roster))
         };
-        let (serving, status, roster) = self.ask(url, PATIENCE + Duration::from_millis(700), look).await?;
+        let (serving, status, roster) = self.ask(url, patience + Duration::from_millis(700), look).await?;
         let header = status.header().ok_or_else(|| anyhow::anyhow!("the answer has no header"))?;
-        let pulse = Pulse {
+        let own = MemberStatus {
             url: url.into(),
             serving,
             leader: status.leader() == header.member_id(),
@@ -91,7 +101,7 @@ impl Etcd {
             peer_urls: member.peer_urls().to_vec(),
             client_urls: member.client_urls().to_vec(),
             learner: member.is_learner(),
-            pulse: None,
+            status: None,
         });
         let member = Member {
             id: header.member_id(),
@@ -99,7 +109,7 @@ impl Etcd {
             peer_urls: Vec::new(),
             client_urls: vec![url.into()],
             learner: status.is_learner(),
-            pulse: Some(pulse),
+            status: Some(own),
         };
         Ok(Sighting { cluster: header.cluster_id(), member, roster: roster.collect() })
     }
@@ -118,13 +128,13 @@ fn where_to_ask(member: &Member) -> Vec<String> {
 /// The roster of the most current member, with each one's own answer.
 fn assemble(id: u64, sightings: &[Sighting]) -> Cluster {
     let own: Vec<_> = sightings.iter().filter(|sighting| sighting.cluster == id).collect();
-    let rank = |s: &&&Sighting| (s.member.is_serving(), s.member.pulse.as_ref().map(|pulse| pulse.raft_index));
+    let rank = |s: &&&Sighting| (s.member.is_serving(), s.member.status.as_ref().map(|status| status.raft_index));
     let mut members = match own.iter().filter(|sighting| !sighting.roster.is_empty()).max_by_key(rank) {
         Some(best) => best.roster.clone(),
         None => own.iter().map(|sighting| sighting.member.clone()).collect(),
     };
     for member in &mut members {
-        member.pulse = own.iter().find(|s| s.member.id == member.id).and_then(|s| s.member.pulse.clone());
+        member.status = own.iter().find(|s| s.member.id == member.id).and_then(|s| s.member.status.clone());
     }
     members.sort_by(|a, b| a.name.cmp(&b.name));
     Cluster { id, members }

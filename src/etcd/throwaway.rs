@@ -15,7 +15,11 @@ use anyhow::{Context, Result, bail};
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
 use tokio::process::Child;
 
-use crate::host::{File, Host, process};
+use super::data::member_dir;
+use crate::{
+    base::simulated,
+    host::{File, Host, process},
+};
 
 /// etcd reads every key before it serves.
 const START_LIMIT: Duration = Duration::from_secs(300);
@@ -114,4 +118,24 @@ impl Throwaway {
         }
         Ok(())
     }
+}
+
+/// Writes a snapshot of a stopped member's data. Its database lags behind its log, so a copy of both is started.
+pub async fn replay(program: PathBuf, data_dir: &Path, scratch: &Path, snapshot: &Path) -> Result<()> {
+    simulated!(replay(data_dir, snapshot));
+    let mut etcd = Throwaway::prepare(program, scratch)?;
+    let original = member_dir(data_dir);
+    for entry in walkdir::WalkDir::new(&original) {
+        let entry = entry?;
+        let to = member_dir(&etcd.data_dir()).join(entry.path().strip_prefix(&original)?);
+        if entry.file_type().is_dir() {
+            std::fs::create_dir_all(to)
+        } else {
+            std::fs::copy(entry.path(), to).map(drop)
+        }
+        .with_context(|| format!("cannot copy {}", entry.path().display()))?;
+    }
+    etcd.start(&["--force-new-cluster"]).await?;
+    etcd.credentials().save_snapshot(&etcd.client_url(), snapshot).await?;
+    etcd.stop().await
 }

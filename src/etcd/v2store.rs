@@ -64,7 +64,7 @@ pub fn has_data(host: &Host, data_dir: &Path) -> Result<bool> {
         }
         since = snapshot.metadata.unwrap_or_default().index;
     }
-    for path in wal::files(host, data_dir)? {
+    for path in wal::files(host, &member_dir(data_dir))? {
         let log = fs::File::open(host.locate(&path)?).with_context(|| format!("cannot read {}", path.display()))?;
         let records = wal::records(BufReader::new(log)).filter(|record| record.kind == wal::ENTRY);
         let entries = records.filter_map(|record| Entry::decode(record.data.as_slice()).ok());

@@ -22,9 +22,9 @@ pub fn stop_between(oldest: Version, wanted: Version) -> Option<Version> {
 /// Whether the cluster has moved past that version's minor, or is about to. A member that ran the new minor for a moment
 /// and then died has been enough for the others to move.
 pub fn has_left(cluster: &Cluster, old: Version) -> bool {
-    let runs_newer = |member: &Member| member.pulse.as_ref().is_some_and(|pulse| pulse.version.minor > old.minor);
+    let runs_newer = |member: &Member| member.status.as_ref().is_some_and(|status| status.version.minor > old.minor);
     cluster.members.iter().all(runs_newer)
-        || cluster.pulses().any(|pulse| pulse.storage_version.is_some_and(|stored| stored.minor > old.minor))
+        || cluster.statuses().any(|status| status.storage_version.is_some_and(|stored| stored.minor > old.minor))
 }
 
 pub fn config_line(Version { major, minor, patch }: Version) -> String {
@@ -44,8 +44,8 @@ mod tests {
             ("Lsd", 2, "3.6.0", true),
         ] {
             let mut cluster = Cluster::sketch(states);
-            for pulse in cluster.members.iter_mut().filter_map(|member| member.pulse.as_mut()).take(upgraded) {
-                (pulse.version, pulse.storage_version) = (Version::new(3, 6, 5), storage.parse().ok());
+            for status in cluster.members.iter_mut().filter_map(|member| member.status.as_mut()).take(upgraded) {
+                (status.version, status.storage_version) = (Version::new(3, 6, 5), storage.parse().ok());
             }
             assert_eq!(has_left(&cluster, Version::new(3, 5, 32)), left, "{states} {upgraded} {storage}");
         }

@@ -8,7 +8,6 @@ use std::{
 use anyhow::Result;
 use prost::Message;
 
-use super::data::member_dir;
 use crate::host::Host;
 
 pub const METADATA: i64 = 1;
@@ -23,8 +22,8 @@ pub struct Record {
 }
 
 /// Oldest first.
-pub fn files(host: &Host, data_dir: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = host.list(member_dir(data_dir).join("wal"))?;
+pub fn files(host: &Host, member_dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = host.list(member_dir.join("wal"))?;
     files.retain(|path| path.extension().is_some_and(|extension| extension == "wal"));
     Ok(files)
 }

@@ -4,13 +4,14 @@ use std::{
     collections::BTreeMap,
     fmt, fs,
     io::{self, ErrorKind, Read, Seek},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 
 use super::Host;
+use crate::base::simulated;
 
 /// Files by their path on the host.
 pub type FileSet = BTreeMap<PathBuf, File>;
@@ -70,7 +71,13 @@ fn partial(file: &Path) -> PathBuf {
     file.with_file_name(format!(".{}.partial", file.file_name().unwrap_or_default().display()))
 }
 
+fn sync_content(file: &fs::File) -> io::Result<()> {
+    simulated!(sync_content());
+    file.sync_all()
+}
+
 fn sync_parent(path: &Path) -> io::Result<()> {
+    simulated!(sync_parent(path));
     path.parent().map_or(Ok(()), |parent| fs::File::open(parent)?.sync_all())
 }
 
@@ -131,6 +138,16 @@ impl Host {
         Ok(files)
     }
 
+    /// Takes from each file the permissions that the host's own copy lacks, so that hardened files stay hardened.
+    pub fn keep_strict_modes<'a>(&self, files: impl Iterator<Item = (&'a PathBuf, &'a mut File)>) -> Result<()> {
+        for (path, file) in files {
+            let old =
+                found(fs::metadata(self.locate(path)?)).with_context(|| format!("cannot read {}", path.display()))?;
+            file.mode &= old.map_or(0o777, |old| old.mode() | 0o400);
+        }
+        Ok(())
+    }
+
     /// Writes unless the file is already so. Returns whether it changed.
     pub fn write(&self, path: impl AsRef<Path>, file: &File) -> Result<bool> {
         if self.read(&path)?.as_ref() == Some(file) {
@@ -158,9 +175,13 @@ impl Host {
             draft.target.parent().map_or(Ok(()), fs::create_dir_all)?;
             found(fs::remove_file(&draft.partial))?;
             let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft.partial)?;
+            // A component that runs as another user must still be able to read the file.
+            if let Some(old) = found(fs::metadata(&draft.target))?.filter(|_| nix::unistd::geteuid().is_root()) {
+                std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()))?;
+            }
             file.set_permissions(fs::Permissions::from_mode(mode))?;
             io::copy(&mut content, &mut file)?;
-            file.sync_all()
+            sync_content(&file)
         };
         write().with_context(|| format!("cannot write {}", draft.path.display()))?;
         Ok(draft)
@@ -224,6 +245,7 @@ impl Host {
 
     /// Free bytes on the file system that holds, or would hold, a path.
     pub fn free_space(&self, path: impl AsRef<Path>) -> Result<u64> {
+        simulated!(free_space());
         let located = self.locate(&path)?;
         let existing = located.ancestors().find(|dir| dir.exists()).unwrap_or(&self.root);
         let space = nix::sys::statvfs::statvfs(existing)
@@ -272,6 +294,22 @@ mod tests {
         assert!(!host.write("/a", &File::private("x")).unwrap());
         assert_eq!(host.read("/a").unwrap(), Some(File::private("x")));
         assert_eq!(host.list("/").unwrap(), [Path::new("/a")]);
+    }
+
+    #[test]
+    fn a_rewritten_file_keeps_its_owner_and_a_stricter_mode() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.write("/hardened", &File::private("old")).unwrap();
+        // Only root can give a file away.
+        let owner = if nix::unistd::geteuid().is_root() { 1234 } else { nix::unistd::geteuid().as_raw() };
+        std::os::unix::fs::chown(root.path().join("hardened"), Some(owner), None).unwrap();
+        let mut files = FileSet::from(["/hardened", "/new"].map(|path| (path.into(), File::public("new"))));
+        host.keep_strict_modes(files.iter_mut()).unwrap();
+        host.write_all(&files).unwrap();
+        assert_eq!(host.read("/hardened").unwrap(), Some(File::private("new")));
+        assert_eq!(host.read("/new").unwrap(), Some(File::public("new")));
+        assert_eq!(fs::metadata(root.path().join("hardened")).unwrap().uid(), owner);
     }
 
     #[test]

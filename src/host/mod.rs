@@ -5,6 +5,7 @@ mod files;
 mod lock;
 mod namespaces;
 pub mod network;
+pub mod output;
 pub mod process;
 mod runtime;
 pub mod services;
@@ -16,6 +17,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 pub use files::{Draft, File, FileSet};
 pub use lock::{FileLock, Staging};
+#[cfg(test)]
+pub use runtime::Container;
 pub use runtime::Runtime;
 
 /// A host, seen through its root folder: `/`, or `/host` from a container.

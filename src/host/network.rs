@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use tokio::net::TcpStream;
 
 use super::Host;
-use crate::config::Endpoint;
+use crate::{base::simulated, config::Endpoint};
 
 impl Host {
     /// A container has a host name of its own, so from one the host's is read from its files.
@@ -33,11 +33,13 @@ fn source_address(any: &str, target: &str) -> Option<IpAddr> {
 
 /// The IPv4 and IPv6 addresses on the default routes, found by asking the way to a documentation address.
 pub fn default_addresses() -> (Option<IpAddr>, Option<IpAddr>) {
+    simulated!(default_addresses());
     let global = |ip: &IpAddr| !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local());
     (source_address("0.0.0.0:0", "203.0.113.1:9"), source_address("[::]:0", "[2001:db8::1]:9").filter(global))
 }
 
 pub fn is_own_address(address: IpAddr) -> bool {
+    simulated!(is_own_address(address));
     UdpSocket::bind((address, 0)).is_ok()
 }
 
@@ -51,6 +53,7 @@ pub enum Port {
 }
 
 pub async fn probe(endpoint: &Endpoint, limit: Duration) -> Port {
+    simulated!(probe(endpoint, limit).await);
     match tokio::time::timeout(limit, TcpStream::connect((endpoint.host.as_str(), endpoint.port))).await {
         Ok(Ok(_)) => Port::Open,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Port::Closed,
@@ -60,6 +63,7 @@ pub async fn probe(endpoint: &Endpoint, limit: Duration) -> Port {
 
 /// Whether another machine has an established connection to this port of the host.
 pub fn has_visitor(port: u16) -> Result<bool> {
+    simulated!(has_visitor());
     let ipv4 = std::fs::read_to_string("/proc/net/tcp").context("cannot read /proc/net/tcp")?;
     // A kernel without IPv6 has no such table.
     let ipv6 = std::fs::read_to_string("/proc/net/tcp6").unwrap_or_default();

@@ -14,7 +14,10 @@ use nix::sys::{prctl, signal::Signal};
 use tokio::process::Command;
 
 use super::Host;
-use crate::config::Version;
+use crate::{
+    base::{secrets, simulated},
+    config::Version,
+};
 
 /// Flatcar keeps what is installed by hand in `/opt/bin`, which is not on the `PATH` of its services.
 const OPT_BIN: &str = "/opt/bin";
@@ -27,6 +30,7 @@ pub struct WrongVersion(pub String);
 
 /// Where a program beside the agent is.
 pub fn find(program: impl AsRef<OsStr>) -> Option<PathBuf> {
+    simulated!(find(program.as_ref()));
     which::which(&program).or_else(|_| which::which_in(&program, Some(OPT_BIN), "/")).ok()
 }
 
@@ -91,7 +95,9 @@ pub trait Run {
 }
 
 impl Run for Command {
+    #[tracing::instrument(name = "child", skip_all, fields(program = name(self)))]
     async fn capture(&mut self, limit: Duration) -> Result<Output> {
+        simulated!(run(self.as_std()).await);
         trace(self);
         let name = name(self);
         tokio::time::timeout(limit, self.output())
@@ -122,6 +128,7 @@ pub fn trace_to(sink: fn(String)) {
 
 /// For a child that is started other than by [`Run`].
 pub fn trace(command: &Command) {
+    tracing::debug!("running {}", shown(command));
     TRACE.get().inspect(|sink| sink(format!("running {}", shown(command))));
 }
 
@@ -133,17 +140,13 @@ fn shown(command: &Command) -> String {
     if !OURS.iter().any(|ours| name.starts_with(ours)) {
         return format!("{name} (arguments hidden)");
     }
-    let words = command.as_std().get_args().map(OsStr::to_string_lossy).map(|word| {
-        let login = word.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
-        let word = login.map_or(word.to_string(), |(scheme, place)| format!("{scheme}://***@{place}"));
-        word.split_once('?').map_or(format!(" {word}"), |(front, _)| format!(" {front}?***"))
-    });
-    name + &words.collect::<String>()
+    let words = command.as_std().get_args().map(|word| format!(" {}", word.display()));
+    name + &secrets::scrub(&words.collect::<String>())
 }
 
-/// The last lines of a program's output.
+/// The last lines of a program's output, scrubbed.
 pub fn tail(output: &[u8], lines: usize) -> String {
-    let text = String::from_utf8_lossy(output);
+    let text = secrets::scrub(&String::from_utf8_lossy(output));
     let all: Vec<_> = text.trim_end().lines().collect();
     all[all.len().saturating_sub(lines)..].join("\n")
 }
@@ -155,7 +158,11 @@ mod tests {
     #[test]
     fn a_trace_shows_no_secret() {
         for (program, argument, expected) in [
-            ("/bin/helm", "--repo=https://me:hunter2@charts/a?key=hunter2", "helm --repo=https://***@charts/a?***"),
+            (
+                "/bin/helm",
+                "--repo=https://me:hunter2@charts/a?key=hunter2",
+                "helm --repo=https://(hidden)@charts/a?(hidden)",
+            ),
             ("/bin/echo", "hunter2", "echo (arguments hidden)"),
             ("/bin/restic", "snapshots", "restic snapshots"),
         ] {

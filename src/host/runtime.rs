@@ -1,17 +1,16 @@
 //! The container runtime, through the CRI: the only witness of what really runs on the host.
 
-use std::{
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use k8s_cri::v1::{
     self as cri, image_service_client::ImageServiceClient, runtime_service_client::RuntimeServiceClient,
 };
+use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
 
 use super::{Host, process::tail};
+use crate::base::simulated;
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
@@ -47,6 +46,7 @@ fn unless_gone<T>(result: Result<T, tonic::Status>) -> Result<()> {
 
 impl Host {
     pub async fn runtime(&self, socket: &Path, node: &str) -> Result<Runtime> {
+        simulated!(runtime(self, node));
         let endpoint = Endpoint::from_shared(format!("unix://{}", self.locate(socket)?.display()))?;
         let channel =
             endpoint.connect_timeout(Duration::from_secs(5)).timeout(Duration::from_secs(900)).connect().await;
@@ -58,6 +58,16 @@ impl Host {
 }
 
 impl Runtime {
+    /// One that connects to nothing, for the simulator.
+    #[cfg(test)]
+    pub fn detached(host: &Host, node: &str) -> Self {
+        Self {
+            channel: Endpoint::from_static("http://runtime.invalid").connect_lazy(),
+            host: host.clone(),
+            node: node.into(),
+        }
+    }
+
     fn client(&self) -> RuntimeServiceClient<Channel> {
         RuntimeServiceClient::new(self.channel.clone())
     }
@@ -78,6 +88,7 @@ impl Runtime {
     }
 
     pub async fn container(&self, pod: &str) -> Result<Option<Container>> {
+        simulated!(container(pod).await);
         let newest = self.containers(pod).await?.into_iter().max_by_key(|container| container.created_at);
         Ok(newest.map(|container| Container {
             running: container.state() == cri::ContainerState::ContainerRunning,
@@ -89,6 +100,7 @@ impl Runtime {
 
     /// The last log lines of a static pod's newest container that has any.
     pub async fn log(&self, pod: &str, lines: usize) -> Result<String> {
+        simulated!(container_log(pod));
         let mut containers = self.containers(pod).await?;
         containers.sort_by_key(|container| -container.created_at);
         for container in containers {
@@ -105,6 +117,7 @@ impl Runtime {
 
     /// Ends a static pod's containers, by SIGTERM and after `grace` by SIGKILL.
     pub async fn stop(&self, pod: &str, grace: Duration) -> Result<()> {
+        simulated!(stop_pod(pod).await);
         for container in self.containers(pod).await? {
             let request = cri::StopContainerRequest { container_id: container.id, timeout: grace.as_secs() as i64 };
             unless_gone(self.client().stop_container(request).await)?;
@@ -114,11 +127,13 @@ impl Runtime {
 
     /// Removes a stopped static pod, so that the kubelet starts it afresh, with no back-off.
     pub async fn remove(&self, pod: &str) -> Result<()> {
+        simulated!(remove_pod(pod).await);
         self.remove_sandboxes(self.labels(pod), |_| true).await
     }
 
     /// Ends every pod, each within its own grace period, but for the one that the agent runs in.
     pub async fn remove_all(&self) -> Result<()> {
+        simulated!(remove_all_pods().await);
         let own_pod = self.own_pod().await?;
         let list = self.client().list_containers(cri::ListContainersRequest::default()).await.map_err(failed)?;
         let others = list.into_inner().containers.into_iter().filter(|c| c.labels.get(POD_NAME) != own_pod.as_ref());
@@ -167,6 +182,7 @@ impl Runtime {
 
     /// The name of the pod that this process runs in, if any: the source of its /etc/hosts names the pod's UID.
     pub async fn own_pod(&self) -> Result<Option<String>> {
+        simulated!(own_pod());
         if self.host.is_own_root() {
             return Ok(None);
         }
@@ -179,6 +195,7 @@ impl Runtime {
 
     /// Whether it has the call `RuntimeConfig`, by which it tells the kubelet its cgroup driver.
     pub async fn tells_its_config(&self) -> Result<bool> {
+        simulated!(tells_its_config());
         match self.client().runtime_config(cri::RuntimeConfigRequest::default()).await {
             Err(status) if status.code() == tonic::Code::Unimplemented => Ok(false),
             answer => answer.map(|_| true).map_err(failed),
@@ -186,12 +203,14 @@ impl Runtime {
     }
 
     pub async fn has_image(&self, image: &str) -> Result<bool> {
+        simulated!(has_image(image));
         let request = cri::ImageStatusRequest { image: Some(spec(image)), verbose: false };
         let status = ImageServiceClient::new(self.channel.clone()).image_status(request).await.map_err(failed)?;
         Ok(status.into_inner().image.is_some())
     }
 
     pub async fn pull(&self, image: &str) -> Result<()> {
+        simulated!(pull(image));
         let request = cri::PullImageRequest { image: Some(spec(image)), ..Default::default() };
         let pulled = ImageServiceClient::new(self.channel.clone()).pull_image(request).await;
         pulled.map(drop).map_err(failed).with_context(|| format!("cannot pull {image}"))

@@ -11,8 +11,8 @@ use tokio::process::Command;
 
 use super::{static_pod::CORE, unknown_keys};
 use crate::{
+    base::events,
     config::{Role, Version, paths, yaml},
-    engine::events,
     host::{
         File, FileSet, Host,
         process::{self, Run},

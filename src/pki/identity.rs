@@ -4,6 +4,7 @@ use std::{fmt, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use secrecy::SecretString;
 
 use super::{
     Problem,
@@ -27,7 +28,7 @@ const AGENT: &str = "controlplane-agent";
 pub struct Identity {
     pub ca: Vec<u8>,
     pub cert: Vec<u8>,
-    pub key: Vec<u8>,
+    pub key: SecretString,
 }
 
 impl fmt::Debug for Identity {

@@ -21,6 +21,7 @@ use super::{
     x509::Chain,
 };
 use crate::{
+    base::simulated,
     config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, Settings, paths},
     host::FileSet,
 };
@@ -49,6 +50,7 @@ pub fn served(settings: &Settings, files: &FileSet) -> Vec<(&'static str, Endpoi
 
 /// The DER of the certificate that a server shows, trusted or not. Nothing is sent over the connection.
 pub async fn presented(endpoint: &Endpoint) -> Result<Vec<u8>> {
+    simulated!(presented(endpoint).await);
     let provider = Arc::new(aws_lc_rs::default_provider());
     let witness = Arc::new(Witness { seen: OnceLock::new(), algorithms: provider.signature_verification_algorithms });
     let config = ClientConfig::builder_with_provider(provider)

@@ -123,9 +123,13 @@ def cluster(module_lab, blank, webhooks):
         "audit": {"webhook": webhook("audit")},
         "extraArgs": {"audit-webhook-batch-max-wait": "1s"},
     }
-    blank.configure({"addons": ADDONS, "apiServer": api_server})
-    result = blank.agent("bootstrap")
-    assert PASSWORD not in result.output
+    broken = {"name": "broken", "manifests": {"objects": [config_map("Not_Valid")]}}
+    blank.configure({"addons": [*ADDONS, broken], "apiServer": api_server})
+    said = blank.agent("bootstrap", code=1).output
+    assert PASSWORD not in said
+    assert "agent addons" in said
+    blank.configure({"addons": ADDONS})
+    blank.agent("addons")
     module_lab.wait_for_endpoint()
     return blank
 
@@ -153,6 +157,14 @@ def test_bootstrap_applies_a_chart_a_kustomization_a_secret_and_a_removal(cp1):
     assert base64.b64decode(cp1.get("-ndemo", "secret", "login")["data"]["password"]).decode() == PASSWORD
     assert not exists(cp1, "-nkube-system", "role", "kube-proxy")
     assert exists(cp1, "-nkube-system", "rolebinding", "kube-proxy")
+
+
+def test_the_mended_add_on_has_ended_the_bootstrap_so_up_applies_no_edit(cp1):
+    assert cp1.agent("status", "--output", "json", code=None).json()["operation"] is None
+    cp1.configure({"scheduler": {"extraArgs": {"no-such-flag": "1"}}})
+    steps = cp1.plan("up")
+    cp1.configure({"scheduler": None})
+    assert steps == []
 
 
 def test_a_second_run_changes_nothing(cp1):

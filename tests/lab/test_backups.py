@@ -93,7 +93,7 @@ def test_each_fault_of_the_repository_has_its_own_message_and_loses_nothing(cp1)
     assert (listed(cp1), staging(cp1)) == (before, "")
 
 
-def test_b1_a_backup_with_an_unreadable_input_or_a_kill_is_not_stored(cp1):
+def test_a_backup_with_an_unreadable_input_or_a_kill_is_not_stored(cp1):
     before = listed(cp1)
     cp1.run("mv", KEY_FILE, "/tmp/key")
     assert KEY_FILE in cp1.agent("backup", code=1).stderr
@@ -108,23 +108,22 @@ def test_b1_a_backup_with_an_unreadable_input_or_a_kill_is_not_stored(cp1):
     assert staging(cp1) == ""
 
 
-def test_b5_over_its_quota_etcd_is_backed_up_and_then_repaired(cp1):
+def test_over_its_quota_etcd_is_backed_up_and_then_repaired(cp1):
     put = " ".join([*cp1.etcdctl_command, "put", "filler"])
     cp1.sh(f"for _ in $(seq 60); do head -c 750000 /dev/urandom | base64 | {put} || break; done")
     eventually(lambda: "NOSPACE" in cp1.etcdctl("alarm", "list"), "the alarm")
     assert "over its quota" in cp1.agent("backup").stderr
 
-    cp1.sh("mkdir /tmp/tiny; mount -t tmpfs -o size=64k tmpfs /tmp/tiny")
-    cp1.configure({"etcd": {"dataDir": "/tmp/tiny"}})
-    assert "make room" in cp1.agent("etcd", "defrag", code=3).stderr
-    cp1.configure({"etcd": {"dataDir": None}})
+    # Only the agent sees this small disk over etcd's folder.
+    on_small_disk = f"mount -t tmpfs -o size=64k tmpfs /var/lib/etcd && exec {AGENT} etcd defrag"
+    assert "make room" in cp1.run("unshare", "--mount", "sh", "-c", on_small_disk, code=3).stderr
 
     cp1.agent("etcd", "defrag")
     assert cp1.etcdctl("alarm", "list") == ""
     cp1.kubectl("create", "configmap", "writable", local=True)
 
 
-def test_r4_a_damaged_newest_backup_is_found_before_anything_stops(cp1):
+def test_a_damaged_newest_backup_is_found_before_anything_stops(cp1):
     back_up(cp1)
     packs = set(SHARE.glob("repo/data/*/*"))
     cp1.kubectl("create", "configmap", "newer", local=True)
@@ -181,7 +180,7 @@ def test_an_extended_attribute_that_may_not_be_set_stops_no_download(module_lab,
 
 
 @pytest.mark.full
-def test_r1_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
+def test_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
     snapshot = back_up(cp1)
     assert "--replace" in cp1.agent("restore", code=3).stderr
     for _ in range(2):
@@ -199,7 +198,7 @@ def test_r1_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
 
 
 @pytest.mark.full
-def test_r2_r3_a_blank_host_of_another_name_restores_from_s3_alone_and_a_third_joins(module_lab, cp1):
+def test_a_blank_host_of_another_name_restores_from_s3_alone_and_a_third_joins(module_lab, cp1):
     repository, env = module_lab.minio()
     cp1.configure({"backup": {"repository": repository}})
     back_up(cp1, env=env)

@@ -19,7 +19,7 @@ def heartbeat(host):
 
 
 @pytest.mark.full
-def test_c1_every_leaf_expired_while_the_host_was_off_and_c4_its_ca_is_the_operators(lab):
+def test_every_leaf_expired_while_the_host_was_off_and_its_ca_is_the_operators(lab):
     [cp1] = lab.up("cp1")
     cp1.sh(
         f"""mkdir -p {PKI}; cd {PKI}; openssl ecparam -name prime256v1 -genkey -noout -out ca.key
@@ -54,8 +54,8 @@ def test_c1_every_leaf_expired_while_the_host_was_off_and_c4_its_ca_is_the_opera
 
     cp1.configure({"apiServer": {"extraSANs": ["new.lab.test"]}})
     etcd = cp1.sh("pgrep -x etcd")
-    cp1.agent("certs", "check", code=1)
-    cp1.agent("certs", "renew")
+    assert cp1.plan("certs", "renew") == []
+    cp1.agent("upgrade")
     assert "new.lab.test" in cp1.sh("openssl s_client -connect cp1:6443 </dev/null 2>/dev/null | openssl x509 -text")
     assert cp1.sh("pgrep -x etcd") == etcd
 
@@ -66,7 +66,7 @@ def test_c1_every_leaf_expired_while_the_host_was_off_and_c4_its_ca_is_the_opera
 
 
 @pytest.mark.full
-def test_c5_an_external_ca_lists_what_needs_signing_and_then_works(lab):
+def test_an_external_ca_lists_what_needs_signing_and_then_works(lab):
     [cp1] = lab.up("cp1", config={"apiServer": {"verifyKubelets": False}})
     cp1.agent("render", "--out", "/tmp/rendered")
     cp1.sh(f"kubeadm init phase certs ca --config /tmp/rendered/kubeadm.yaml; mv {PKI}/ca.key /tmp")
@@ -93,7 +93,7 @@ def assert_tunnels(hosts):
 
 
 @pytest.mark.full
-def test_k1_konnectivity_works_through_every_api_server_as_hosts_come_and_go(lab):
+def test_konnectivity_works_through_every_api_server_as_hosts_come_and_go(lab):
     options = {"config": KONNECTIVITY, "images": ["extras"]}
     cp1 = lab.one_host(**options)
     assert cp1.run_pod("far") == "hello from far"
@@ -112,7 +112,7 @@ def test_k1_konnectivity_works_through_every_api_server_as_hosts_come_and_go(lab
 
 
 @pytest.mark.full
-def test_c2_every_consumer_has_loaded_its_renewed_certificate_and_konnectivity_survives_a_restore(lab):
+def test_every_consumer_has_loaded_its_renewed_certificate_and_konnectivity_survives_a_restore(lab):
     ends = time.time() + 60
     cp1 = lab.one_host(config=KONNECTIVITY | {"certificates": {"validity": "55s"}}, images=["extras"])
     cp1.configure({"certificates": None})

@@ -41,7 +41,7 @@ def test_three_hosts_come_back_from_a_backup_all_run_in_containers(lab):
 
 
 @pytest.mark.full
-def test_e1_bootstrap_join_and_restore_with_ipv6_only(lab):
+def test_bootstrap_join_and_restore_with_ipv6_only(lab):
     cp1 = lab.one_host(ipv6=True)
     assert cp1.sh("ip -4 -o address show dev eth0") == ""
     write_data(cp1, "kept")

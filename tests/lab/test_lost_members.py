@@ -7,7 +7,7 @@ from harness import eventually, together
 pytestmark = pytest.mark.full
 
 
-def test_m2_a_dead_learner_is_evicted_and_m4_only_the_exact_predecessor_is_replaced(lab):
+def test_a_dead_learner_is_evicted_and_only_the_exact_predecessor_is_replaced(lab):
     config = {"nodes": {"cp3": {"etcdName": "cp10"}}}
     cp1 = lab.one_host(config=config)
     cp1.agent("backup")

@@ -42,7 +42,7 @@ def clock(host, offset):
     return {"LD_PRELOAD": "/tmp/faketime.so", "FAKETIME": offset, "DONT_FAKE_MONOTONIC": "1"}
 
 
-def test_m5_a_blank_host_does_not_bootstrap_beside_the_cluster_or_its_backups(hosts):
+def test_a_blank_host_does_not_bootstrap_beside_the_cluster_or_its_backups(hosts):
     _, cp2, _, _ = hosts
     assert "agent join" in refused(cp2, "bootstrap")
     cp2.cut()
@@ -50,13 +50,13 @@ def test_m5_a_blank_host_does_not_bootstrap_beside_the_cluster_or_its_backups(ho
     cp2.heal()
 
 
-def test_c3_a_clock_that_is_hours_off_is_refused_by_name(hosts):
+def test_a_clock_that_is_hours_off_is_refused_by_name(hosts):
     _, cp2, _, _ = hosts
     for offset in ("-3h", "+3h"):
         assert "clock" in refused(cp2, "join", env=clock(cp2, offset))
 
 
-def test_m1_a_join_with_a_blocked_peer_port_leaves_no_learner(hosts, writer):
+def test_a_join_with_a_blocked_peer_port_leaves_no_learner(hosts, writer):
     cp1, cp2, _, _ = hosts
     cp2.run("iptables", "-A", "INPUT", "-p", "tcp", "--dport", "2380", "-j", "DROP")
     failures = len(writer.failures)
@@ -66,14 +66,14 @@ def test_m1_a_join_with_a_blocked_peer_port_leaves_no_learner(hosts, writer):
     cp2.run("iptables", "-F", "INPUT")
 
 
-def test_m3_two_hosts_join_at_the_same_moment_one_with_its_clock_two_minutes_behind(hosts):
+def test_two_hosts_join_at_the_same_moment_one_with_its_clock_two_minutes_behind(hosts):
     cp1, cp2, cp3, _ = hosts
     clocks = {cp2: None, cp3: clock(cp3, "-2m")}
     together(clocks, lambda host: host.agent("join", env=clocks[host]))
     assert cp1.voters() == THREE
 
 
-def test_m4_a_namesake_of_a_live_member_is_refused(hosts):
+def test_a_namesake_of_a_live_member_is_refused(hosts):
     _, _, _, cp4 = hosts
     cp4.configure({"nodes": {"cp4": {"etcdName": "cp2"}, "cp2": {"etcdName": "other"}}})
     assert "`cp2` is alive" in refused(cp4, "join")

@@ -104,6 +104,16 @@ def test_status_names_drift_and_goes_on_with_a_broken_config(cp1):
         assert status(cp1)["etcd"]["hasQuorum"]
 
 
+@pytest.mark.parametrize("name", ["journal.json", "host.json"])
+def test_an_empty_state_file_stops_no_backup_and_is_named_with_a_remedy(cp1, name):
+    with replaced(cp1, f"{STATE}/{name}", ""):
+        cp1.agent("backup")
+        cp1.agent("up")
+        for said in (cp1.agent("upgrade", code=3).stderr, cp1.agent("status", code=1).stdout):
+            assert f"{STATE}/{name} is damaged" in said
+            assert "delete that file" in said
+
+
 def test_status_answers_while_etcd_hangs(cp1):
     pid = cp1.sh("grep -lx etcd /proc/[0-9]*/comm 2>/dev/null | cut -d/ -f3 || true")
     cp1.sh(f"kill -STOP {pid}")

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from harness import eventually
+from harness.host import AGENT
 
 API_SERVER = "/etc/kubernetes/manifests/kube-apiserver.yaml"
 NO_DNS = "CreateJob,CoreDNSUnsupportedPlugins,CoreDNSMigration"  # the lab has no CoreDNS, and no untainted Node
@@ -74,6 +75,7 @@ def test_a_kubeadm_and_a_restic_in_opt_bin_are_found(cp1):
     assert [result.code for result in said] == [0, 0]
 
 
+@pytest.mark.full
 def test_the_kubelet_client_leaves_the_admins_group_only_once_it_is_bound(cp1):
     certificate, binding = "/etc/kubernetes/pki/apiserver-kubelet-client", "kubeadm:apiserver-kubelet-client"
     subject = f"openssl x509 -noout -subject -in {certificate}.crt"
@@ -96,7 +98,7 @@ def test_a_stray_copy_of_a_manifest_is_refused(cp1):
     assert "kube-apiserver.yaml.bak" in said
 
 
-def test_u2_an_edit_by_hand_is_shown_and_a_changed_flag_restarts_only_its_component(cp1):
+def test_an_edit_by_hand_is_shown_and_a_changed_flag_restarts_only_its_component_although_ssh_drops(cp1):
     scheduler = "/etc/kubernetes/manifests/kube-scheduler.yaml"
     cp1.sh(f"sed 's/^    - kube-scheduler$/&\\n    - --v=3/' {scheduler} >/tmp/edit; cp /tmp/edit {scheduler}")
     cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "2h"}}})
@@ -106,7 +108,9 @@ def test_u2_an_edit_by_hand_is_shown_and_a_changed_flag_restarts_only_its_compon
     assert "--yes" in said
 
     etcd = processes(cp1)["etcd"]
-    cp1.agent("upgrade", "--yes")
+    # The reader of its output ends at the swap, and sends the hangup.
+    hang_up = """{ grep -qm1 '"step":"swap"'; exec <&-; kill -HUP "$(cat /tmp/pid)"; }"""
+    cp1.sh(f"sh -c 'echo $$ >/tmp/pid; exec {AGENT} upgrade --yes --output json' 2>&1 >/dev/null | {hang_up}")
     assert processes(cp1)["etcd"] == etcd
     assert "--event-ttl=2h" in command_line(cp1)
     assert cp1.sh("grep -rl -- --v=3 /var/lib/controlplane-agent/aside")
@@ -123,6 +127,7 @@ def test_a_flag_that_prevents_the_start_is_rolled_back(cp1):
     assert cp1.api_ready()
 
 
+@pytest.mark.full
 def test_a_swap_that_fails_with_the_api_down_ends_only_when_it_is_back(cp1):
     cp1.sh(f"mount --bind {API_SERVER} {API_SERVER}")  # nothing can be renamed over it
     cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "3h"}}})
@@ -134,7 +139,7 @@ def test_a_swap_that_fails_with_the_api_down_ends_only_when_it_is_back(cp1):
     assert is_back
 
 
-def test_u1_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_a_rerun(cp1):
+def test_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_a_rerun(cp1):
     kubelet = "/lab/k8s/1.34.3/bin/kubelet"
     component = {
         "name": "kubelet",
@@ -158,7 +163,7 @@ def test_u1_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_
     assert processes(cp1) == settled, "the new kubelet restarted the control plane afterwards"
 
 
-def test_b4_the_backup_from_before_the_upgrade_outlives_later_ones(cp1):
+def test_the_backup_from_before_the_upgrade_outlives_later_ones(cp1):
     cp1.configure({"backup": {"keep": {"last": 1, "hourly": None, "daily": None}}})
     cp1.agent("backup")
     kept = [(entry["reason"], entry["kubernetesVersion"]) for entry in cp1.agent("backup", "list", "-o", "json").json()]
@@ -166,6 +171,7 @@ def test_b4_the_backup_from_before_the_upgrade_outlives_later_ones(cp1):
     assert set(kept[1:]) == {("beforeUpgrade", "v1.33.4")}
 
 
+@pytest.mark.full
 def test_afterwards_the_records_are_new_and_stock_kubeadm_works(module_lab, cp1):
     proxy = cp1.get("daemonset", "-n", "kube-system", "kube-proxy")
     assert proxy["spec"]["template"]["spec"]["containers"][0]["image"].endswith(":v1.34.3")
@@ -191,6 +197,7 @@ def test_etcd_goes_to_3_6_by_its_last_stop_and_stays_there_when_the_rest_is_roll
     cp1.agent("status", "--wait")
 
 
+@pytest.mark.full
 def test_a_restore_runs_the_etcd_of_its_backup_whichever_tools_are_installed(cp1):
     backups = cp1.agent("backup", "list", "-o", "json").json()
     of_3_5 = next(entry["id"] for entry in backups if entry["reason"] == "beforeUpgrade")

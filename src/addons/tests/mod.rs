@@ -1,6 +1,6 @@
 //! Add-ons against a real API server, helm, kubectl and kubeadm. The scenarios share one server, which is slow to start.
 
-mod server;
+pub mod server;
 
 use std::{collections::BTreeMap, fs, time::Duration};
 
@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{apply, core_dns, is_installed};
 use crate::{
-    engine::wait_for,
+    base::wait_for,
     host::{
         Host,
         process::{self, Run},
@@ -305,7 +305,7 @@ async fn a_failure_names_the_entry_and_the_object_but_no_secret(server: &Server)
         ("manifests: {paths: /nowhere}".into(), "/nowhere does not exist on the host"),
         ("manifests: {paths: /widgets/kustomization.yaml}".into(), "name its folder with `kustomize`"),
         ("kustomize: /net".into(), "cannot build the Kustomization /net"),
-        ("helm: {chart: /refusing, values: {password: hunter2}}".into(), "too weak: ***"),
+        ("helm: {chart: /refusing, values: {password: hunter2}}".into(), "too weak: (hidden)"),
         ("secret: {variables: {a: NEVER_SET}}".into(), "Secret bad, key a: the variable NEVER_SET"),
         ("patch: {kind: ConfigMap, name: x, with: {}}".into(), "patch ConfigMap default/x"),
         ("namespace: demo, patch: {kind: Secret, name: login, with: {data: {a: hunter2}}}".into(), "Secret demo/login"),

@@ -9,9 +9,9 @@ use tokio::process::{Child, Command};
 
 use crate::{
     addons::{self, Context},
+    base::wait_for,
     cluster::{Api, Credentials},
     config::{Endpoint, Settings, yaml},
-    engine::wait_for,
     host::{File, Host, process},
 };
 

@@ -29,6 +29,21 @@ async fn the_revision_in_the_file_is_the_one_that_etcd_serves() {
 }
 
 #[tokio::test]
+async fn the_last_written_key_of_a_prefix_is_one_that_still_exists() {
+    let mut etcd = Etcd::empty().await;
+    let last =
+        async |etcd: &mut Etcd| snapshot::last_written(&etcd.save().await, "/s/").unwrap().map(|pair| pair.value);
+    assert_eq!(last(&mut etcd).await, None);
+    let large = vec![7; 100_000];
+    etcd.put("/s/kept", large.clone()).await;
+    etcd.put("/s/gone", "soon").await;
+    etcd.fill("/other", 30).await;
+    assert_eq!(last(&mut etcd).await, Some(b"soon".into()));
+    etcd.client.delete("/s/gone", None).await.unwrap();
+    assert_eq!(last(&mut etcd).await, Some(large));
+}
+
+#[tokio::test]
 async fn a_damaged_database_never_panics_its_reader_or_passes_its_check() {
     let mut etcd = Etcd::empty().await;
     etcd.fill("/key", 1).await;
@@ -40,7 +55,7 @@ async fn a_damaged_database_never_panics_its_reader_or_passes_its_check() {
         let mut damaged = whole.clone();
         flips.into_iter().for_each(|((page, at), bits)| damaged[page * 4096 + at] ^= bits);
         fs::write(&path, damaged).unwrap();
-        drop(snapshot::cluster_version(&path));
+        drop((snapshot::cluster_version(&path), snapshot::last_written(&path, "/key/0-1")));
         assert!(!snapshot::revision(&path).is_ok_and(|revision| revision < 1));
         assert!(snapshot::check(&path).is_err());
     });
@@ -52,7 +67,7 @@ async fn the_file_tells_the_minor_that_the_cluster_has_reached() {
     let served: crate::config::Version = etcd.client.status().await.unwrap().version().parse().unwrap();
     let stored = async || snapshot::cluster_version(etcd.save().await);
     let stored =
-        crate::engine::wait_for("etcd to settle on it", std::time::Duration::from_secs(20), stored).await.unwrap();
+        crate::base::wait_for("etcd to settle on it", std::time::Duration::from_secs(20), stored).await.unwrap();
     assert_eq!(stored, crate::config::Version { patch: 0, ..served });
 }
 
@@ -73,7 +88,7 @@ async fn a_compacted_revision_above_the_last_key_counts_in_the_bump() {
 }
 
 #[tokio::test]
-async fn r1_each_restore_of_one_snapshot_passes_every_earlier_revision() {
+async fn each_restore_of_one_snapshot_passes_every_earlier_revision() {
     let mut original = Etcd::empty().await;
     let saved = original.put("key", "saved").await;
     let path = original.save().await;

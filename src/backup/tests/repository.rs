@@ -41,7 +41,7 @@ async fn a_backup_comes_back_whole_and_plain_restic_reads_it() {
 }
 
 #[tokio::test]
-async fn r4_a_truncated_snapshot_is_found_and_the_older_one_is_good() {
+async fn a_truncated_snapshot_is_found_and_the_older_one_is_good() {
     let (store, mut etcd, files) = (Store::new().await, Etcd::empty().await, new_pki());
     let (staged, manifest) = etcd.staged("lab", &files).await;
     let good = store.repository.upload(&staged, &manifest).await.unwrap();
@@ -102,7 +102,7 @@ async fn a_snapshot_that_restic_cannot_read_is_named_and_the_others_are_listed()
 }
 
 #[tokio::test]
-async fn b1_an_incomplete_backup_fails_and_is_never_listed() {
+async fn an_incomplete_backup_fails_and_is_never_listed() {
     let store = Store::new().await;
     let (staged, manifest) = Etcd::empty().await.staged("lab", &new_pki()).await;
     fs::remove_file(staged.path().join(SNAPSHOT_FILE)).unwrap();
@@ -133,7 +133,7 @@ async fn frozen_prune(store: &Store) -> Child {
 }
 
 #[tokio::test]
-async fn b2_a_dead_runs_lock_is_cleared_and_a_live_one_awaited() {
+async fn a_dead_runs_lock_is_cleared_and_a_live_one_awaited() {
     let store = Store::new().await;
     let (staged, manifest) = Etcd::empty().await.staged("lab", &new_pki()).await;
     frozen_prune(&store).await.kill().await.unwrap();
@@ -158,7 +158,7 @@ async fn b2_a_dead_runs_lock_is_cleared_and_a_live_one_awaited() {
 }
 
 #[tokio::test]
-async fn b3_retention_counts_per_cluster_and_leaves_others_alone() {
+async fn retention_counts_per_cluster_and_leaves_others_alone() {
     let (store, mut etcd, files) = (Store::new().await, Etcd::empty().await, new_pki());
     let mut ids = Vec::new();
     for cluster in ["lab", "lab2", "lab", "lab"] {

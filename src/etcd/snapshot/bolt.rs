@@ -13,6 +13,8 @@ const LEAF: u16 = 2;
 /// Bounds that only a damaged file passes.
 const MAX_DEPTH: usize = 32;
 const MAX_READ: u64 = 1 << 16;
+/// Enough for the name of a Kubernetes object.
+const VALUE_HEAD: u64 = 512;
 
 pub struct Database {
     file: File,
@@ -54,6 +56,37 @@ impl Database {
 
     pub fn last_key(&self, bucket: &[u8]) -> Result<Option<Vec<u8>>> {
         Ok(self.floor(self.bucket(bucket)?, None)?.map(|found| found.key))
+    }
+
+    /// The value under the greatest key for which `wanted` holds. That gets the key and the first bytes of the value.
+    pub fn last_value(&self, bucket: &[u8], mut wanted: impl FnMut(&[u8], &[u8]) -> bool) -> Result<Option<Vec<u8>>> {
+        let (mut pages, mut visited) = (vec![self.bucket(bucket)?], std::collections::BTreeSet::new());
+        while let Some(page) = pages.pop() {
+            let kind = u16::from_ne_bytes(self.array(page + 8)?);
+            ensure!((kind == BRANCH || kind == LEAF) && visited.insert(page), "the page at byte {page} is damaged");
+            let count = u64::from(u16::from_ne_bytes(self.array(page + 10)?));
+            let elements = (1..=count).map(|index| page + index * HEADER);
+            if kind == BRANCH {
+                for element in elements {
+                    pages.push(self.page(self.u64(element + 8)?)?);
+                }
+                continue;
+            }
+            for element in elements.rev() {
+                let fields: [u8; 12] = self.array(element + 4)?;
+                let [distance, key_size, size] =
+                    [0, 4, 8].map(|at| u64::from(u32::from_ne_bytes(std::array::from_fn(|byte| fields[at + byte]))));
+                let head = self.bytes(element + distance, key_size + size.min(VALUE_HEAD))?;
+                let (key, value) = head.split_at(key_size as usize);
+                if wanted(key, value) {
+                    let start = element + distance + key_size;
+                    let parts = (0..size).step_by(MAX_READ as usize);
+                    let parts = parts.map(|done| self.bytes(start + done, MAX_READ.min(size - done)));
+                    return Ok(Some(parts.collect::<Result<Vec<_>>>()?.concat()));
+                }
+            }
+        }
+        Ok(None)
     }
 
     fn meta(&self, page: u64) -> Result<Meta> {

@@ -4,7 +4,11 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{aws_iam, documents::go_duration, flags::Flags, konnectivity, kubeconfig, merged};
+use super::{
+    aws_iam,
+    flags::{Flags, go_duration},
+    konnectivity, kubeconfig, merged,
+};
 use crate::config::{
     PathType, Settings, Tuning, Volume, Webhook, paths,
     values::{HostPath, ObjectName},
@@ -74,7 +78,7 @@ fn webhook(hook: &Webhook) -> Value {
     kubeconfig("webhook", cluster, json!({"client-certificate": hook.cert_file, "client-key": hook.key_file}))
 }
 
-/// Who did what, never with a body, and without the control plane's own steady traffic.
+/// MemberRef did what, never with a body, and without the control plane's own steady traffic.
 fn default_audit_policy() -> Value {
     let reads = ["get", "list", "watch"];
     json!({

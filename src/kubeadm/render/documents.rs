@@ -1,12 +1,10 @@
 //! The documents of kubeadm's config file.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
 use super::{
     api_server, compact,
-    flags::{Flags, comma_separated},
+    flags::{Flags, comma_separated, go_duration},
     merged,
 };
 use crate::{
@@ -154,13 +152,6 @@ fn component(flags: Flags, mut volumes: Vec<Volume>, extra: &Process) -> Value {
         entry
     });
     json!({"extraArgs": flags.with(&extra.extra_args), "extraVolumes": volumes.collect::<Value>()})
-}
-
-pub fn go_duration(duration: Duration) -> String {
-    match duration.as_secs() {
-        seconds if seconds > 0 && seconds % 3_600 == 0 => format!("{}h", seconds / 3_600),
-        seconds => format!("{seconds}s"),
-    }
 }
 
 /// On a control plane the agent issues the serving certificate; a worker asks the cluster for one.

@@ -1,6 +1,6 @@
 //! A component's flags: the agent's own, then the operator's over them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
 
@@ -44,4 +44,11 @@ impl Flags {
 pub fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> Option<String> {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     (!items.is_empty()).then(|| items.join(","))
+}
+
+pub fn go_duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds if seconds > 0 && seconds % 3_600 == 0 => format!("{}h", seconds / 3_600),
+        seconds => format!("{seconds}s"),
+    }
 }

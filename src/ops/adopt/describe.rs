@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::{Map, Value, json};
 
-use super::fit::set_values;
+use super::fit::{is_owned, items, set_values};
 use crate::{
     config::{Endpoint, parse_duration},
     etcd::{Member, members::url_host},
@@ -15,14 +15,6 @@ const UPSTREAM: &str = "registry.k8s.io";
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const DEFAULT_SOCKET: &str = "unix:///var/run/containerd/containerd.sock";
 const SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
-
-/// Flags that follow from other keys of the config, by component.
-pub const OWNED_FLAGS: &[(&str, &[&str])] = &[
-    (API_SERVER, &["secure-port", "advertise-address", "service-cluster-ip-range"]),
-    (ETCD, &["name", "data-dir", "initial-advertise-peer-urls", "force-new-cluster"]),
-    (ETCD, &["initial-cluster", "initial-cluster-state", "initial-cluster-token"]),
-    ("kubelet", &["hostname-override", "pod-infra-container-image"]),
-];
 
 /// In kube-proxy's config a zero means "the default", except in these.
 const ZERO_COUNTS: &[&str] = &[
@@ -53,16 +45,8 @@ pub struct Records {
     pub cri_socket: Option<String>,
 }
 
-pub fn is_owned(component: &str, flag: &str) -> bool {
-    OWNED_FLAGS.iter().any(|(name, flags)| *name == component && flags.contains(&flag))
-}
-
 pub fn name_of(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
-}
-
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 pub fn is_control_plane(node: &Value) -> bool {

@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 
 use super::{
     describe::{Records, image_parts, name_of},
-    edits::Edits,
     fit::{self, Means},
 };
 use crate::{
+    base::{events, refuse, refuse_unless},
     config::{Config, Identity, Role, Settings, Version, paths, sha256, yaml},
-    engine::events,
+    fleet::refusals,
     host::{FileSet, Staging},
     kubeadm::static_pod::{API_SERVER, ETCD},
-    ops::{Agent, Refusal, changes::Changes, refusal::require, state::HostState, target::Target},
+    node::{Agent, Wanted, adopted::Edits, changes::Changes, state::HostState, target::Target},
     pki,
 };
 
@@ -42,7 +42,7 @@ impl Drafter<'_> {
     pub fn settings(&self, config: &Config) -> Result<Settings> {
         let who = Identity { node: Some(self.records.own.clone()), ..self.agent.identity()? };
         let settings = config.settings(&who, self.version()?)?;
-        require(settings.node.role == Role::ControlPlane, || Refusal::NotControlPlane("adopt"))?;
+        refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("adopt"));
         Ok(settings)
     }
 
@@ -54,11 +54,10 @@ impl Drafter<'_> {
 
     /// The config that the host has or was given, with an entry for this host; or else one that describes the cluster.
     pub async fn base(&self) -> Result<Config> {
-        let Some(mut config) = self.agent.own_config()? else { return self.describe().await };
+        let Some(mut config) = Wanted::in_our_format(self.agent)? else { return self.describe().await };
         let (running, own) = (self.version()?, &self.records.own);
         if let Some(wanted) = config.kubernetes_version().filter(|wanted| *wanted != running) {
-            let line = format!("kubernetesVersion: {running}");
-            return Err(Refusal::VersionMisfit { what: "Kubernetes", running, own: wanted, line }.into());
+            refuse!(refusals::other_kubernetes(running, wanted));
         }
         if config.entry_key(own).is_none() {
             let node = self.records.nodes.iter().find(|node| name_of(node) == own).context("the Node is gone")?;

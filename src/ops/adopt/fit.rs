@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use super::describe::{is_owned, items};
 use crate::{
     config::{Volume, paths, yaml},
     host::File,
@@ -13,7 +12,7 @@ use crate::{
         spelling::{self, Flags},
         static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER},
     },
-    ops::changes::pod_name,
+    node::running::pod_name,
 };
 
 pub const SECTIONS: [(&str, &str); 4] =
@@ -29,6 +28,22 @@ const MERGED: [(&str, &str); 7] = [
     ("ports", "containerPort"),
     ("hostAliases", "ip"),
 ];
+
+/// Flags that follow from other keys of the config, by component.
+const OWNED_FLAGS: &[(&str, &[&str])] = &[
+    (API_SERVER, &["secure-port", "advertise-address", "service-cluster-ip-range"]),
+    (ETCD, &["name", "data-dir", "initial-advertise-peer-urls", "force-new-cluster"]),
+    (ETCD, &["initial-cluster", "initial-cluster-state", "initial-cluster-token"]),
+    ("kubelet", &["hostname-override", "pod-infra-container-image"]),
+];
+
+pub fn is_owned(component: &str, flag: &str) -> bool {
+    OWNED_FLAGS.iter().any(|(name, flags)| *name == component && flags.contains(&flag))
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
 
 /// Flags, volumes and settings come first, because they outlast a version. Patches take what is left after those.
 #[derive(Clone, Copy, PartialEq)]

@@ -2,40 +2,58 @@
 
 mod describe;
 mod draft;
-mod edits;
+mod files;
 mod fit;
 mod observe;
-pub mod self_hosted;
+mod self_hosted;
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
-use anyhow::Result;
-pub(super) use edits::guard;
+use anyhow::{Context, Result};
 
 use self::{
     draft::{Draft, Drafter},
-    edits::Edits,
+    observe::cannot_adopt,
 };
-use super::{Agent, Refusal, Report, changes::Changes, fixed, local, state::HostState};
 use crate::{
+    base::events,
     config::{Config, paths, sha256},
-    engine::{self, Performer, Plan, Recovery, events},
+    driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
+    fleet::Session,
     host::{File, Host},
     kubeadm::static_pod::{CORE, ETCD, StaticPod},
+    node::{Agent, Command, Wanted, adopted::Edits, changes::Changes, fixed, running, state::HostState},
     pki,
 };
 
-fn refuse(why: impl Into<String>) -> anyhow::Error {
-    Refusal::CannotAdopt(why.into()).into()
+pub async fn run(agent: &Agent) -> Result<Report> {
+    drive(agent, Command::Other("adopt"), async |_| propose(agent).await).await
 }
 
-pub async fn run(agent: &Agent) -> Result<Report> {
-    agent.claim_host()?;
+/// Turns a control plane of DaemonSets into static pods first, if it is one.
+pub async fn run_self_hosted(agent: &Agent) -> Result<Report> {
+    let converted = self_hosted::run(agent).await?;
+    if converted.steps.is_empty() {
+        return run(agent).await;
+    }
+    if converted.dry_run {
+        return Ok(converted);
+    }
+    let adopted = run(agent).await.context("this host runs static pods now; finish with `agent adopt`")?;
+    let outlook = adopted.summary.lines().nth(1).unwrap_or_default();
+    Ok(Report {
+        summary: converted.summary.replacen('\n', &format!("\n{outlook}\n"), 1),
+        diff: adopted.diff,
+        ..converted
+    })
+}
+
+async fn propose(agent: &Agent) -> Result<Proposal> {
     let host = &agent.host;
     for name in CORE.into_iter().filter(|name| *name != ETCD) {
         if StaticPod::on_host(host, name)?.is_none() {
             let path = paths::manifest(name);
-            return Err(refuse(format!(
+            return Err(cannot_adopt(format!(
                 "this host has no {path}; run it on a control-plane host, or pass --self-hosted"
             )));
         }
@@ -43,38 +61,37 @@ pub async fn run(agent: &Agent) -> Result<Report> {
     let credentials = pki::read(host)?;
     let records = observe::records(agent, &observe::connect(host, &credentials).await?, &credentials).await?;
     if records.kubeadm.is_null() {
-        return Err(refuse("it has no kubeadm-config; `kubeadm init phase upload-config all` makes one"));
+        return Err(cannot_adopt("it has no kubeadm-config; `kubeadm init phase upload-config all` makes one"));
     }
     for member in records.stray_members() {
         events::warn(format!("the etcd member {} is on no control-plane Node", member.label()));
     }
     let drafter = Drafter { agent, records: &records, credentials: &credentials };
     let mut draft = drafter.fitted(drafter.base().await?).await?;
-    local::Local::observe(host, &draft.settings)?.require_settled("adopt")?;
-    fixed::check_member(|name| local::pod(host, name), &draft.target)?;
+    fixed::check_member(|name| running::pod(host, name), &draft.target)?;
     fixed::check_cluster(&records.kubeadm, &draft.target)?;
     draft.target.require_whole(agent)?;
 
     let mut changes = Changes::toward(host, &draft.target)?;
     let plan = plan(agent, &draft, &changes)?;
-    let writes_config = plan.steps().any(|step| matches!(step, Step::WriteConfig(_)));
+    let writes_config = plan.steps().any(|step| step.name == "write-config");
     if !writes_config {
-        draft.target.keep_config(agent, &draft.config)?;
+        draft.target.keep_config(host, &Wanted::given(draft.config.clone()))?;
         changes = Changes::toward(host, &draft.target)?;
     }
-    let report = Report::of(&plan, agent.options.dry_run);
-    if report.changed {
-        engine::run(&plan, host, None).await?;
-    }
-    let report = report.saying("This host is adopted, and nothing was restarted.", "This host is adopted already.");
-    let mut summary = vec![report.summary.clone(), outlook(&changes)];
-    if records.control_planes().count() > 1 && writes_config {
-        summary.push(format!(
-            "Copy {} to the next control-plane host and run `agent adopt` there. Then give all hosts the last one's.",
-            paths::CONFIG
-        ));
-    }
-    Ok(Report { diff: changes.diff(), summary: summary.join("\n"), ..report })
+    let has_more_hosts = records.control_planes().count() > 1 && writes_config;
+    let work = Work::new(Session::new(agent, draft.settings, credentials)?)?;
+    Ok(Proposal::unjournalled(plan, work).concluding(async move |_, result| {
+        let report = result?.saying("This host is adopted, and nothing was restarted.", "This host is adopted already.");
+        let mut summary = vec![report.summary.clone(), outlook(&changes)];
+        if has_more_hosts {
+            summary.push(format!(
+                "Copy {} to the next control-plane host and run `agent adopt` there. Then give all hosts the last one's.",
+                paths::CONFIG
+            ));
+        }
+        Ok(Report { diff: changes.diff(), summary: summary.join("\n"), ..report })
+    }))
 }
 
 fn outlook(changes: &Changes) -> String {
@@ -85,7 +102,7 @@ fn outlook(changes: &Changes) -> String {
     }
 }
 
-fn plan(agent: &Agent, draft: &Draft, changes: &Changes) -> Result<Plan<Step>> {
+fn plan(agent: &Agent, draft: &Draft, changes: &Changes) -> Result<Plan> {
     let (host, old) = (&agent.host, HostState::load(&agent.host)?);
     let mut state = old.clone();
     state.files.extend(described(host, draft, changes)?);
@@ -95,8 +112,8 @@ fn plan(agent: &Agent, draft: &Draft, changes: &Changes) -> Result<Plan<Step>> {
     let has_config = host.read(paths::CONFIG)?.is_some_and(|file| file.content == draft.config.text());
     let is_written = has_config && host.exists(paths::APPLIED_CONFIG)?;
     Ok(Plan::new("adopt")
-        .then((!is_written).then(|| Step::WriteConfig(Box::new(draft.config.clone()))))
-        .then((!is_recorded).then_some(Step::Record(state, edits))))
+        .then((!is_written).then(|| write_config(&draft.config)))
+        .then((!is_recorded).then(|| record_files(state, edits))))
 }
 
 /// The hashes of the files that the config accounts for. `upgrade` asks before it replaces any other.
@@ -122,61 +139,21 @@ fn remembered_node(agent: &Agent, draft: &Draft) -> Result<Option<String>> {
     Ok(if found.is_ok_and(|node| node.listed && node.name == *name) { who.node } else { Some(name.clone()) })
 }
 
-enum Step {
-    WriteConfig(Box<Config>),
-    Record(HostState, Edits),
+fn write_config(config: &Config) -> Step {
+    let file = File::private(config.text());
+    Step::new(
+        "write-config",
+        format!("write {}", paths::CONFIG),
+        Recovery::Keep,
+        async move |Work { session, .. }| {
+            session.host().write(paths::APPLIED_CONFIG, &file)?;
+            files::set_aside_and_write(session.host(), [(paths::CONFIG.into(), file.clone())])
+        },
+    )
 }
 
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::WriteConfig(_) => write!(f, "write {}", paths::CONFIG),
-            Self::Record(..) => f.write_str("record the files that the config describes"),
-        }
-    }
-}
-
-impl engine::Step for Step {
-    fn name(&self) -> &'static str {
-        match self {
-            Self::WriteConfig(_) => "write-config",
-            Self::Record(..) => "record-files",
-        }
-    }
-
-    fn recovery(&self) -> Recovery<Self> {
-        Recovery::Keep
-    }
-}
-
-impl Performer<Step> for Host {
-    async fn perform(&self, step: &Step) -> Result<()> {
-        match step {
-            Step::WriteConfig(config) => {
-                let file = File::private(config.text());
-                self.write(paths::APPLIED_CONFIG, &file)?;
-                set_aside_and_write(self, [(paths::CONFIG.into(), file)])
-            }
-            Step::Record(state, edits) => edits.save(self).and_then(|()| state.clone().save(self)),
-        }
-    }
-}
-
-/// A new folder for what is replaced.
-fn aside(host: &Host) -> Result<String> {
-    let dir = format!("{}/aside/{}", paths::STATE, jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
-    host.make_private_dir(&dir).map(|_| dir)
-}
-
-fn set_aside_and_write(host: &Host, files: impl IntoIterator<Item = (PathBuf, File)>) -> Result<()> {
-    let mut kept: Option<String> = None;
-    for (path, file) in files {
-        if let Some(old) = host.read(&path)?.filter(|old| old.content != file.content) {
-            let dir = kept.take().map_or_else(|| aside(host), Ok)?;
-            host.write(format!("{}{}", kept.insert(dir), path.display()), &old)?;
-        }
-        host.write(&path, &file)?;
-    }
-    kept.inspect(|dir| events::note(format!("the files that were replaced are kept in {dir}")));
-    Ok(())
+fn record_files(state: HostState, edits: Edits) -> Step {
+    Step::new("record-files", "record the files that the config describes", Recovery::Keep, async move |work| {
+        edits.save(work.session.host()).and_then(|()| state.save(work.session.host()))
+    })
 }

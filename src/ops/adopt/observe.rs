@@ -1,26 +1,32 @@
 //! Reads what the cluster and this host have recorded. Changes nothing.
 
+use std::fmt::Display;
+
 use anyhow::{Context, Result};
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
     describe::{Records, addresses, name_of},
     fit::kubelet_flags,
-    refuse,
 };
 use crate::{
+    base::{Refusal, clock},
     cluster::{Api, Credentials},
     config::{Endpoint, paths, yaml},
     etcd::Etcd,
+    fleet::refusals,
     host::{FileSet, Host, network},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
-    ops::{Agent, Refusal},
+    node::Agent,
     pki,
 };
 
 pub const SYSTEM: &str = "/api/v1/namespaces/kube-system";
 pub const SYSTEM_APPS: &str = "/apis/apps/v1/namespaces/kube-system";
+
+pub fn cannot_adopt(why: impl Display) -> anyhow::Error {
+    Refusal::new(format!("cannot adopt this cluster: {why}")).into()
+}
 
 /// Where `admin.conf` leads.
 pub fn admin_server(host: &Host) -> Result<Endpoint> {
@@ -32,7 +38,7 @@ pub fn admin_server(host: &Host) -> Result<Endpoint> {
 
 /// This host's API server, if it has one that is ready, or else the one in `admin.conf`.
 pub async fn connect(host: &Host, credentials: &FileSet) -> Result<Api> {
-    let identity = pki::api_identity(credentials, Timestamp::now())?;
+    let identity = pki::api_identity(credentials, clock::now())?;
     let own = StaticPod::on_host(host, API_SERVER)?
         .and_then(|pod| Some(Endpoint::new(pod.flag("advertise-address")?, pod.flag("secure-port")?.parse().ok()?)));
     if let Some(own) = own {
@@ -52,6 +58,14 @@ async fn document(api: &Api, name: &str, key: &str) -> Result<Option<Value>> {
         .with_context(|| format!("cannot read the ConfigMap {name}"))
 }
 
+/// A Node without the parts that are large and of no use here.
+fn without_bulk(mut node: Value) -> Value {
+    for pointer in ["/metadata/managedFields", "/status/images", "/status/conditions"] {
+        node.pointer_mut(pointer).map(Value::take);
+    }
+    node
+}
+
 /// Without a `kubeadm-config`, that record is null.
 pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<Records> {
     let host = &agent.host;
@@ -62,15 +76,15 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
         document(api, "kube-proxy", "config.conf"),
         exists("daemonsets/kube-proxy"),
         exists("deployments/coredns"),
-        api.list::<Value>("/api/v1/nodes"),
+        api.list_parts(crate::cluster::nodes::NODES, without_bulk),
         async { api.list::<Value>(&format!("{SYSTEM}/pods?labelSelector=tier%3Dcontrol-plane")).await },
     )?;
     let kubeadm = kubeadm.unwrap_or_default();
     if kubeadm["certificatesDir"].as_str().is_some_and(|dir| dir.trim_end_matches('/') != paths::PKI) {
-        return Err(refuse(format!("its certificatesDir is not {}; move the PKI there first", paths::PKI)));
+        return Err(cannot_adopt(format!("its certificatesDir is not {}; move the PKI there first", paths::PKI)));
     }
     let Some(etcd) = StaticPod::on_host(host, ETCD)? else {
-        return Err(refuse("etcd is not a static pod of this host, and the agent manages no external etcd"));
+        return Err(cannot_adopt("etcd is not a static pod of this host, and the agent manages no external etcd"));
     };
 
     let flags = host.read(paths::KUBELET_FLAGS)?.map(|file| kubelet_flags(&file)).unwrap_or_default();
@@ -78,7 +92,8 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
     let named = flag("hostname-override").map_or_else(|| host.hostname(), Ok)?.to_lowercase();
     let by_address = || nodes.iter().find(|node| addresses(node).any(network::is_own_address));
     let own = nodes.iter().find(|node| name_of(node) == named).or_else(by_address);
-    let own = own.ok_or_else(|| refuse(format!("no Node has this host's name, {named}, or one of its addresses")))?;
+    let own =
+        own.ok_or_else(|| cannot_adopt(format!("no Node has this host's name, {named}, or one of its addresses")))?;
     let own = name_of(own).to_owned();
 
     let mut pods = Vec::new();
@@ -89,8 +104,8 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
     pods.extend(mirrors.into_iter().filter_map(placed).filter(|(node, _)| *node != own));
 
     let urls = etcd.flag("advertise-client-urls").unwrap_or_default().split(',').map(String::from);
-    let survey = Etcd::new(&pki::etcd_identity(credentials, Timestamp::now())?).survey(urls).await;
-    let members = survey.clusters.first().ok_or_else(|| Refusal::NoCluster(survey.silence()))?.members.clone();
+    let survey = Etcd::new(&pki::etcd_identity(credentials, clock::now())?).survey(urls).await;
+    let members = survey.clusters.first().ok_or_else(|| refusals::no_cluster(survey.silence()))?.members.clone();
 
     let own_kubelet: Option<Value> = host.read(paths::KUBELET_CONFIG)?.and_then(|file| yaml::parse(&file.content).ok());
     let socket = own_kubelet.as_ref().and_then(|config| config["containerRuntimeEndpoint"].as_str());

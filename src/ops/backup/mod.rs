@@ -1,51 +1,70 @@
 //! `backup` and its subcommands.
 
-mod catalog;
-mod take;
+mod defrag;
+mod retain;
+mod verify;
 
-use std::time::Instant;
+use anyhow::Result;
 
-use anyhow::{Context, Result};
-pub use catalog::{Catalog, Shelf, age, shelf};
-use jiff::Timestamp;
-use serde::Serialize;
-pub(super) use take::{retain, save_locally, take};
-
-use super::{
-    Agent, Report, defrag,
-    session::Session,
-    steps::{Step, Work},
-};
 use crate::{
-    backup::{Choice, Entry, Reason, drill},
-    engine::{Plan, events},
-    etcd::records::{BackupRecord, LAST_DRILL},
+    backup::{Entry, Reason},
+    base::{events, refuse_unless},
+    driver::{Plan, Proposal, Report, Work, drive},
+    etcd::Cluster,
+    fleet::{self, Catalog, Session},
+    node::{Agent, Command, Intent, Stage, Wanted},
+    steps,
 };
 
-/// It takes no host lock: it only reads the host, which may be mounted read-only.
+pub use verify::{Verified, verify};
+
 pub async fn run(agent: &Agent) -> Result<Report> {
-    let session = Session::on_control_plane(agent, "backup")?;
-    let staging = agent.host.stage()?;
-    let work = Work::new(&session, &staging, None);
-    work.repository().await?.ok_or_else(catalog::no_repository)?;
-    let cluster = session.quorate_cluster().await?;
-    session.commit_to(&cluster);
-    let plan = Plan::new("backup").then([Step::Backup(Reason::Regular)]).then([Step::Retain]);
-    let mut report = work.run_unjournalled(&plan).await?;
-    if cluster.is_out_of_space() {
-        events::warn("etcd is over its quota and takes no writes; run `agent etcd defrag`");
-    } else {
-        match defrag::if_worthwhile(&work, &cluster).await {
-            Ok(steps) => report.steps.extend(steps),
-            Err(error) => events::warn(format!("the backup is good, but defragmenting failed: {error:#}")),
-        }
+    drive(agent, Command::Backup, async |_| propose(agent).await).await
+}
+
+async fn propose(agent: &Agent) -> Result<Proposal> {
+    if let Err(error) = Wanted::if_any(agent) {
+        events::warn(format!("the config cannot be used, so the applied one names the repository: {error:#}"));
     }
-    let id = work.backups.borrow().first().map(|entry| entry.short_id().to_owned()).unwrap_or_default();
-    Ok(report.saying(format!("Backup {id} is stored."), ""))
+    let work = Work::new(Session::on_control_plane(agent, "backup")?)?;
+    work.repository().await?.ok_or_else(fleet::no_repository)?;
+    let (session, local) = (&work.session, work.session.local()?);
+    let elsewhere = "so its files may not fit the cluster's data; take backups on a member, or run `agent join` here";
+    refuse_unless!(local.started || local.parked, "this host has no control plane, {elsewhere}");
+    if let Some(
+        intent @ (Intent::Bootstrap { .. }
+        | Intent::Join
+        | Intent::Restore { stage: Stage::Placing | Stage::Starting, .. }
+        | Intent::Recover { stage: Stage::Placing | Stage::Starting }),
+    ) = local.intent()
+    {
+        let is_proven = steps::is_control_plane_ready(session.host()).await;
+        refuse_unless!(is_proven, "this host's config has not been seen to run; first {}", intent.remedy());
+    }
+    let quorum = session.quorum().await?;
+    let answers = |cluster: &&Cluster| cluster.voters().any(|member| member.status.is_some());
+    let cluster = quorum.cluster().filter(answers).map_or_else(|| quorum.held(), Ok)?.clone();
+    refuse_unless!(session.own_member(&cluster).is_some(), "this host is no member of etcd, {elsewhere}");
+    session.commit_to(&cluster);
+    if !cluster.has_quorum() {
+        events::warn("etcd has no quorum, so this backup is of one member and may lack the last writes");
+    }
+    let plan =
+        Plan::new("backup").then([steps::take_backup(Reason::Regular)]).then(cluster.has_quorum().then(retain::retain));
+    Ok(Proposal::unjournalled(plan, work).concluding(async move |work, result| {
+        let mut report = result?;
+        if cluster.is_out_of_space() {
+            events::warn("etcd is over its quota and takes no writes; run `agent etcd defrag`");
+        } else if let Err(error) = defrag::if_worthwhile(work, &cluster, &mut report).await {
+            events::warn(format!("the backup is good, but defragmenting failed: {error:#}"));
+        }
+        let id = report.backup.clone().unwrap_or_default();
+        Ok(report.saying(format!("Backup {id:.8} is stored."), ""))
+    }))
 }
 
 pub async fn init(agent: &Agent) -> Result<Report> {
-    let repository = catalog::repository(agent, agent.config_if_any()?.as_ref()).await?;
+    let repository = fleet::repository(agent, Wanted::if_any(agent)?.as_deref()).await?;
     if agent.options.dry_run {
         let summary = format!("Dry run: {repository} would be created unless it exists.");
         return Ok(Report { dry_run: true, ..Report::idle("backup init", summary) });
@@ -56,41 +75,7 @@ pub async fn init(agent: &Agent) -> Result<Report> {
 }
 
 pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<Vec<Entry>> {
-    let catalog = Catalog::open(agent, agent.config_if_any()?.as_ref(), cluster).await?;
+    let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
     catalog.gap.into_iter().for_each(events::warn);
     Ok(catalog.entries)
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Verified {
-    pub id: String,
-    pub time: Timestamp,
-    #[serde(flatten)]
-    pub drill: drill::Drill,
-    pub seconds: f64,
-}
-
-pub async fn verify(agent: &Agent, cluster: Option<&str>, choice: Choice) -> Result<Verified> {
-    let began = Instant::now();
-    let catalog = Catalog::open(agent, agent.config_if_any()?.as_ref(), cluster).await?;
-    let entry = catalog.choose(&choice)?.into_iter().next().context("there is no backup")?;
-    let staging = agent.host.stage()?;
-    let contents = catalog.repository.fetch(&entry, staging.path()).await?;
-    let drill = drill::run(staging.path(), &contents, Timestamp::now()).await?;
-    let seconds = began.elapsed().as_secs_f64();
-    // For `status` and the metrics, where the drill runs beside the cluster that it is about.
-    if let Ok(session) = Session::on_control_plane(agent, "backup verify")
-        && session.settings.cluster_name == entry.cluster
-        && !agent.options.dry_run
-        && let Ok(store) = session.store().await
-    {
-        let record =
-            BackupRecord { id: entry.id.clone(), time: Timestamp::now(), repository: catalog.repository.to_string() };
-        store
-            .put(LAST_DRILL, &record)
-            .await
-            .unwrap_or_else(|error| events::warn(format!("cannot record the drill: {error:#}")));
-    }
-    Ok(Verified { id: entry.id, time: entry.time, drill, seconds })
 }

@@ -1,17 +1,17 @@
-//! Which members make way for a joining host, and its steps.
+//! Which members are removed for a joining host, and its steps.
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
+
+use super::learner;
 use crate::{
-    engine::Plan,
+    base::{Refusal, refuse_unless},
+    driver::Plan,
     etcd::{Cluster, Member},
-    ops::{
-        Refusal,
-        install::Install,
-        local::Local,
-        refusal::require,
-        steps::{Step, Who},
-    },
+    fleet::{Disruption, refusals},
+    node::Local,
+    steps::{self, Install, MemberRef},
 };
 
 #[derive(Clone, Debug)]
@@ -28,7 +28,7 @@ pub struct Facts {
     /// Silent learners and namesakes in it have been silent for a while.
     pub cluster: Cluster,
     pub has_node: bool,
-    /// By the config's leave, with each one's Node.
+    /// The dead members that `recovery.evictAfter` allows to remove, with each one's Node.
     pub evictable: BTreeMap<u64, String>,
 }
 
@@ -39,46 +39,55 @@ pub enum Course {
     /// Its data is a learner's, from an interrupted join.
     CatchUp,
     Afresh {
-        making_way: Vec<Who>,
+        to_remove: Vec<MemberRef>,
     },
+}
+
+pub fn name_is_taken(name: &str) -> Refusal {
+    Refusal::new(format!(
+        "`{name}` is alive in the cluster under this host's name or address; rename this host, or run `agent leave` on that one"
+    ))
 }
 
 pub fn decide(facts: &Facts) -> Result<Course, Refusal> {
     let Facts { joiner, local, cluster, .. } = facts;
-    require(cluster.has_quorum(), || Refusal::NoQuorum(cluster.ailing()))?;
+    refuse_unless!(cluster.has_quorum(), refusals::no_quorum(cluster));
     let own = local.owner().filter(|owner| owner.cluster == cluster.id).and_then(|owner| cluster.member(owner.member));
     if let Some(own) = own.filter(|own| own.peer_urls.contains(&joiner.peer_url)) {
         return Ok(if own.learner { Course::CatchUp } else { Course::ComeBack });
     }
 
     let mut after = cluster.clone();
-    let mut making_way = Vec::new();
+    let mut to_remove = Vec::new();
     for member in &cluster.members {
         let is_predecessor =
             member.matches(&joiner.name, &joiner.peer_url) || own.is_some_and(|own| own.id == member.id);
-        let label = || member.label().to_owned();
+        let label = member.label();
         if is_predecessor {
-            require(member.pulse.is_none(), || Refusal::Namesake(label()))?;
+            refuse_unless!(member.status.is_none(), name_is_taken(label));
         } else if member.learner {
-            require(member.pulse.is_none(), || Refusal::LearnerSyncing(label()))?;
-        } else if member.pulse.is_some() || !facts.evictable.contains_key(&member.id) {
+            let is_syncing = format!(
+                "the learner {label} is still catching up, and etcd takes one at a time; try again once `agent join` has finished there"
+            );
+            refuse_unless!(member.status.is_none(), Refusal::temporary(is_syncing));
+        } else if member.status.is_some() || !facts.evictable.contains_key(&member.id) {
             continue;
         }
         let remedy = "bring the other members back first";
-        require(after.survives_removing(member.id), || Refusal::WouldLoseQuorum { member: label(), remedy })?;
+        refuse_unless!(after.survives_removing(member.id), refusals::would_lose_quorum(label, remedy));
         after.members.retain(|other| other.id != member.id);
-        making_way.push(Who::from(member));
+        to_remove.push(MemberRef::from(member));
     }
     // etcd takes no learner while a voter is out of touch.
-    require(after.ailing().is_empty(), || Refusal::Ailing(after.ailing()))?;
-    Ok(Course::Afresh { making_way })
+    refuse_unless!(after.unhealthy_members().is_empty(), refusals::not_serving(&after.unhealthy_members()));
+    Ok(Course::Afresh { to_remove })
 }
 
 impl Course {
     /// The members that etcd will find when it first starts here.
     pub fn initial_cluster(&self, facts: &Facts) -> Option<String> {
         let going = match self {
-            Self::Afresh { making_way } => making_way.as_slice(),
+            Self::Afresh { to_remove } => to_remove.as_slice(),
             _ if facts.local.started || facts.local.parked => return None,
             _ => &[],
         };
@@ -93,38 +102,40 @@ impl Course {
         Some(Vec::from_iter(others.chain([format!("{}={}", facts.joiner.name, facts.joiner.peer_url)])).join(","))
     }
 
-    pub fn plan(&self, facts: &Facts, install: &Install) -> Plan<Step> {
+    pub fn plan(&self, facts: &Facts, install: &Install) -> Plan {
         let local = &facts.local;
-        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), Some(Step::BindKubeletClient));
+        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), Some(steps::bind_kubelet_client()));
         let mut install = install.clone();
-        if let Self::Afresh { making_way } = self {
+        if let Self::Afresh { to_remove } = self {
             if !local.is_blank() {
-                plan = plan.then([Step::Park]).then([Step::RemoveManifests]).then([Step::SetDataAside]);
+                plan = plan
+                    .then([steps::park(Disruption::Accepted)])
+                    .then([steps::remove_manifests()])
+                    .then([steps::set_data_aside()]);
                 install = install.after_parking();
             }
-            for who in making_way {
+            for who in to_remove {
                 let node = facts.evictable.get(&who.id).filter(|node| **node != facts.joiner.node);
                 // The member first: while its Node stands, a rerun can still tell how long it has been dead.
-                plan = plan
-                    .then([Step::RemoveMember { who: who.clone(), regardless: false }])
-                    .then(node.cloned().map(Step::DeleteNode));
+                plan =
+                    plan.then([steps::remove_member(who.clone(), false)]).then(node.cloned().map(steps::delete_node));
             }
             plan = plan
-                .then(facts.has_node.then(|| Step::DeleteNode(facts.joiner.node.clone())))
-                .then([Step::PrepareData]);
+                .then(facts.has_node.then(|| steps::delete_node(facts.joiner.node.clone())))
+                .then([steps::prepare_data()]);
         } else if local.parked {
-            plan = plan.then([Step::RemoveManifests]);
+            plan = plan.then([steps::remove_manifests()]);
             install = install.after_parking();
         }
         plan = match self {
             Self::ComeBack => plan.then([install.start()]),
-            _ => plan.then([Step::AddLearner]).then([install.start()]).then([Step::Promote]),
+            _ => plan.then([learner::add_learner()]).then([install.start()]).then([learner::promote()]),
         };
         let plan = plan
-            .then([Step::Unlock])
+            .then([steps::unlock()])
             .then(install.meanwhile())
-            .then([Step::MarkNode, Step::RecordHost])
-            .then([Step::SpreadDns { joining: true }]);
+            .then([steps::mark_node(), steps::record_host()])
+            .then([steps::spread_dns(true)]);
         install.addons(plan, true)
     }
 }
@@ -134,7 +145,7 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::etcd::members::quorum;
+    use crate::{driver::Step, etcd::members::quorum};
 
     fn facts(states: &str, name: &str, address: u64, local: Local) -> Facts {
         let joiner =
@@ -143,9 +154,9 @@ mod tests {
     }
 
     #[test]
-    fn only_the_exact_dead_predecessor_and_dead_learners_make_way() {
+    fn only_the_exact_dead_predecessor_and_dead_learners_are_removed() {
         let afresh = |ids: &[u64]| {
-            Ok(Course::Afresh { making_way: ids.iter().map(|&id| Who { id, label: format!("cp{id}") }).collect() })
+            Ok(Course::Afresh { to_remove: ids.iter().map(|&id| MemberRef { id, label: format!("cp{id}") }).collect() })
         };
         let blank = Local::blank;
         for (facts, expected) in [
@@ -158,13 +169,16 @@ mod tests {
             (facts("Lsd", "cp3", 3, Local::member(2, 3)), afresh(&[3])),
             (facts("Lsd", "cp3", 3, Local::member(1, 3)), Ok(Course::ComeBack)),
             (facts("Ly", "cp2", 2, Local::member(1, 2)), Ok(Course::CatchUp)),
-            (facts("Lss", "cp2", 9, blank()), Err(Refusal::Namesake("cp2".into()))),
-            (facts("Ly", "cp3", 3, blank()), Err(Refusal::LearnerSyncing("cp2".into()))),
-            (facts("Lds", "cp4", 4, blank()), Err(Refusal::Ailing(vec!["cp2".into()]))),
+            (facts("Lss", "cp2", 9, blank()), Err("`cp2` is alive")),
+            (facts("Ly", "cp3", 3, blank()), Err("the learner cp2")),
+            (facts("Lds", "cp4", 4, blank()), Err("cp2 is not serving")),
             (Facts { evictable: [(2, "cp2".into())].into(), ..facts("Lds", "cp4", 4, blank()) }, afresh(&[2])),
-            (facts("ad", "cp2", 2, blank()), Err(Refusal::NoQuorum(vec!["cp1".into(), "cp2".into()]))),
+            (facts("ad", "cp2", 2, blank()), Err("no quorum: cp1, cp2 are")),
         ] {
-            assert_eq!(decide(&facts), expected, "{facts:?}");
+            match (decide(&facts), expected) {
+                (Err(refusal), Err(part)) => assert!(refusal.to_string().contains(part), "{refusal}"),
+                (found, expected) => assert_eq!(found.ok(), expected.ok(), "{facts:?}"),
+            }
         }
     }
 
@@ -172,19 +186,19 @@ mod tests {
     fn play(step: &Step, facts: &mut Facts) {
         let members = &mut facts.cluster.members;
         let own = members.iter().position(|member| member.peer_urls.contains(&facts.joiner.peer_url));
-        match (step, own) {
-            (Step::RemoveMember { who, .. }, _) => members.retain(|member| member.id != who.id),
-            (Step::AddLearner, None) => {
+        match (step.name, own) {
+            ("remove-member", _) => members.retain(|it| !step.description.ends_with(&format!(" {}", it.name))),
+            ("add-learner", None) => {
                 let (name, peer_urls) = (facts.joiner.name.clone(), vec![facts.joiner.peer_url.clone()]);
                 let id = members.iter().map(|member| member.id).max().unwrap().max(50) + 1;
                 members.push(Member { id, name, peer_urls, ..Cluster::sketch("x").members.remove(0) });
             }
-            (Step::SetDataAside, _) => facts.local = Local::blank(),
-            (Step::Swap(_), Some(own)) => {
+            ("set-data-aside", _) => facts.local = Local::blank(),
+            ("swap", Some(own)) => {
                 facts.local = Local::member(facts.cluster.id, members[own].id);
-                members[own].pulse = Cluster::sketch("s").members.remove(0).pulse;
+                members[own].status = Cluster::sketch("s").members.remove(0).status;
             }
-            (Step::Promote, Some(own)) => members[own].learner = false,
+            ("promote", Some(own)) => members[own].learner = false,
             _ => {}
         }
     }
@@ -211,8 +225,8 @@ mod tests {
                 let plan = decide(&facts).unwrap().plan(&facts, &Install::default());
                 for step in plan.steps().take(steps) {
                     play(step, &mut facts);
-                    prop_assert!(is_quorate(&facts.cluster), "after {step}");
-                    prop_assert!(alive.iter().all(|&id| facts.cluster.member(id).is_some()), "after {step}");
+                    prop_assert!(is_quorate(&facts.cluster), "after {step:?}");
+                    prop_assert!(alive.iter().all(|&id| facts.cluster.member(id).is_some()), "after {step:?}");
                 }
             }
             prop_assert_eq!(decide(&facts), Ok(Course::ComeBack));

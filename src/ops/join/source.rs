@@ -1,17 +1,16 @@
 //! Where a joining control plane gets the files that all share: a ticket, or the newest backup.
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 
 use crate::{
     backup::Fault,
+    base::events,
     cluster::ticket::Ticket,
-    config::{Config, paths},
-    engine::events,
+    config::Config,
     etcd::members::url_host,
+    fleet::Catalog,
     host::{FileSet, Staging},
-    ops::{Agent, Usage, backup::Catalog},
+    node::Agent,
 };
 
 pub struct Source {
@@ -42,7 +41,7 @@ impl Source {
                     return Ok(Self { files: contents.files, hosts });
                 }
                 Err(error) if error.downcast_ref() == Some(&Fault::Damaged) => {
-                    events::warn(format!("passing over backup {}: {error:#}", entry.short_id()));
+                    events::warn(format!("skipping backup {}: {error:#}", entry.short_id()));
                     first_error.get_or_insert(error);
                 }
                 Err(error) => return Err(error),
@@ -50,14 +49,4 @@ impl Source {
         }
         Err(first_error.context("there is no backup")?)
     }
-
-    pub fn config(&self) -> Result<Config> {
-        config_among(&self.files)
-    }
-}
-
-/// For a host that has no config of its own.
-pub fn config_among(files: &FileSet) -> Result<Config> {
-    let missing = || Usage(format!("neither the host nor the cluster's files have a config; write {}", paths::CONFIG));
-    Ok(Config::parse("the cluster's agent.yaml", &files.get(Path::new(paths::CONFIG)).ok_or_else(missing)?.content)?)
 }

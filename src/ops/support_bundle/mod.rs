@@ -9,23 +9,18 @@ use std::{
 use anyhow::{Context, Result};
 use flate2::{Compression, write::GzEncoder};
 use futures::future::join_all;
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::secrets::Secrets;
-use super::{
-    Agent, Report,
-    changes::is_core,
-    local::PARKED,
-    output,
-    status::{self, Vantage},
-};
 use crate::{
     backup::Repository,
+    base::{clock, secrets::Secrets, within},
     config::{Config, paths, yaml},
-    engine::{journal, within},
-    host::{File, Host, services::KUBELET},
+    driver::Report,
+    fleet::Diagnosis,
+    health::Status,
+    host::{File, Host, output, services::KUBELET},
     kubeadm::static_pod::StaticPod,
+    node::{Agent, Wanted, journal, running::is_core},
     pki,
 };
 
@@ -42,7 +37,7 @@ struct Bundle {
 }
 
 pub async fn run(agent: &Agent, out: Option<PathBuf>) -> Result<Report> {
-    let now = Timestamp::now();
+    let now = clock::now();
     let name = format!("support-{}-{}", agent.host.hostname()?.replace('/', "_"), now.strftime("%Y%m%dT%H%M%SZ"));
     let out = out.unwrap_or_else(|| format!("{name}.tar.gz").into());
     let files = Box::pin(gather(agent)).await.into_files()?;
@@ -74,7 +69,8 @@ async fn gather(agent: &Agent) -> Bundle {
     let learned = bundle.learn_credentials(host, config.as_ref()).await;
     bundle.noting("the secrets to look for in the logs", learned);
 
-    let (status, logs) = tokio::join!(Box::pin(status::look(agent)), Box::pin(logs(agent, &pods)));
+    let (status, logs) =
+        tokio::join!(async { anyhow::Ok(Status::look(&Diagnosis::find(agent)?).await) }, Box::pin(logs(agent, &pods)));
     if let Some(status) = bundle.noting("status.json", status) {
         bundle.add_document("status.json", Ok(status.json()));
         bundle.add_document("certificates.json", Ok(json!(status.facts.certificates)));
@@ -91,8 +87,8 @@ async fn gather(agent: &Agent) -> Bundle {
 async fn logs(agent: &Agent, pods: &BTreeMap<String, String>) -> Vec<(String, Result<String>)> {
     let host = &agent.host;
     let runtime = within(LIMIT, async {
-        match Vantage::find(agent) {
-            Ok(vantage) => vantage.session.runtime().await,
+        match Diagnosis::find(agent) {
+            Ok(diagnosis) => diagnosis.session.runtime().await,
             Err(_) => host.runtime(Path::new(DEFAULT_CRI_SOCKET), &host.hostname()?).await,
         }
     })
@@ -124,7 +120,7 @@ impl Bundle {
     /// Returns the pods' names by their files'.
     fn add_manifests(&mut self, host: &Host) -> BTreeMap<String, String> {
         let mut pods = BTreeMap::new();
-        for (dir, folder) in [(paths::MANIFESTS, "manifests"), (PARKED, "manifests.stopped")] {
+        for (dir, folder) in [(paths::MANIFESTS, "manifests"), (paths::PARKED, "manifests.stopped")] {
             for (path, file) in self.noting(folder, host.read_tree(dir)).unwrap_or_default() {
                 let stem = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
                 let name = format!("{folder}/{}", path.file_name().unwrap_or_default().display());
@@ -147,9 +143,9 @@ impl Bundle {
         let mut document = text.and_then(|text| yaml::parse::<Value>(&text).ok());
         document.iter_mut().for_each(|document| self.secrets.take_from(document, false));
         // Under a misspelt key a secret would go unnoticed, so a broken config stays out.
-        let config = self.noting("agent.yaml", agent.config())?;
+        let config = self.noting("agent.yaml", Wanted::read(agent))?;
         self.add_document("agent.yaml", document.context("it cannot be read as plain YAML"));
-        Some(config)
+        Some(Config::clone(&config))
     }
 
     /// Neither keys nor restic's credentials go into a bundle, but a log might repeat them.
@@ -189,7 +185,6 @@ mod tests {
     use std::{io::Read, os::unix::fs::PermissionsExt};
 
     use super::*;
-    use crate::ops::Options;
 
     #[tokio::test]
     async fn a_broken_host_gives_a_private_archive_that_lists_what_it_lacks_and_holds_no_secret() {
@@ -204,7 +199,7 @@ mod tests {
             host.write(path, &File::private(text)).unwrap();
         }
         let out = root.path().join("bundle.tar.gz");
-        let agent = Agent::new(host, Options::default(), |_| false);
+        let agent = Agent::unattended(host);
         run(&agent, Some(out.clone())).await.unwrap();
         assert_eq!(out.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
@@ -217,6 +212,6 @@ mod tests {
         assert!(files["manifests/own.yaml"].contains("(hidden)") && files["status.json"].contains("unknown key"));
         assert!(["agent.yaml", "torn.yaml", "kubelet.log"].iter().all(|name| files["missing.txt"].contains(name)));
         assert!(files.values().all(|text| !text.contains("hunter")), "{files:#?}");
-        assert!(run(&agent, Some(root.path().into())).await.err().unwrap().is::<crate::ops::Usage>());
+        assert!(run(&agent, Some(root.path().into())).await.err().unwrap().is::<crate::base::Usage>());
     }
 }

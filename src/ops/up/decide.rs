@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
+
 use crate::{
+    base::{Refusal, refuse, refuse_unless},
     config::Recovery,
     etcd::{
         Cluster,
         data::{Data, Owner},
         members::quorum,
     },
-    ops::{Refusal, backup::Shelf, local::Local, refusal::require},
+    fleet::{BackupState, refusals},
+    node::{Intent, Lifecycle, Local, Stage},
 };
 
 #[derive(Clone, Debug)]
@@ -22,7 +26,7 @@ pub struct Facts {
     pub clusters: Vec<Cluster>,
     /// What a host without them sees.
     pub outside: Outside,
-    pub shelf: Shelf,
+    pub backups: BackupState,
     pub quiet_for: Duration,
 }
 
@@ -31,14 +35,14 @@ pub struct Outside {
     pub api: bool,
     pub etcd: bool,
     /// Listed control-plane hosts that are up and refuse connections to etcd, counting this one.
-    pub vacant: usize,
+    pub without_etcd: usize,
     pub listed: usize,
 }
 
 impl Outside {
     /// Silence proves nothing: a living cluster has a majority, so only a majority without etcd rules one out.
-    pub fn is_deserted(&self) -> bool {
-        !self.api && !self.etcd && self.vacant >= quorum(self.listed)
+    pub fn rules_out_a_cluster(&self) -> bool {
+        !self.api && !self.etcd && self.without_etcd >= quorum(self.listed)
     }
 }
 
@@ -63,11 +67,11 @@ fn because(decision: Decision, why: impl Into<String>) -> Verdict {
 
 pub fn decide(facts: &Facts, recovery: &Recovery) -> Verdict {
     let local = &facts.local;
-    local.require_volume()?;
-    if let Some((operation, decision)) = interrupted(local)? {
-        return because(decision, format!("`agent {operation}` was interrupted here, so it goes on"));
+    local.require_data_in_sight()?;
+    if let Some((intent, decision)) = interrupted(facts)? {
+        return because(decision, format!("`agent {}` was interrupted here, so it goes on", intent.command()));
     }
-    if local.has_left() {
+    if local.lifecycle == Lifecycle::Left {
         return because(Decision::StayOut, "this host has left the cluster");
     }
     match local.data {
@@ -76,34 +80,48 @@ pub fn decide(facts: &Facts, recovery: &Recovery) -> Verdict {
     }
 }
 
-/// One that founds a cluster goes on only once it has its data: until then the host must earn that right afresh.
-fn interrupted(local: &Local) -> Result<Option<(&str, Decision)>, Refusal> {
-    let Some(operation) = local.unfinished() else { return Ok(None) };
-    let decision = match operation {
-        "bootstrap" if local.data != Data::None => Decision::Bootstrap,
-        "restore" if local.has_placed_data() => Decision::Restore,
-        "recover" if local.has_placed_data() => Decision::Recover,
-        "join" if !local.is_blank() => Decision::Join,
-        "upgrade" if !local.parked => Decision::Upgrade,
-        "leave" => Decision::Leave,
-        "reset" | "recover" => {
-            return Err(Refusal::CannotTell(format!(
-                "an `agent {}` was interrupted here; run it again",
-                operation.replace("recover", "etcd recover")
-            )));
+/// Resumes a bootstrap or a restore only if it has written etcd data. Otherwise `up` checks again that no cluster exists.
+fn interrupted(Facts { local, clusters, .. }: &Facts) -> Result<Option<(&Intent, Decision)>, Refusal> {
+    let Some(intent) = local.intent() else { return Ok(None) };
+    let was_removed = |owner: Owner| {
+        clusters.iter().any(|it| it.id == owner.cluster && it.has_quorum() && it.member(owner.member).is_none())
+    };
+    let is_member = local.owner().is_some_and(|owner| !was_removed(owner));
+    let decision = match intent {
+        Intent::Bootstrap { .. } if local.data != Data::None => Decision::Bootstrap,
+        Intent::Addons { after } if is_member && !local.parked && after == "join" => Decision::Join,
+        Intent::Addons { .. } if is_member && !local.parked => Decision::Bootstrap,
+        Intent::Restore { .. } if local.has_placed_data() => Decision::Restore,
+        Intent::Recover { stage }
+            if local.has_placed_data() || (local.data == Data::None && *stage >= Stage::SettingAside) =>
+        {
+            Decision::Recover
+        }
+        Intent::Join if !local.is_blank() => Decision::Join,
+        Intent::Upgrade { .. } if is_member && !local.parked => Decision::Upgrade,
+        Intent::Leave => Decision::Leave,
+        Intent::Reset => {
+            refuse!(refusals::cannot_tell(format!("`agent reset` was interrupted here; {}", intent.remedy())))
         }
         _ => return Ok(None),
     };
-    Ok(Some((operation, decision)))
+    Ok(Some((intent, decision)))
 }
 
 fn with_data(facts: &Facts, owner: Owner) -> Verdict {
-    let at = |cluster: &Cluster| cluster.pulses().next().map(|pulse| pulse.url.clone()).unwrap_or_default();
+    let at = |cluster: &Cluster| cluster.statuses().next().map(|status| status.url.clone()).unwrap_or_default();
     let (own, other): (Vec<_>, Vec<_>) = facts.clusters.iter().partition(|cluster| cluster.id == owner.cluster);
     let own = own.first().filter(|cluster| cluster.has_quorum());
     if let Some(other) = other.first() {
         let is_latest = own.is_some_and(|own| own.revision() > other.revision());
-        require(is_latest, || Refusal::TwoClusters { own: owner.cluster, other: other.id, at: at(other) })?;
+        refuse_unless!(
+            is_latest,
+            "two clusters stand behind one endpoint: this host's data is of {:x}, and {:x} answers at {}. \
+             Run `agent stop --lose-quorum` and then `agent join` on the hosts from before the restore",
+            owner.cluster,
+            other.id,
+            at(other)
+        );
         return because(
             Decision::Start,
             format!("this host is a member, but a cluster from before the restore answers at {}", at(other)),
@@ -123,15 +141,15 @@ fn with_data(facts: &Facts, owner: Owner) -> Verdict {
 }
 
 fn without_data(facts: &Facts, recovery: &Recovery) -> Verdict {
-    let Facts { outside, shelf, local, .. } = facts;
+    let Facts { outside, backups, local, .. } = facts;
     if outside.api {
-        return match shelf {
+        return match backups {
             _ if facts.has_ticket => because(Decision::Join, "the cluster answers, so this host joins by its ticket"),
-            Shelf::Backups(_) => because(Decision::Join, "the cluster answers, so this host joins"),
-            Shelf::NotConfigured => {
-                Err(Refusal::CannotTell("the cluster answers, but joining needs backup.repository or --ticket".into()))
+            BackupState::Backups(_) => because(Decision::Join, "the cluster answers, so this host joins"),
+            BackupState::NotConfigured => {
+                Err(refusals::cannot_tell("the cluster answers, but joining needs backup.repository or --ticket"))
             }
-            Shelf::Unknown(why) => {
+            BackupState::Unknown(why) => {
                 because(Decision::Wait, format!("the cluster answers, but its backups cannot be read: {why}"))
             }
             _ => because(Decision::Wait, "the cluster answers, and has no backup to join from yet"),
@@ -149,33 +167,37 @@ fn without_data(facts: &Facts, recovery: &Recovery) -> Verdict {
     if !facts.is_first || facts.has_ticket {
         return because(Decision::Wait, "no cluster answers, and it is not for this host to found one");
     }
-    if !outside.is_deserted() {
-        let Outside { vacant, listed, .. } = outside;
+    if !outside.rules_out_a_cluster() {
+        let Outside { without_etcd, listed, .. } = outside;
         return because(
             Decision::Wait,
-            format!("only {vacant} of {listed} hosts are seen without etcd, so a cluster may be alive out of sight"),
+            format!(
+                "only {without_etcd} of {listed} hosts are seen without etcd, so a cluster may be alive out of sight"
+            ),
         );
     }
-    let never_ran = local.is_blank() || (local.is_resuming("bootstrap") && !local.has_done("await-pods"));
-    match shelf {
-        Shelf::Empty if never_ran => {
+    let never_ran = local.is_blank() || local.intent() == Some(&Intent::Bootstrap { has_run: false });
+    match backups {
+        BackupState::Empty if never_ran => {
             because(Decision::Bootstrap, "there is no cluster and no backup of one, so this host bootstraps")
         }
-        Shelf::Empty => Err(Refusal::CannotTell("this host has lost its data, and there is no backup".into())),
-        Shelf::Backups(_) if !recovery.auto_restore => Err(Refusal::RestoreNotAllowed),
-        Shelf::Backups(_) if facts.quiet_for >= recovery.restore_grace => {
+        BackupState::Empty => Err(refusals::cannot_tell("this host has lost its data, and there is no backup")),
+        BackupState::Backups(_) if !recovery.auto_restore => {
+            refuse!("the cluster is gone and has backups; run `agent restore` on one host, or set recovery.autoRestore")
+        }
+        BackupState::Backups(_) if facts.quiet_for >= recovery.restore_grace => {
             because(Decision::Restore, "no member has answered and no backup has arrived, so this host restores")
         }
-        Shelf::Backups(_) => {
+        BackupState::Backups(_) => {
             because(Decision::Wait, "the cluster seems gone; it is restored if that holds through the grace period")
         }
-        Shelf::NotConfigured => Err(Refusal::CannotTell(
-            "with no backup.repository, a new cluster looks like a lost one; use `agent bootstrap`".into(),
+        BackupState::NotConfigured => Err(refusals::cannot_tell(
+            "with no backup.repository, a new cluster looks like a lost one; use `agent bootstrap`",
         )),
-        Shelf::NoRepository => {
+        BackupState::NoRepository => {
             because(Decision::Wait, "the repository is not there; if this cluster is new, run `agent backup init`")
         }
-        Shelf::Unknown(why) => because(Decision::Wait, format!("the repository cannot be read: {why}")),
+        BackupState::Unknown(why) => because(Decision::Wait, format!("the repository cannot be read: {why}")),
     }
 }
 
@@ -192,34 +214,38 @@ mod tests {
         decide(facts, &recovery).ok().map(|(decision, _)| decision)
     }
 
-    fn blank(shelf: Shelf) -> Facts {
-        let outside = Outside { vacant: 2, listed: 3, ..Outside::default() };
+    fn restore(stage: Stage) -> Intent {
+        Intent::Restore { backup: None, stage }
+    }
+
+    fn blank(backups: BackupState) -> Facts {
+        let outside = Outside { without_etcd: 2, listed: 3, ..Outside::default() };
         Facts {
             local: Local::blank(),
             is_first: true,
             has_ticket: false,
             clusters: Vec::new(),
             outside,
-            shelf,
+            backups,
             quiet_for: GRACE,
         }
     }
 
     #[test]
     fn each_finding_has_its_answer() {
-        let backups = || blank(Shelf::Backups("a".into()));
+        let backups = || blank(BackupState::Backups("a".into()));
         let seeing = |outside| Facts { outside, ..backups() };
         let member = |local, clusters| Facts { local, clusters, ..backups() };
         let other = || Cluster { id: 2, ..Cluster::sketch("L") };
         for (facts, auto_restore, expected) in [
-            (blank(Shelf::Empty), false, Some(Bootstrap)),
-            (Facts { is_first: false, ..blank(Shelf::Empty) }, false, Some(Wait)),
-            (blank(Shelf::NoRepository), true, Some(Wait)),
-            (blank(Shelf::Unknown("locked".into())), true, Some(Wait)),
+            (blank(BackupState::Empty), false, Some(Bootstrap)),
+            (Facts { is_first: false, ..blank(BackupState::Empty) }, false, Some(Wait)),
+            (blank(BackupState::NoRepository), true, Some(Wait)),
+            (blank(BackupState::Unknown("locked".into())), true, Some(Wait)),
             (backups(), false, None),
             (backups(), true, Some(Restore)),
             (Facts { quiet_for: GRACE / 2, ..backups() }, true, Some(Wait)),
-            (seeing(Outside { vacant: 1, listed: 3, ..Outside::default() }), true, Some(Wait)),
+            (seeing(Outside { without_etcd: 1, listed: 3, ..Outside::default() }), true, Some(Wait)),
             (seeing(Outside { etcd: true, ..backups().outside }), true, Some(Wait)),
             (seeing(Outside { api: true, ..backups().outside }), true, Some(Join)),
             (member(Local { missing_volume: Some("/data".into()), ..Local::blank() }, vec![]), true, None),
@@ -227,8 +253,31 @@ mod tests {
             (member(Local::member(1, 1), vec![]), true, Some(Start)),
             (member(Local::member(1, 9), vec![Cluster::sketch("Lss")]), true, Some(Join)),
             (member(Local::member(1, 1), vec![other()]), true, None),
-            (member(Local::member(1, 1).interrupted("upgrade", &[]), vec![]), true, Some(Upgrade)),
-            (member(Local::member(1, 1).interrupted("restore", &["place-data"]), vec![]), false, Some(Restore)),
+            (
+                member(Local::member(1, 1).interrupted(Intent::Upgrade { is_swapping: true }), vec![]),
+                true,
+                Some(Upgrade),
+            ),
+            (member(Local::member(1, 1).interrupted(restore(Stage::Placing)), vec![]), false, Some(Restore)),
+            (member(Local::member(1, 1).interrupted(restore(Stage::Preparing)), vec![]), false, Some(Start)),
+            (
+                member(Local::member(1, 1).interrupted(Intent::Recover { stage: Stage::Preparing }), vec![]),
+                false,
+                Some(Start),
+            ),
+            (
+                member(Local::blank().interrupted(Intent::Recover { stage: Stage::Placing }), vec![]),
+                false,
+                Some(Recover),
+            ),
+            (
+                member(
+                    Local::member(1, 9).interrupted(Intent::Upgrade { is_swapping: true }),
+                    vec![Cluster::sketch("Lss")],
+                ),
+                true,
+                Some(Join),
+            ),
         ] {
             assert_eq!(decision(&facts, auto_restore), expected, "{facts:?}");
         }
@@ -240,12 +289,13 @@ mod tests {
         /// Each other host runs etcd or not, and is in sight or not.
         #[test]
         fn no_cluster_is_founded_while_a_majority_runs_etcd(
-            others in prop::collection::vec(any::<(bool, bool)>(), 0..7), backups: bool, interrupted in "bootstrap|restore|",
+            others in prop::collection::vec(any::<(bool, bool)>(), 0..7), backups: bool, interrupted in 0usize..3,
         ) {
             let seen = |runs| others.iter().filter(|host| **host == (runs, true)).count();
-            let outside = Outside { api: false, etcd: seen(true) > 0, vacant: seen(false) + 1, listed: others.len() + 1 };
-            let shelf = if backups { Shelf::Backups("a".into()) } else { Shelf::Empty };
-            let facts = Facts { outside, local: Local::blank().interrupted(&interrupted, &[]), ..blank(shelf) };
+            let outside = Outside { api: false, etcd: seen(true) > 0, without_etcd: seen(false) + 1, listed: others.len() + 1 };
+            let backups = if backups { BackupState::Backups("a".into()) } else { BackupState::Empty };
+            let intent = [Intent::Bootstrap { has_run: false }, restore(Stage::Placing), Intent::Renew][interrupted].clone();
+            let facts = Facts { outside, local: Local::blank().interrupted(intent), ..blank(backups) };
             let alive = others.iter().filter(|(runs, _)| *runs).count() >= quorum(outside.listed);
             prop_assert!(!alive || !matches!(decision(&facts, true), Some(Bootstrap | Restore)));
         }

@@ -2,55 +2,65 @@
 
 mod decide;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use futures::future::join_all;
+use tokio::time::Instant;
 
-use self::decide::{Decision, Facts, Outside};
-use super::{
-    Agent, Refusal, Report,
-    backup::{Shelf, shelf},
-    bootstrap, join, leave, recover,
-    refusal::require,
-    restore,
-    session::{Session, api_answers, etcd_port},
-    start, upgrade,
-};
+use self::decide::{Facts, Outside};
 use crate::{
-    backup::Choice,
+    base::{Refusal, clock, events, refuse_unless, wait_for},
     cluster::ticket::Ticket,
     config::{Endpoint, Role},
-    engine::{events, wait_for},
+    driver::Report,
+    fleet::{
+        BackupState, Session,
+        probes::{api_answers, etcd_port},
+        refusals,
+    },
     host::network::Port,
+    node::{Agent, Intent, Wanted},
     pki,
 };
 
-pub async fn run(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
+pub use self::decide::Decision;
+
+/// It only chooses. `act` runs the chosen operation.
+pub async fn run(
+    agent: &Agent,
+    ticket: Option<&Ticket>,
+    act: impl AsyncFn(Decision) -> Result<Report>,
+) -> Result<Report> {
     agent.claim_host()?;
-    if ticket.is_some_and(|ticket| ticket.role == Role::Worker)
-        || (ticket.is_some() && agent.config_if_any()?.is_none())
+    if let Some(ticket) = ticket
+        && (ticket.role == Role::Worker || Wanted::if_any(agent)?.is_none())
     {
-        return when_the_cluster_answers(agent, ticket).await;
+        await_cluster(&ticket.server()?).await?;
+        return act(Decision::Join).await;
     }
-    let session = Session::open(agent)?;
+    let mut session = Session::open(agent)?;
+    let local = session.local()?;
+    if local.is_blank() {
+        session = Session::new(agent, agent.current_settings(&*Wanted::read(agent)?)?, session.credentials)?;
+    }
     let settings = &session.settings;
-    let is_known = settings.node.listed || agent.identity()?.role.is_some() || ticket.is_some();
-    require(is_known || !session.local()?.is_blank(), || Refusal::UnknownHost)?;
+    refuse_unless!(
+        settings.node.listed || agent.identity()?.role.is_some() || ticket.is_some() || !local.is_blank(),
+        "this host is not under `nodes` in the config; say what it is with --role, or which entry with --node"
+    );
     if settings.node.role == Role::Worker {
-        return match session.local()?.is_resuming("upgrade") {
-            true => upgrade::run(agent, false).await,
-            false => join::run(agent, ticket).await,
-        };
+        let is_upgrading = matches!(local.intent(), Some(Intent::Upgrade { .. }));
+        return act(if is_upgrading { Decision::Upgrade } else { Decision::Join }).await;
     }
 
     let began = Instant::now();
-    let (mut quiet_since, mut last_shelf, mut said) = (began, None, String::new());
+    let (mut quiet_since, mut last_backups, mut said) = (began, None, String::new());
     loop {
         let mut facts = observe(&session, ticket.is_some()).await?;
         // Any sign of life, any doubt and any new backup start the grace period afresh.
-        if !facts.outside.is_deserted()
-            || last_shelf.replace(facts.shelf.clone()).is_some_and(|last| last != facts.shelf)
+        if !facts.outside.rules_out_a_cluster()
+            || last_backups.replace(facts.backups.clone()).is_some_and(|last| last != facts.backups)
         {
             quiet_since = Instant::now();
         }
@@ -61,11 +71,13 @@ pub async fn run(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
             said.clone_from(&why);
         }
         let mut refusal = None;
+        if decision == Decision::StayOut {
+            return Ok(Report::idle("up", "This host has left the cluster; `agent join` brings it back."));
+        }
         if decision != Decision::Wait {
-            match act(&session, decision, ticket).await.map_err(|error| error.downcast::<Refusal>()) {
+            match act(decision).await.map_err(|error| error.downcast::<Refusal>()) {
                 Ok(report) => return Ok(report),
-                Err(Ok(passing)) if may_pass(&passing) => {
-                    agent.unlock_cluster().await;
+                Err(Ok(passing)) if passing.is_temporary => {
                     why = passing.to_string();
                     events::note(format!("not yet: {why}"));
                     refusal = Some(passing);
@@ -80,57 +92,22 @@ pub async fn run(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
         // Those that wait for a restore must outlast its grace period.
         let grace = if settings.recovery.auto_restore { settings.recovery.restore_grace } else { Duration::ZERO };
         if began.elapsed() > settings.recovery.patience + grace {
-            return Err(refusal.unwrap_or(Refusal::CannotTell(why)).into());
+            return Err(refusal.unwrap_or_else(|| refusals::cannot_tell(why)).into());
         }
         let least = Duration::from_millis(if refusal.is_some() { 2000 } else { 300 });
         tokio::time::sleep((began.elapsed() / 30).clamp(least, Duration::from_secs(10))).await;
     }
 }
 
-/// Refusals that other hosts, coming up at the same time, may be about to remove.
-fn may_pass(refusal: &Refusal) -> bool {
-    use Refusal::*;
-    matches!(
-        refusal,
-        NoCluster(_)
-            | NoQuorum(_)
-            | Ailing(_)
-            | LearnerSyncing(_)
-            | ClusterExists(_)
-            | MemberAnswers(_)
-            | RepositoryUnknown(_)
-    )
-}
-
 /// For a host that only a ticket tells anything.
-async fn when_the_cluster_answers(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
-    if let Some(server) = ticket.map(Ticket::server).transpose()? {
-        let answers = async || Ok(require(api_answers(&server).await, || Refusal::NoCluster(server.to_string()))?);
-        let waited = wait_for("the cluster", Duration::from_secs(600), answers).await;
-        waited.map_err(|error| Refusal::CannotTell(format!("{error:#}")))?;
-    }
-    join::run(agent, ticket).await
+async fn await_cluster(server: &Endpoint) -> Result<(), Refusal> {
+    let answers = async || if api_answers(server).await { Ok(()) } else { bail!("no API server answers at {server}") };
+    wait_for("the cluster", Duration::from_secs(600), answers)
+        .await
+        .map_err(|error| refusals::cannot_tell(format!("{error:#}")))
 }
 
-async fn act(session: &Session<'_>, decision: Decision, ticket: Option<&Ticket>) -> Result<Report> {
-    let agent = session.agent;
-    match decision {
-        Decision::Start => start::run(session, "up").await,
-        Decision::Join => join::run(agent, ticket).await,
-        Decision::Bootstrap => bootstrap::run(agent, true).await,
-        Decision::Restore => {
-            restore::run(agent, restore::Request { choice: Choice::Newest, cluster: None, replace: false }).await
-        }
-        Decision::Recover => recover::run(agent).await,
-        Decision::Upgrade => upgrade::run(agent, false).await,
-        Decision::Leave => leave::leave(agent, Default::default()).await,
-        Decision::StayOut | Decision::Wait => {
-            Ok(Report::idle("up", "This host has left the cluster; `agent join` brings it back."))
-        }
-    }
-}
-
-async fn observe(session: &Session<'_>, has_ticket: bool) -> Result<Facts> {
+async fn observe(session: &Session, has_ticket: bool) -> Result<Facts> {
     let (settings, local) = (&session.settings, session.local()?);
     let own = &settings.node;
     let mut facts = Facts {
@@ -138,13 +115,13 @@ async fn observe(session: &Session<'_>, has_ticket: bool) -> Result<Facts> {
         has_ticket,
         outside: Outside::default(),
         clusters: Vec::new(),
-        shelf: Shelf::NotConfigured,
+        backups: BackupState::NotConfigured,
         quiet_for: Duration::ZERO,
         local,
     };
     if facts.local.owner().is_some() && session.has_credentials() {
         // An expired CA must not hide behind "nothing answers".
-        pki::check_authorities(&session.credentials, jiff::Timestamp::now())?;
+        pki::check_authorities(&session.credentials, clock::now())?;
         session.discover().await;
         facts.clusters = session.survey().await?.clusters;
         return Ok(facts);
@@ -159,12 +136,12 @@ async fn observe(session: &Session<'_>, has_ticket: bool) -> Result<Facts> {
     facts.outside = Outside {
         api: apis.contains(&true),
         etcd: count(Port::Open) > 0,
-        vacant: count(Port::Closed) + 1,
+        without_etcd: count(Port::Closed) + 1,
         listed: others.len() + 1,
     };
     // restic is slow to open a repository, so it is asked only when its answer counts.
     if !has_ticket && (facts.outside.api || facts.is_first) {
-        facts.shelf = shelf(session).await;
+        facts.backups = BackupState::read(session).await;
     }
     Ok(facts)
 }

@@ -1,26 +1,26 @@
 //! Whether this host may upgrade now, and its part of the rollout.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
-use jiff::Timestamp;
+use anyhow::Result;
 
+use super::own_steps;
 use crate::{
     backup::Reason,
+    base::{Refusal, refuse, refuse_unless},
     config::Version,
-    engine::Plan,
-    etcd::{Cluster, Member, records::RolloutRecord, versions},
+    driver::Plan,
+    etcd::{Member, versions},
+    fleet::{Disruption, Quorum, Rollout, refusals},
     host::services::KUBELET,
-    kubeadm::static_pod::ETCD,
-    ops::{Refusal, addons, changes::Changes, refusal::require, steps::Step},
-    pki,
+    kubeadm::static_pod::{API_SERVER, ETCD},
+    node::changes::Changes,
+    pki, steps,
 };
-
-/// How long the backup from the start of a rollout serves the later hosts too.
-const FRESH: Duration = Duration::from_hours(1);
 
 #[derive(Clone, Debug)]
 pub struct Facts {
-    pub cluster: Option<Cluster>,
+    pub quorum: Quorum,
     pub own: Option<Member>,
     /// `None` without a quorum.
     pub peers: Option<Peers>,
@@ -32,6 +32,7 @@ pub struct Facts {
     pub etcd_floor: Option<Version>,
     /// Looked for only on the way from 3.5 to 3.6.
     pub has_v2_data: bool,
+    pub missing_image: Option<Refusal>,
     pub changes: Changes,
     pub pods: Vec<String>,
     /// A swap was interrupted, so this host's own control plane may be down.
@@ -45,9 +46,7 @@ pub struct Facts {
 
 #[derive(Clone, Debug, Default)]
 pub struct Peers {
-    pub rollout: RolloutRecord,
-    pub own_done: bool,
-    pub others_done: bool,
+    pub rollout: Rollout,
     /// Of the other API servers.
     pub versions: Vec<Version>,
     pub unready: Vec<String>,
@@ -56,111 +55,151 @@ pub struct Peers {
 
 impl Facts {
     pub fn finishes_rollout(&self) -> bool {
-        self.peers.as_ref().is_some_and(|peers| peers.others_done)
+        self.peers.as_ref().is_some_and(|peers| peers.rollout.is_done_elsewhere)
+    }
+
+    /// The warning for a cluster that is too small to serve while this host restarts.
+    pub fn outage(&self) -> Option<&'static str> {
+        match self.quorum.cluster()?.voters().count() {
+            1 if self.changes.restarts(API_SERVER) => {
+                Some("this is the only control-plane host, so the API is down while it restarts")
+            }
+            2 if self.changes.restarts(ETCD) => {
+                Some("with two etcd members, the API is down on both hosts while this one restarts")
+            }
+            _ => None,
+        }
     }
 }
 
 /// An interrupted upgrade may be taken back by setting the old version again.
 pub fn check_step(from: Version, to: Version, resuming: bool) -> Result<(), Refusal> {
-    require(to >= from || resuming, || Refusal::Downgrade { what: "Kubernetes", from, to })?;
-    require(to.minor <= from.minor + 1, || Refusal::StepFirst {
-        why: format!("Kubernetes goes one minor at a time, and the cluster runs {from}"),
-        line: format!("kubernetesVersion: {}", Version::new(from.major, from.minor + 1, 0)),
-    })
+    refuse_unless!(to >= from || resuming, downgrade("Kubernetes", from, to));
+    let why = format!("Kubernetes goes one minor at a time, and the cluster runs {from}");
+    refuse_unless!(to.minor <= from.minor + 1, step_first(why, Version::new(from.major, from.minor + 1, 0)));
+    Ok(())
+}
+
+pub fn downgrade(what: &str, from: Version, to: Version) -> Refusal {
+    Refusal::new(format!(
+        "{what} {from} cannot go back to {to}; set the version back, or use `agent restore` with a backup from before"
+    ))
+}
+
+pub fn step_first(why: String, version: Version) -> Refusal {
+    Refusal::new(format!("{why}; first upgrade every host with `kubernetesVersion: {version}`"))
 }
 
 fn check(facts: &Facts) -> Result<(), Refusal> {
     if let Some(((from, to), floor)) = facts.etcd.zip(facts.etcd_floor) {
-        let line = versions::config_line(from.max(floor));
-        require(to >= floor, || Refusal::VersionMisfit { what: "etcd", running: from, own: to, line })?;
+        refuse_unless!(to >= floor, refusals::other_etcd(from, to, from.max(floor)));
     }
-    let Some((cluster, peers)) = facts.cluster.as_ref().zip(facts.peers.as_ref()) else {
-        // With no quorum there is nothing left to protect, and finishing may be what brings it back.
-        let ailing = facts.cluster.as_ref().map_or(vec!["this host's etcd".into()], Cluster::ailing);
-        return require(facts.resuming, || Refusal::NoQuorum(ailing));
+    let (cluster, peers) = match (facts.quorum.held(), &facts.peers) {
+        (Ok(cluster), Some(peers)) => (cluster, peers),
+        (Err(refusal), _) if !facts.resuming => return Err(refusal),
+        // Finishing may be what brings the quorum back. The swap checks again before it stops etcd.
+        _ => return Ok(()),
     };
-    let own = facts.own.as_ref().ok_or(Refusal::NotInstalled)?;
-    let mut ailing = cluster.ailing();
-    ailing.retain(|label| !(facts.resuming && label == own.label()));
-    if ailing.is_empty() && !facts.changes.restart.is_empty() && !facts.resuming {
-        ailing.extend(peers.unready.iter().cloned());
+    let Some(own) = &facts.own else { refuse!("this host is no longer a member of etcd; use `agent join`") };
+    let mut down = cluster.unhealthy_members();
+    down.retain(|label| !(facts.resuming && label == own.label()));
+    if down.is_empty() && !facts.changes.restart.is_empty() && !facts.resuming {
+        down.extend(peers.unready.iter().cloned());
     }
-    require(ailing.is_empty(), || Refusal::Ailing(ailing))?;
+    refuse_unless!(down.is_empty(), refusals::not_serving(&down));
 
     if let Some(&oldest) = peers.versions.iter().min() {
         check_step(oldest.min(facts.wanted), facts.wanted, false)?;
     }
     if let Some((node, kubelet)) = peers.kubelets.iter().find(|(_, kubelet)| kubelet.minor + 3 < facts.wanted.minor) {
-        return Err(Refusal::KubeletSkew { node: node.clone(), kubelet: *kubelet, server: facts.wanted });
+        refuse!(
+            "the kubelet {kubelet} of {node} does not fit an API server {}: it may be three minors older, and never newer",
+            facts.wanted
+        );
     }
     let Some((from, to)) = facts.etcd else { return Ok(()) };
-    let keep = || Refusal::VersionMisfit { what: "etcd", running: from, own: to, line: versions::config_line(from) };
-    require(to >= from || facts.resuming, keep)?;
-    let oldest = cluster.pulses().map(|pulse| pulse.version).min().unwrap_or(from);
+    refuse_unless!(to >= from || facts.resuming, refusals::other_etcd(from, to, from));
+    let oldest = cluster.statuses().map(|it| it.version).min().unwrap_or(from);
     if let Some(stop) = versions::stop_between(oldest, to) {
-        return Err(Refusal::EtcdStop { from: oldest, to, line: versions::config_line(stop) });
+        refuse!(
+            "etcd cannot go from {oldest} straight to {to}. First upgrade every host with `{}`; kubernetesVersion can \
+             rise in that same round. Then remove that line, and upgrade every host again",
+            versions::config_line(stop)
+        );
     }
-    require(!facts.has_v2_data, || Refusal::V2Data)
+    refuse_unless!(
+        !facts.has_v2_data,
+        "etcd's v2 store on this host has data, and etcd 3.6 does not start with that. Copy out what you need and \
+         delete those keys through the v2 API, then upgrade every host once with `etcd: {{extraArgs: \
+         {{snapshot-count: 1}}}}` on etcd 3.5, and remove that flag again"
+    );
+    Ok(())
 }
 
-pub fn plan(facts: &Facts) -> Result<Plan<Step>, Refusal> {
+pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
     check(facts)?;
-    let peers = facts.peers.clone().unwrap_or_default();
+    let Peers { rollout, versions, .. } = facts.peers.clone().unwrap_or_default();
     let mut plan = Plan::new("upgrade");
     let swaps = !facts.changes.is_empty() || facts.resuming;
     if swaps {
-        plan = swap(plan, facts, &peers.rollout);
+        facts.missing_image.clone().map_or(Ok(()), Err)?;
+        plan = swap(plan, facts, &rollout);
     }
-    let own_part = swaps || facts.unfinished || !peers.own_done;
+    let own_part = swaps || facts.unfinished || !rollout.is_done_here;
     if own_part {
-        plan =
-            plan.then([Step::Uncordon]).then([Step::RootKubeconfig, Step::Approver, Step::Relabel, Step::RecordHost]);
+        let finishing = [steps::root_kubeconfig(), steps::approver(), own_steps::relabel(), steps::record_host()];
+        plan = plan.then([own_steps::uncordon()]).then(finishing);
     }
     if facts.peers.is_none() {
         // Nothing is known of the rollout; the next run, with a quorum again, does the cluster's part.
         return Ok(plan);
     }
-    let reached = peers.versions.iter().copied().chain([facts.wanted]).min().unwrap_or(facts.installed);
-    if !peers.rollout.published {
-        plan = plan.then([Step::Publish]).then([Step::Progress { reached, finished: false }]);
+    let reached = versions.into_iter().chain([facts.wanted]).min().unwrap_or(facts.installed);
+    if !rollout.record.published {
+        plan = plan.then([steps::publish()]).then([steps::progress(reached, false)]);
     }
-    if peers.others_done && (!peers.rollout.finished || own_part) {
-        plan = addons::append(plan.then([Step::CoreAddons]), &facts.addons, false)
-            .then(facts.has_repository.then_some(Step::Backup(Reason::AfterUpgrade)))
-            .then([Step::Progress { reached, finished: true }]);
-    } else if peers.others_done {
+    if rollout.is_done_elsewhere && (!rollout.record.finished || own_part) {
+        plan = steps::then_addons(plan.then([steps::core_addons()]), &facts.addons, false)
+            .then(facts.has_repository.then(|| steps::take_backup(Reason::AfterUpgrade)))
+            .then([steps::progress(reached, true)]);
+    } else if rollout.is_done_elsewhere {
         // An add-on's files can change with no change to the config.
-        plan = addons::append(plan, &facts.addons, false);
+        plan = steps::then_addons(plan, &facts.addons, false);
     }
     Ok(plan)
 }
 
-fn swap(plan: Plan<Step>, facts: &Facts, rollout: &RolloutRecord) -> Plan<Step> {
+fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
     let changes = &facts.changes;
     let disturbs = !changes.restart.is_empty();
-    let is_fresh = rollout.backed_up.is_some_and(|time| Timestamp::now() < time + FRESH) && !rollout.finished;
-    let backs_up = disturbs && !is_fresh && !facts.resuming;
-    let backup = if facts.has_repository { Step::Backup(Reason::BeforeUpgrade) } else { Step::LocalSnapshot };
+    let backs_up = disturbs && !rollout.has_fresh_backup() && !facts.resuming;
+    let backup = if facts.has_repository { steps::take_backup(Reason::BeforeUpgrade) } else { steps::local_snapshot() };
     // Pods that start prove that the kubelet runs, but not that a new one can register.
     let kubelet_in_doubt = changes.restarts(KUBELET) && (changes.components || changes.restart.len() == 1);
     let stopping = facts.own.as_ref().filter(|own| own.is_serving() && disturbs);
     let binds = !facts.resuming && changes.files.contains_key(Path::new(pki::KUBELET_CLIENT_OF_API_SERVER));
-    plan.then([Step::PullImages, Step::ApplySysctls].into_iter().chain(backs_up.then_some(backup)))
-        .then(binds.then_some(Step::BindKubeletClient))
-        .then(backs_up.then_some(Step::NoteBackedUp))
-        .then((facts.drain && changes.restarts(KUBELET)).then_some(Step::Drain))
-        .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| Step::HandOver(own.into())))
-        .then(stopping.map(|own| Step::ConfirmSafe(own.into())))
-        .then([Step::SaveRollback(changes.clone())])
-        .then([Step::Swap(changes.clone())])
-        .then([Step::AwaitPods(facts.pods.clone())].into_iter().chain(kubelet_in_doubt.then_some(Step::AwaitKubelet)))
-        .then([Step::Commit])
+    let disruption = if facts.resuming { Disruption::Repair } else { Disruption::Restart };
+    plan.then([steps::pull_images(), steps::apply_sysctls()].into_iter().chain(backs_up.then_some(backup)))
+        .then(binds.then(steps::bind_kubelet_client))
+        .then(backs_up.then(own_steps::note_backed_up))
+        .then((facts.drain && changes.restarts(KUBELET)).then(own_steps::drain))
+        .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| steps::hand_over(own.into())))
+        .then(stopping.map(|own| steps::confirm_safe(own, Disruption::Restart)))
+        .then([own_steps::save_rollback(changes.clone())])
+        .then([steps::swap(changes.clone(), disruption)])
+        .then([steps::await_pods(&facts.pods)].into_iter().chain(kubelet_in_doubt.then(steps::await_kubelet)))
+        .then([own_steps::commit()])
 }
 
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
+
     use super::*;
-    use crate::{host::File, ops::steps::outline};
+    use crate::{
+        etcd::{Cluster, records::RolloutRecord},
+        host::File,
+    };
 
     fn v(text: &str) -> Version {
         text.parse().unwrap()
@@ -176,7 +215,8 @@ mod tests {
         Facts {
             own: cluster.member(1).cloned(),
             peers: cluster.has_quorum().then(|| Peers { versions: vec![v("1.33.4")], ..Peers::default() }),
-            cluster: Some(cluster),
+            quorum: Quorum::sketch(states),
+            missing_image: None,
             installed: v("1.33.4"),
             wanted: v("1.34.3"),
             etcd: Some((v("3.5.16"), v("3.5.16"))),
@@ -208,7 +248,7 @@ mod tests {
             (Facts { resuming: true, ..facts("dLd") }, "cp3 is not serving"),
             (with_peers(|peers| peers.unready.push("the API server of cp2".into())), "API server of cp2"),
             (
-                Facts { cluster: facts("Lsd").cluster, ..with_peers(|it| it.unready.push("its API".into())) },
+                Facts { quorum: Quorum::sketch("Lsd"), ..with_peers(|it| it.unready.push("its API".into())) },
                 "cp3 is not",
             ),
             (with_peers(|peers| peers.versions.push(v("1.32.3"))), "`kubernetesVersion: v1.33.0`"),
@@ -233,22 +273,38 @@ mod tests {
     }
 
     #[test]
+    fn a_restart_on_one_or_two_hosts_is_called_an_outage() {
+        for (states, restart, expected) in [
+            ("L", API_SERVER, true),
+            ("L", KUBELET, false),
+            ("Ls", ETCD, true),
+            ("Ls", API_SERVER, false),
+            ("Lss", ETCD, false),
+        ] {
+            let changes = Changes { restart: [restart.into()].into(), ..Changes::default() };
+            assert_eq!(Facts { changes, ..facts(states) }.outage().is_some(), expected, "{states} {restart}");
+        }
+    }
+
+    #[test]
     fn the_first_host_backs_up_and_publishes_and_the_last_finishes() {
         let begun = RolloutRecord { backed_up: Some(Timestamp::now()), published: true, ..Default::default() };
         let has = |facts: &Facts| {
-            let steps = outline(&plan(facts).unwrap());
+            let steps = plan(facts).unwrap().outline();
             ["backup-before", "swap", "publish", "finish-rollout"].map(|step| steps.contains(step))
         };
         assert_eq!(has(&facts("Lss")), [true, true, true, false]);
-        assert_eq!(has(&with_peers(|peers| peers.rollout = begun.clone())), [false, true, false, false]);
+        assert_eq!(has(&with_peers(|peers| peers.rollout.record = begun.clone())), [false, true, false, false]);
         assert_eq!(
-            has(&with_peers(|peers| (peers.rollout, peers.others_done) = (begun.clone(), true))),
+            has(&with_peers(|peers| (peers.rollout.record, peers.rollout.is_done_elsewhere) = (begun.clone(), true))),
             [false, true, false, true]
         );
         assert_eq!(has(&Facts { resuming: true, ..facts("d") }), [false, true, false, false]);
 
         let finished = RolloutRecord { finished: true, ..begun };
-        let done = with_peers(|peers| (peers.rollout, peers.others_done, peers.own_done) = (finished, true, true));
+        let done = with_peers(|peers| {
+            peers.rollout = Rollout { record: finished, is_done_here: true, is_done_elsewhere: true }
+        });
         assert!(plan(&Facts { changes: Changes::default(), ..done }).unwrap().is_empty());
     }
 }

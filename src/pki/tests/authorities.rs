@@ -31,7 +31,7 @@ fn a_run_that_was_killed_after_the_keys_keeps_them() {
 }
 
 #[test]
-fn c4_a_bad_ca_is_named_and_nothing_is_issued() {
+fn a_bad_ca_is_named_and_nothing_is_issued() {
     let (settings, files) = (settings(), cluster(&settings()));
     let copy = |name| files[&at(name)].clone();
     let locked = "-----BEGIN ENCRYPTED PRIVATE KEY-----\nAAAA\n-----END ENCRYPTED PRIVATE KEY-----\n";
@@ -53,14 +53,14 @@ fn c4_a_bad_ca_is_named_and_nothing_is_issued() {
 }
 
 #[test]
-fn c3_a_clock_may_be_minutes_behind_but_not_hours() {
+fn a_clock_may_be_minutes_behind_but_not_hours() {
     let (settings, files) = (settings(), cluster(&settings()));
     assert_settled(&settings, &files, day(0) - Duration::from_mins(2));
     assert!(problem(check_authorities(&files, day(0) - Duration::from_hours(3))).contains("clock"));
 }
 
 #[test]
-fn c5_an_external_ca_works_while_its_certificates_fit() {
+fn an_external_ca_works_while_its_certificates_fit() {
     let (settings, files) = (settings(), without(&cluster(&settings()), &CA_KEYS));
     assert_settled(&settings, &files, day(1));
     assert_eq!(found(&settings, &files, day(1)).unwrap(), FileSet::new());
@@ -68,7 +68,7 @@ fn c5_an_external_ca_works_while_its_certificates_fit() {
 }
 
 #[test]
-fn c5_an_external_ca_is_told_what_to_sign() {
+fn an_external_ca_is_told_what_to_sign() {
     let settings = settings();
     let files = without(&cluster(&settings), &["pki/ca.key", "pki/apiserver.crt", "scheduler.conf"]);
     assert_eq!(found(&settings, &files, day(1)).unwrap(), FileSet::new());

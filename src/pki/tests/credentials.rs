@@ -14,7 +14,7 @@ fn holder(identity: anyhow::Result<Identity>) -> Cert {
     let identity = identity.unwrap();
     let cert = Chain::parse(&identity.cert).unwrap().first().clone();
     assert!(cert.is_signed_by(Chain::parse(&identity.ca).unwrap().first()));
-    assert!(cert.has_key(&x509::parse_key(&identity.key).unwrap()));
+    assert!(cert.has_key(&x509::parse_key(secrecy::ExposeSecret::expose_secret(&identity.key).as_bytes()).unwrap()));
     cert
 }
 

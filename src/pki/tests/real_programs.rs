@@ -120,7 +120,7 @@ fn openssl_verifies_what_is_not_kept_on_the_host_and_the_authenticators_certific
 }
 
 #[test]
-fn c4_a_supplied_ca_signs_whatever_the_format_of_its_key() {
+fn a_supplied_ca_signs_whatever_the_format_of_its_key() {
     for (generate, header) in [
         ("genrsa -traditional -out ca.key 2048", "BEGIN RSA PRIVATE KEY"),
         ("genpkey -algorithm RSA -out ca.key", "BEGIN PRIVATE KEY"),

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 
 #[test]
-fn c1_everything_that_expired_is_renewed_and_no_shared_file_changes() {
+fn everything_that_expired_is_renewed_and_no_shared_file_changes() {
     let (settings, mut files) = (settings(), cluster(&settings()));
     let reports = inspect(&settings, &files, day(400));
     assert_eq!(reports.len(), 19);

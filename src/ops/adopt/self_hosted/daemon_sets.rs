@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use crate::{
     cluster::Api,
     ops::adopt::{
-        describe::{is_control_plane, items, name_of},
+        describe::{is_control_plane, name_of},
+        fit::items,
         observe::{SYSTEM, SYSTEM_APPS},
     },
 };

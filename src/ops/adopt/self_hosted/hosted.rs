@@ -13,12 +13,7 @@ use crate::{
         spelling::{self, Flags},
         static_pod::StaticPod,
     },
-    ops::adopt::{
-        describe::{items, name_of},
-        fit,
-        observe::SYSTEM,
-        refuse,
-    },
+    ops::adopt::{describe::name_of, fit, fit::items, observe::SYSTEM, observe::cannot_adopt},
 };
 
 /// Where the content of Secrets and ConfigMaps goes that kubeadm has no place for.
@@ -76,7 +71,7 @@ fn below(dir: &Path, rest: &Path) -> PathBuf {
 impl Hosted {
     pub async fn read(api: &Api, component: &'static str, set: &Value) -> Result<Self> {
         let (name, pod) = (name_of(set), set["spec"]["template"].clone());
-        let cannot = |what: &str| refuse(format!("the DaemonSet {name} {what}; change that first"));
+        let cannot = |what: &str| cannot_adopt(format!("the DaemonSet {name} {what}; change that first"));
         let [main] = pod["spec"]["containers"].as_array().map_or(&[][..], Vec::as_slice) else {
             return Err(cannot("has more than one container"));
         };
@@ -184,7 +179,7 @@ impl Hosted {
             let shadowed =
                 items(&made.0["spec"]["containers"][0]["volumeMounts"]).find(|it| path_of(&it["mountPath"]) == at);
             if is_named && volume["hostPath"].is_null() && shadowed.is_some_and(|it| it["name"] != name) {
-                return Err(refuse(format!(
+                return Err(cannot_adopt(format!(
                     "{} has a volume at {}, which kubeadm needs; move it",
                     self.daemon_set,
                     at.display()

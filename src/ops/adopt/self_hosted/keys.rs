@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::hosted::Hosted;
 use crate::{
+    base::clock,
     cluster::Api,
     config::{Settings, paths, yaml},
     host::{File, FileSet, Host},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER},
-    ops::adopt::{observe::SYSTEM, refuse},
+    ops::adopt::observe::{SYSTEM, cannot_adopt},
     pki,
 };
 
@@ -72,14 +72,19 @@ pub fn take(host: &Host, hosted: &[Hosted], files: &mut FileSet) -> Result<()> {
     if let Some(api_server) = hosted.iter().find(|hosted| hosted.component == API_SERVER) {
         let pin = |file: Option<&File>| pki::ca_pin(&file?.content).ok();
         if pin(api_server.file(host, "etcd-cafile")?.as_ref()) != pin(files.get(Path::new(paths::ETCD_CA_CERT))) {
-            return Err(refuse(format!("its API server trusts another etcd than that of {}", paths::ETCD_CA_CERT)));
+            return Err(cannot_adopt(format!(
+                "its API server trusts another etcd than that of {}",
+                paths::ETCD_CA_CERT
+            )));
         }
         if !api_server.flags.contains_key("service-cluster-ip-range") {
-            return Err(refuse("its API server has no --service-cluster-ip-range; add that first"));
+            return Err(cannot_adopt("its API server has no --service-cluster-ip-range; add that first"));
         }
     }
     match ["sa.key", "sa.pub"].into_iter().find(|name| !files.contains_key(&in_pki(name))) {
-        Some(name) => Err(refuse(format!("no flag names the service accounts' {name}, so their tokens would end"))),
+        Some(name) => {
+            Err(cannot_adopt(format!("no flag names the service accounts' {name}, so their tokens would end")))
+        }
         None => Ok(()),
     }
 }
@@ -99,7 +104,7 @@ pub async fn front_proxy_ca(api: &Api, settings: &Settings, files: &mut FileSet)
     if files.contains_key(&in_pki(FRONT_PROXY_CA[0])) {
         return Ok(None);
     }
-    let mut made = pki::found(settings, files, Timestamp::now())?;
+    let mut made = pki::found(settings, files, clock::now())?;
     made.retain(|path, _| FRONT_PROXY_CA.map(in_pki).contains(path));
     let encoded = |name| Some((name, BASE64_STANDARD.encode(&made.get(&in_pki(name))?.content)));
     let data: Value = FRONT_PROXY_CA.into_iter().filter_map(encoded).collect();

@@ -3,44 +3,41 @@
 mod daemon_sets;
 mod hosted;
 mod keys;
-mod steps;
+mod own_steps;
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use self::{
-    hosted::Hosted,
-    steps::{Conversion, Step},
-};
+use self::hosted::Hosted;
 use super::{
     describe::name_of,
     draft::{Draft, Drafter},
     fit::SECTIONS,
-    observe::{self, SYSTEM_APPS},
-    refuse,
+    observe::{self, SYSTEM_APPS, cannot_adopt},
 };
 use crate::{
+    base::{events, refuse_unless, wait_for},
     config::{Config, paths},
-    engine::{self, Plan, events, journal::Journal, wait_for},
+    driver::{Plan, Proposal, Report, Work, drive},
+    fleet::{Session, refusals},
     host::{File, FileSet, Host},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER, StaticPod},
-    ops::{
-        Agent, Refusal, Report,
-        refusal::require,
-        session::Session,
-        steps::{Step as Shared, Work},
-    },
-    pki,
+    node::{Admission, Agent, Command},
+    pki, steps,
 };
 
 /// The API server goes last: until then, all can be taken back through it.
 const COMPONENTS: [&str; 3] = [SCHEDULER, CONTROLLER_MANAGER, API_SERVER];
 const CHECKPOINTER: &str = "pod-checkpointer";
 
+/// It has no steps if the control plane is of static pods already.
 pub async fn run(agent: &Agent) -> Result<Report> {
-    agent.claim_host()?;
+    drive(agent, Command::Other("adopt"), async |admission| propose(agent, admission == Admission::Resume).await).await
+}
+
+async fn propose(agent: &Agent, resuming: bool) -> Result<Proposal> {
     let host = &agent.host;
     let mut credentials = keys::of_host(host)?;
     let api = observe::connect(host, &credentials).await?;
@@ -53,13 +50,14 @@ pub async fn run(agent: &Agent) -> Result<Report> {
             Some(set) => hosted.push(Hosted::read(&api, component, set).await?),
             None if host.exists(paths::manifest(component))? => {}
             None => {
-                return Err(refuse(format!("{component} is neither a DaemonSet in kube-system nor a static pod here")));
+                return Err(cannot_adopt(format!(
+                    "{component} is neither a DaemonSet in kube-system nor a static pod here"
+                )));
             }
         }
     }
-    let resuming = Journal::load(host)?.is_some_and(|journal| journal.is_unfinished("adopt"));
     if hosted.is_empty() && !resuming {
-        return super::run(agent).await;
+        return Ok(Proposal::idle("adopt", ""));
     }
 
     keys::take(host, &hosted, &mut credentials)?;
@@ -76,33 +74,29 @@ pub async fn run(agent: &Agent) -> Result<Report> {
     draft.target.require_whole(agent)?;
 
     let session = Session::new(agent, draft.settings.clone(), draft.target.material.clone())?;
-    session.local()?.require_settled("adopt")?;
-    let cluster = session.quorate_cluster().await?;
-    require(cluster.ailing().is_empty(), || Refusal::Ailing(cluster.ailing()))?;
+    let cluster = session.held_cluster().await?;
+    session.commit_to(&cluster);
+    session.lock(&cluster, "adopt").await?;
+    let cluster = session.held_cluster().await?;
+    refuse_unless!(cluster.unhealthy_members().is_empty(), refusals::not_serving(&cluster.unhealthy_members()));
+
     let swaps = Vec::from_iter(hosted.iter().map(|hosted| (hosted.component, hosted.daemon_set.clone())));
     let checkpointer = hosted::daemon_set(&sets, CHECKPOINTER).map(|set| name_of(set).to_owned());
     let plan = plan(new_ca, files(host, &draft)?, &swaps, checkpointer);
-    let report = Report::of(&plan, agent.options.dry_run).saying("", "");
-    if agent.options.dry_run {
-        return Ok(report);
-    }
-    agent.confirm(format!(
+    let question = format!(
         "Static pods will take the place of the control plane's DaemonSets on {own}, with its API server down for a \
-         moment. There is no way back."
-    ))?;
-    session.commit_to(&cluster);
-    session.lock(&cluster, "adopt").await?;
-    let conversion = Conversion { work: Work::new(&session, &draft.staging, Some(&draft.target)) };
-    engine::run(&plan, &conversion, Some((host, Journal::begin(host, "adopt", None)?))).await?;
-
-    let adopted = super::run(agent).await.context("this host runs static pods now; finish with `agent adopt`")?;
-    let outlook = adopted.summary.lines().nth(1).unwrap_or_default();
-    let next = match api.list(&path).await.map(|sets| hosted::daemon_set(&sets, API_SERVER).is_some()) {
-        Ok(false) => "The DaemonSets are gone. Their Secrets still hold the cluster's keys; delete them.".into(),
-        _ => format!("Copy {} to the next control-plane host and run this there.", paths::CONFIG),
-    };
-    let summary = format!("{own} runs its control plane as static pods.\n{outlook}\n{next}");
-    Ok(Report { summary, diff: adopted.diff, ..report })
+         moment. This cannot be undone."
+    );
+    let change =
+        Proposal::journalled(plan, Work::toward(session, draft.staging, draft.target)).asking(Some(question), None);
+    Ok(change.concluding(async move |_, result| {
+        let report = result?;
+        let next = match api.list(&path).await.map(|sets| hosted::daemon_set(&sets, API_SERVER).is_some()) {
+            Ok(false) => "The DaemonSets are gone. Their Secrets still hold the cluster's keys; delete them.".into(),
+            _ => format!("Copy {} to the next control-plane host and run this there.", paths::CONFIG),
+        };
+        Ok(report.saying(format!("{own} runs its control plane as static pods.\n{next}"), ""))
+    }))
 }
 
 /// With the DaemonSets' flags and volumes at the top level, since all hosts share them.
@@ -132,7 +126,7 @@ async fn draft(drafter: &Drafter<'_>, hosted: &[Hosted]) -> Result<Draft> {
         let (name, made) = (hosted.component, draft.target.pod(hosted.component)?);
         let image = StaticPod::images(&made).next().unwrap_or_default();
         if hosted.image().split('@').next() != Some(image) {
-            return Err(refuse(format!(
+            return Err(cannot_adopt(format!(
                 "{name} runs {} and kubeadm would run {image}; change that first",
                 hosted.image()
             )));
@@ -161,28 +155,23 @@ fn files(host: &Host, draft: &Draft) -> Result<FileSet> {
 
 /// A manifest is on disk before the pod that it replaces is ended, so the kubelet finishes a swap also without the
 /// agent or an API server.
-fn plan(
-    new_ca: Option<Value>,
-    files: FileSet,
-    swaps: &[(&'static str, String)],
-    checkpointer: Option<String>,
-) -> Plan<Step> {
+fn plan(new_ca: Option<Value>, files: FileSet, swaps: &[(&'static str, String)], checkpointer: Option<String>) -> Plan {
     let mut plan = Plan::new("adopt")
-        .then([Step::Shared(Shared::PullImages)])
-        .then(new_ca.map(Step::ShareCa))
-        .then((!files.is_empty()).then_some(Step::WriteFiles(files)))
-        .then([Step::Shared(Shared::LocalSnapshot)]);
+        .then([steps::pull_images()])
+        .then(new_ca.map(own_steps::share_ca))
+        .then((!files.is_empty()).then(|| own_steps::write_files(files)))
+        .then([steps::local_snapshot()]);
     for (component, set) in swaps {
         let checkpointer = checkpointer.clone().filter(|_| *component == API_SERVER);
         plan = plan
-            .then([Step::Place(component)])
+            .then([own_steps::place(component)])
             // It would bring the old API server back as soon as that has ended.
-            .then(checkpointer.clone().map(Step::Withdraw))
-            .then((*component == API_SERVER).then_some(Step::DropCheckpoints(checkpointer.clone())))
-            .then([Step::Withdraw(set.clone())])
-            .then([Step::Await(component, set.clone())])
-            .then((*component == API_SERVER).then_some(Step::Shared(Shared::Publish)))
-            .then([Step::Retire { component, set: set.clone(), checkpointer }]);
+            .then(checkpointer.clone().map(own_steps::withdraw))
+            .then((*component == API_SERVER).then(|| own_steps::drop_checkpoints(checkpointer.clone())))
+            .then([own_steps::withdraw(set.clone())])
+            .then([own_steps::await_static_pod(component, set.clone())])
+            .then((*component == API_SERVER).then(steps::publish))
+            .then([own_steps::retire(component, set.clone(), checkpointer)]);
     }
     plan
 }

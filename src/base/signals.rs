@@ -1,0 +1,26 @@
+//! The signals that end a command, and the one that must not.
+
+use anyhow::anyhow;
+use nix::sys::signal::{self, SigHandler, Signal};
+use tokio::signal::unix::{SignalKind, signal as listen};
+
+/// Completes on SIGTERM, SIGINT or SIGHUP. A SIGHUP that was ignored at the start, as under nohup, stays ignored.
+pub async fn termination() -> anyhow::Error {
+    let wait = async {
+        let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let mut hangup = (!ignore_hangup()).then(|| listen(SignalKind::hangup())).transpose()?;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            Some(()) = async { hangup.as_mut()?.recv().await } => {}
+        }
+        anyhow::Ok(anyhow!("stopped by a signal; run the command again to go on"))
+    };
+    wait.await.unwrap_or_else(|error| error)
+}
+
+/// From now on a dropped SSH session ends neither the agent nor its children. Returns whether that was so already.
+pub fn ignore_hangup() -> bool {
+    // SAFETY: this installs no handler.
+    matches!(unsafe { signal::signal(Signal::SIGHUP, SigHandler::SigIgn) }, Ok(SigHandler::SigIgn))
+}

@@ -1,0 +1,225 @@
+//! Which operation each command runs.
+
+use std::{io::Read, path::Path};
+
+use anyhow::{Context, Result};
+use clap::CommandFactory;
+
+use super::{
+    args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, WhichBackup},
+    show::{self, Shown},
+    status,
+};
+use crate::{
+    backup::Choice,
+    base::{Refusal, Usage, events},
+    cluster::ticket::{self, Ticket},
+    config::{self, Role},
+    driver::Report,
+    host::process::WrongVersion,
+    kubeadm::minor,
+    node::{Agent, Intent, Lifecycle, Options, Wanted, running},
+    ops::{self, leave::Accepting, up::Decision},
+    pki,
+    services::approver,
+};
+
+/// 3 says that nothing has changed, so after a change every error gives 1.
+pub fn exit_code(error: &anyhow::Error, has_changed: bool) -> u8 {
+    let is_refusal = error.is::<Refusal>()
+        || error.is::<WrongVersion>()
+        || error.is::<pki::Problem>()
+        || error.is::<ticket::Invalid>();
+    if error.is::<Usage>() || error.is::<config::ConfigError>() {
+        2
+    } else if is_refusal && !has_changed {
+        3
+    } else {
+        1
+    }
+}
+
+pub fn options(global: &Global, command: &Command) -> Options {
+    let (role, skip_addons) = match command {
+        Command::Up(joining) | Command::Join(joining) => (joining.role, joining.addons.skip_addons),
+        Command::Bootstrap(addons) | Command::Upgrade { addons, .. } => (None, addons.skip_addons),
+        Command::Render { role, .. } => (*role, false),
+        _ => (None, false),
+    };
+    let Global { config, kubeadm, node, dry_run, yes, .. } = global;
+    Options {
+        config: config.clone(),
+        kubeadm: kubeadm.clone(),
+        node: node.clone(),
+        role,
+        dry_run: *dry_run,
+        yes: *yes,
+        skip_addons,
+        is_chosen_by_up: false,
+    }
+}
+
+pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
+    let accepting = |quorum: args::LoseQuorum, lost_data| Accepting { lost_quorum: quorum.lose_quorum, lost_data };
+    let report = match command {
+        Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,
+        Command::Bootstrap(_) => bootstrap(agent, false).await,
+        Command::Join(joining) => join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await,
+        Command::Restore { which, replace } => {
+            ops::restore::run(
+                agent,
+                ops::restore::Request { choice: choice(&which), cluster: which.of.cluster, replace },
+            )
+            .await
+        }
+        Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
+        Command::Backup { command: None } => ops::backup::run(agent).await,
+        Command::Backup { command: Some(Backup::Init) } => ops::backup::init(agent).await,
+        Command::Adopt { self_hosted: false } => ops::adopt::run(agent).await,
+        Command::Adopt { self_hosted: true } => ops::adopt::run_self_hosted(agent).await,
+        Command::Addons => ops::addons::run(agent).await,
+        Command::Certs(Certs::Renew { all }) => {
+            ops::renew::run(agent, if all { pki::Scope::All } else { pki::Scope::Unfit }).await
+        }
+        Command::Etcd(Etcd::Remove { name }) => ops::leave::remove(agent, &name).await,
+        Command::Etcd(Etcd::Defrag) => ops::defrag::run(agent).await,
+        Command::Etcd(Etcd::Recover) => ops::recover::run(agent).await,
+        Command::Leave(quorum) => ops::leave::leave(agent, accepting(quorum, false)).await,
+        Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
+        Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
+
+        Command::Backup { command: Some(Backup::List(of)) } => {
+            return show::backups(&ops::backup::list(agent, of.cluster.as_deref()).await?);
+        }
+        Command::Backup { command: Some(Backup::Verify(which)) } => {
+            return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
+        }
+        Command::Render { out, .. } => {
+            return show::lines(&ops::render::run(agent, &out).await?, |path| path.display().to_string());
+        }
+        Command::Config(Config::Check) => {
+            let config = Wanted::read(agent)?;
+            config.kubernetes_version().and_then(minor::warning).into_iter().for_each(events::warn);
+            return show::report(&Report::idle(
+                "config check",
+                format!("The config of {} is valid.", config.cluster_name()),
+            ));
+        }
+        Command::Config(Config::Import { file }) => {
+            let import = Wanted::import(agent, &file)?;
+            import.notes.into_iter().for_each(events::warn);
+            return show::document(String::from_utf8_lossy(import.config.text()).into());
+        }
+        Command::Config(Config::Schema) => return Shown::new(&config::schema(), format!("{:#}", config::schema())),
+        Command::Certs(Certs::Check) => return show::certificates(&ops::credentials::check(agent)?),
+        Command::Certs(Certs::Approve { watch: false }) => {
+            return show::lines(&approver::once(agent).await?, ToString::to_string);
+        }
+        Command::Certs(Certs::Approve { watch: true }) => match approver::watch(agent).await? {},
+        Command::Kubeconfig { user, group, ttl } => {
+            return show::document(ops::credentials::kubeconfig(agent, user, group, ttl)?);
+        }
+        Command::Ticket { role, ttl, secret } => {
+            let ticket = ops::credentials::ticket(agent, role, ttl, secret.clone()).await?;
+            let Some((namespace, name)) = secret else { return show::document(config::yaml::to_string(&ticket)?) };
+            Ok(Report {
+                changed: true,
+                ..Report::idle("ticket", format!("The ticket is in the Secret {namespace}/{name}."))
+            })
+        }
+        Command::Status { wait: false } => return status::show(&ops::status::look(agent).await?),
+        Command::Status { wait: true } => return status::show(&ops::status::wait(agent).await?),
+        Command::Metrics { textfile: Some(path), .. } => ops::metrics::write(agent, &path).await,
+        Command::Metrics { listen: Some(address), .. } => match ops::metrics::serve(agent, address).await? {},
+        Command::Metrics { .. } => return ops::metrics::text(agent).await.and_then(|it| Shown::new(&it, it.clone())),
+        Command::SupportBundle { out } => ops::support_bundle::run(agent, out).await,
+        Command::DebugShell { .. } => unreachable!("it runs outside the signal handling"),
+        Command::Etcd(Etcd::Members) => return show::members(&ops::leave::members(agent).await?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "agent", &mut script);
+            let script = String::from_utf8(script)?;
+            return Shown::new(&script, script.clone());
+        }
+    };
+    show::report(&report?)
+}
+
+async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
+    ops::up::run(agent, ticket, async |decision| match decision {
+        Decision::Start => start(agent, "up").await,
+        Decision::Join => join(agent, ticket).await,
+        Decision::Bootstrap => bootstrap(agent, true).await,
+        Decision::Restore => {
+            ops::restore::run(agent, ops::restore::Request { choice: Choice::Newest, cluster: None, replace: false })
+                .await
+        }
+        Decision::Recover => ops::recover::run(agent).await,
+        Decision::Upgrade => ops::upgrade::run(agent, false).await,
+        Decision::Leave => ops::leave::leave(agent, Accepting::default()).await,
+        Decision::StayOut | Decision::Wait => unreachable!("`up` does these itself"),
+    })
+    .await
+}
+
+fn has_only_addons_left(agent: &Agent, operation: &str) -> Result<bool> {
+    let is_left = Lifecycle::read(&agent.host)?.intent() == Some(&Intent::Addons { after: operation.into() });
+    Ok(is_left && !running::is_parked(&agent.host)?)
+}
+
+async fn bootstrap(agent: &Agent, back_up: bool) -> Result<Report> {
+    match has_only_addons_left(agent, "bootstrap")? {
+        true => ops::addons::finish(agent, "bootstrap", back_up).await,
+        false => ops::bootstrap::run(agent, back_up).await,
+    }
+}
+
+async fn join(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
+    agent.claim_host()?;
+    if ticket.is_some_and(|ticket| ticket.role == Role::Worker) || !ops::join::still_belongs(agent).await? {
+        ops::join::run(agent, ticket).await
+    } else if has_only_addons_left(agent, "join")? {
+        ops::addons::finish(agent, "join", false).await
+    } else {
+        start(agent, "join").await
+    }
+}
+
+/// Renews first, since a member whose certificates ran out while it was off cannot talk to its peers.
+async fn start(agent: &Agent, operation: &'static str) -> Result<Report> {
+    let renewed = match ops::renew::run(agent, pki::Scope::Unfit).await {
+        Err(error)
+            if error.is::<Refusal>() || matches!(error.downcast_ref(), Some(pki::Problem::NeedsSigning { .. })) =>
+        {
+            events::warn(format!("no certificate was renewed: {error:#}"));
+            Report::idle(operation, "")
+        }
+        other => other?,
+    };
+    let mut report = ops::start::run(agent, operation).await?;
+    report.changed |= renewed.changed;
+    report.steps.splice(..0, renewed.steps);
+    Ok(report)
+}
+
+fn choice(which: &WhichBackup) -> Choice {
+    which.snapshot.clone().map(Choice::Id).or(which.before.map(Choice::Before)).unwrap_or(Choice::Newest)
+}
+
+fn read_ticket(path: Option<&Path>) -> Result<Option<Ticket>> {
+    let Some(path) = path else { return Ok(None) };
+    let read = || {
+        let source: Box<dyn Read> =
+            if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+        let mut bytes = Vec::new();
+        source.take(ticket::MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        anyhow::ensure!(
+            bytes.len() as u64 <= ticket::MAX_BYTES,
+            "it is larger than {} KiB, so it is no ticket",
+            ticket::MAX_BYTES >> 10
+        );
+        Ticket::parse(&bytes)
+    };
+    // Without its name: somebody may have pasted the ticket itself in place of one.
+    read().map(Some).context(Usage("cannot use the file given as --ticket".into()))
+}

@@ -1,0 +1,95 @@
+//! From a command to its report.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tracing::Instrument;
+
+use super::{
+    Plan, Proposal, Report,
+    proposal::{Change, Record},
+    runner::{self, Recorder},
+};
+use crate::{
+    base::{clock, events, signals, within},
+    config::sha256,
+    fleet::Session,
+    host::Host,
+    node::{Admission, Agent, Command, Lifecycle, admit, journal::Journal},
+};
+
+/// `propose` observes and plans. It takes the cluster lock first if it needs it, and it changes nothing. After a question
+/// it is called again, since the answer may have taken hours.
+pub async fn drive(
+    agent: &Agent,
+    command: Command,
+    propose: impl AsyncFn(Admission) -> Result<Proposal>,
+) -> Result<Report> {
+    let driving = async {
+        if command != Command::Backup {
+            agent.claim_host()?;
+        }
+        let admission = admit(&Lifecycle::read(&agent.host)?, command)?;
+        let mut agreed = None;
+        loop {
+            let change = match Box::pin(propose(admission)).await? {
+                Proposal::Idle(report) => return Ok(*report),
+                Proposal::Change(change) => change,
+            };
+            if agreed != Some(change.terms()) {
+                change.details.iter().for_each(events::warn);
+                if let Some(question) = change.question.clone().filter(|_| !agent.options.yes && !agent.options.dry_run)
+                {
+                    agreed = Some(change.terms());
+                    drop(change);
+                    // Other hosts must not wait for a person.
+                    agent.unlock_cluster().await;
+                    agent.ask(&question).await?;
+                    continue;
+                }
+            }
+            return Box::pin(execute(*change, admission)).await;
+        }
+    };
+    let result = driving.instrument(tracing::info_span!("operation", ?command)).await;
+    agent.unlock_cluster().await;
+    result
+}
+
+async fn execute(Change { plan, mut work, record, conclusion, .. }: Change, admission: Admission) -> Result<Report> {
+    work.began = clock::now();
+    let report = Report::of(&plan, work.session.agent.options.dry_run);
+    let mut result = Ok(());
+    if report.changed {
+        let record = record.filter(|_| admission != Admission::Beside);
+        let recorder = record.map(|record| recorder(work.session.host(), &plan, record, admission)).transpose()?;
+        signals::ignore_hangup();
+        result = runner::run(&plan, &work, recorder).await;
+        announce(&work.session, plan.operation, result.as_ref().err()).await;
+    }
+    let backup = work.backups.borrow().first().map(|entry| entry.id.clone());
+    conclusion(&work, result.map(|()| Report { backup, ..report })).await
+}
+
+/// A rerun continues the journal, so that a second kill forgets nothing.
+fn recorder(host: &Host, plan: &Plan, Record { subject, config }: Record, admission: Admission) -> Result<Recorder> {
+    let resumes = admission == Admission::Resume;
+    let earlier = if resumes { Journal::load(host)?.filter(|journal| journal.subject == subject) } else { None };
+    let mut journal = earlier.unwrap_or_else(|| Journal::new(plan.operation, subject));
+    journal.config = config.as_deref().map(sha256);
+    Ok(Recorder { journal, config, is_new_operation: !resumes, is_on_disk: false })
+}
+
+/// As an Event on the Node, if an API server answers.
+async fn announce(session: &Session, operation: &str, error: Option<&anyhow::Error>) {
+    let (reason, message) = match error {
+        None => ("OperationDone", format!("agent {operation} is done")),
+        Some(error) => (
+            "OperationFailed",
+            format!("agent {operation} failed: {}", format!("{error:#}").lines().next().unwrap_or_default()),
+        ),
+    };
+    let node = &session.settings.node.name;
+    let tell = async { session.any_api().await?.announce(node, reason, &message, error.is_some()).await };
+    let _ = within(Duration::from_secs(2), tell).await;
+}

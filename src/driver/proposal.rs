@@ -1,0 +1,84 @@
+//! What an operation wants to do, after it has looked at the host and the cluster and has changed nothing.
+
+use anyhow::Result;
+use futures::future::LocalBoxFuture;
+
+use super::{Plan, Report, Work};
+use crate::node::Wanted;
+
+type Conclusion = Box<dyn for<'w> FnOnce(&'w Work, Result<Report>) -> LocalBoxFuture<'w, Result<Report>>>;
+
+pub enum Proposal {
+    /// There is nothing to do.
+    Idle(Box<Report>),
+    Change(Box<Change>),
+}
+
+pub struct Change {
+    pub(super) plan: Plan,
+    pub(super) work: Work,
+    pub(super) record: Option<Record>,
+    pub(super) question: Option<String>,
+    /// Shown before the question.
+    pub(super) details: Option<String>,
+    pub(super) conclusion: Conclusion,
+}
+
+/// What goes into the journal besides the steps.
+#[derive(Default)]
+pub struct Record {
+    pub subject: Option<String>,
+    pub config: Option<Vec<u8>>,
+}
+
+impl Proposal {
+    pub fn idle(operation: &'static str, why: impl Into<String>) -> Self {
+        Self::Idle(Report::idle(operation, why).into())
+    }
+
+    /// For a plan that leaves something to finish if it is interrupted.
+    pub fn journalled(plan: Plan, work: Work) -> Change {
+        Change { record: Some(Record::default()), ..Self::unjournalled(plan, work) }
+    }
+
+    pub fn unjournalled(plan: Plan, work: Work) -> Change {
+        let conclusion: Conclusion = Box::new(|_, result| Box::pin(async { result }));
+        Change { plan, work, record: None, question: None, details: None, conclusion }
+    }
+}
+
+impl Change {
+    /// A rerun continues the journal only if it has the same subject, such as the backup being restored.
+    pub fn about(mut self, subject: &str) -> Self {
+        self.record.get_or_insert_default().subject = Some(subject.into());
+        self
+    }
+
+    /// So that `up` finishes it with this config, whatever the file says by then.
+    pub fn applying(mut self, wanted: &Wanted) -> Self {
+        self.record.get_or_insert_default().config = Some(wanted.text().into());
+        self
+    }
+
+    pub fn asking(self, question: Option<String>, details: Option<String>) -> Self {
+        Self { question, details, ..self }
+    }
+
+    /// With the summary for a plan that has run, and the one for an empty plan.
+    pub fn saying(self, done: impl Into<String>, nothing_to_do: impl Into<String>) -> Proposal {
+        let (done, nothing_to_do) = (done.into(), nothing_to_do.into());
+        self.concluding(async move |_, result| Ok(result?.saying(done, nothing_to_do)))
+    }
+
+    /// `conclude` gets the result, also of a dry run or a failure, while the cluster lock is still held.
+    pub fn concluding(self, conclude: impl AsyncFnOnce(&Work, Result<Report>) -> Result<Report> + 'static) -> Proposal {
+        let conclusion: Conclusion = Box::new(|work, result| Box::pin(async move { conclude(work, result).await }));
+        Proposal::Change(Self { conclusion, ..self }.into())
+    }
+
+    /// All that the operator agrees to by answering the question.
+    pub(super) fn terms(&self) -> Vec<String> {
+        let steps = self.plan.steps().map(|step| &step.description);
+        self.question.iter().chain(&self.details).chain(steps).cloned().collect()
+    }
+}

@@ -1,0 +1,58 @@
+//! What a changing command did, or with `--dry-run` would do.
+
+use serde::Serialize;
+
+use super::Plan;
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub operation: &'static str,
+    pub dry_run: bool,
+    pub changed: bool,
+    pub summary: String,
+    pub steps: Vec<PlannedStep>,
+    /// The backup that was taken or restored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<String>,
+    /// Of the host's files, with secrets hidden.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub diff: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PlannedStep {
+    pub name: &'static str,
+    pub description: String,
+}
+
+impl Report {
+    pub fn of(plan: &Plan, dry_run: bool) -> Self {
+        let steps =
+            plan.steps().map(|step| PlannedStep { name: step.name, description: step.description.clone() }).collect();
+        Self { changed: !dry_run && !plan.is_empty(), dry_run, steps, ..Self::idle(plan.operation, "") }
+    }
+
+    pub fn idle(operation: &'static str, why: impl Into<String>) -> Self {
+        let summary = why.into();
+        Self {
+            operation,
+            dry_run: false,
+            changed: false,
+            summary,
+            steps: Vec::new(),
+            backup: None,
+            diff: String::new(),
+        }
+    }
+
+    /// `done` is said only of a plan that has run.
+    pub fn saying(self, done: impl Into<String>, nothing_to_do: impl Into<String>) -> Self {
+        let summary = match (self.steps.is_empty(), self.dry_run) {
+            (true, _) => nothing_to_do.into(),
+            (false, true) => "Dry run: nothing was changed.".into(),
+            (false, false) => done.into(),
+        };
+        Self { summary, ..self }
+    }
+}

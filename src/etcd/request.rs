@@ -1,0 +1,76 @@
+//! Every request that the agent sends to a member, as data.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    Get(String),
+    Put {
+        key: String,
+        stored: Stored,
+        only_if: Option<Condition>,
+    },
+    DeletePrefix(String),
+    GrantLease {
+        seconds: i64,
+    },
+    RenewLease(i64),
+    RevokeLease(i64),
+    AddLearner {
+        peer_url: String,
+    },
+    Promote(u64),
+    RemoveMember(u64),
+    /// Only the leader takes this.
+    MoveLeader(u64),
+    /// Drops the history before that revision, so that defragmenting can free its space.
+    Compact(i64),
+    /// Blocks the member until it is done.
+    Defragment,
+    /// Clears NOSPACE, and no other alarm.
+    DisarmNoSpace,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
+    pub value: Vec<u8>,
+    /// 0 for none.
+    pub lease: i64,
+}
+
+impl std::fmt::Debug for Stored {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{} bytes", self.value.len())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Condition {
+    /// The key to be written does not exist.
+    Absent,
+    /// That key is attached to that lease.
+    Leased { key: String, lease: i64 },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reply {
+    Done,
+    /// The condition does not hold, or the lease has ended.
+    Rejected,
+    Value(Option<Stored>),
+    Lease(i64),
+}
+
+impl Request {
+    pub fn limit(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Defragment => 900,
+            Self::Compact(_) => 600,
+            Self::MoveLeader(_) => 10,
+            Self::RenewLease(_) => 3,
+            _ => 5,
+        })
+    }
+}

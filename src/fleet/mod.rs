@@ -1,0 +1,18 @@
+//! The cluster as a whole: how to reach it, its quorum, its lock, its rollouts and its backups.
+
+mod catalog;
+mod diagnosis;
+mod lock;
+mod permit;
+pub mod probes;
+mod quorum;
+pub mod refusals;
+mod rollout;
+mod session;
+
+pub use catalog::{BackupState, Catalog, no_repository, repository};
+pub use diagnosis::Diagnosis;
+pub use permit::{Disruption, DisruptionPermit, may_restart};
+pub use quorum::Quorum;
+pub use rollout::Rollout;
+pub use session::Session;

@@ -1,0 +1,32 @@
+//! What can be learned of other hosts without credentials.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use crate::{
+    base::within,
+    config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint},
+    host::network::{self, Port},
+    pki,
+};
+
+pub const PROBE: Duration = Duration::from_millis(1500);
+
+/// Whether a host runs etcd, which needs no credentials to tell.
+pub async fn etcd_port(host: &str) -> Port {
+    let ports = [ETCD_CLIENT_PORT, ETCD_PEER_PORT].map(|port| Endpoint::new(host, port));
+    let found = join_all(ports.iter().map(|port| network::probe(port, PROBE))).await;
+    [Port::Open, Port::Silent].into_iter().find(|state| found.contains(state)).unwrap_or(Port::Closed)
+}
+
+/// A load balancer accepts connections with nothing behind it, so only a TLS handshake counts.
+pub async fn api_answers(server: &Endpoint) -> bool {
+    within(PROBE, pki::presented(server)).await.is_ok()
+}
+
+/// The first of these hosts that runs etcd.
+pub async fn answering(hosts: &[String]) -> Option<String> {
+    let ports = join_all(hosts.iter().map(|host| etcd_port(host))).await;
+    hosts.iter().zip(ports).find(|(_, port)| *port == Port::Open).map(|(host, _)| host.clone())
+}

@@ -1,0 +1,181 @@
+use jiff::{SignedDuration, Timestamp};
+
+use super::{facts::*, *};
+use crate::{
+    cluster::nodes::NodeFacts,
+    config::{Version, paths},
+    etcd::{
+        Cluster, Survey,
+        records::{BackupRecord, Failure, HostRecord, RolloutRecord},
+    },
+    fleet::Diagnosis,
+    host::{File, Host},
+    node::{Agent, Intent},
+    pki::{self, State},
+};
+
+impl Facts {
+    /// `cp1` of three hosts and a worker, with nothing wrong.
+    pub fn healthy() -> Self {
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        let node = |name: &str| NodeFacts {
+            name: name.into(),
+            control_plane: name.starts_with("cp"),
+            ready: true,
+            kubelet_version: None,
+            addresses: Vec::new(),
+            provider_id: None,
+        };
+        let host = |name: &str| {
+            let kubernetes_version = Version::new(1, 33, 4);
+            (name.into(), HostRecord { node: name.into(), kubernetes_version, config_digest: "a".into() })
+        };
+        let certificate = |path: &str, is_ca, days: i64| pki::Report {
+            path: path.into(),
+            subject: String::new(),
+            issuer: String::new(),
+            expires: Some(now + SignedDuration::from_hours(24 * days)),
+            is_ca,
+            state: State::Ok,
+        };
+        let backup = Some(BackupRecord { id: "4f2a9c1e".into(), time: now, repository: "/repo".into() });
+        Self {
+            now,
+            standing: Standing::ControlPlane,
+            node: "cp1".into(),
+            digest: Some("a".into()),
+            has_repository: true,
+            certificates: vec![certificate(paths::CA_CERT, true, 3000), certificate(paths::ADMIN_CONF, false, 300)],
+            components: vec![("kubelet".into(), Health::Healthy)],
+            endpoint: Health::Healthy,
+            nodes: Some(["cp1", "cp2", "cp3", "w6"].map(node).into()),
+            survey: Some(Survey { clusters: vec![Cluster::sketch("Lss")], ..Survey::default() }),
+            cluster_id: Some(1),
+            member: ("cp1".into(), "https://10.0.0.1:2380".into()),
+            quota: Some(1000),
+            records: Some(Records { backup, hosts: ["cp1", "cp2", "cp3"].map(host).into(), ..Records::default() }),
+            ..Self::default()
+        }
+    }
+
+    /// The latest first, with IDs from 1.
+    fn see(&mut self, clusters: &[&str]) {
+        let clusters = clusters.iter().zip(1..).map(|(states, id)| Cluster { id, ..Cluster::sketch(states) }).collect();
+        self.survey = Some(Survey { clusters, ..Survey::default() });
+    }
+
+    fn status(&mut self) -> &mut crate::etcd::MemberStatus {
+        self.survey.as_mut().unwrap().clusters[0].members[0].status.as_mut().unwrap()
+    }
+
+    fn record(&mut self) -> &mut Records {
+        self.records.as_mut().unwrap()
+    }
+
+    fn unfinished(&mut self, running: bool) {
+        self.operation = Some(Operation {
+            command: "upgrade".into(),
+            remedy: Intent::Upgrade { is_swapping: true }.remedy(),
+            started: self.now,
+            step: None,
+            running,
+        });
+        self.edited.push(paths::KUBELET_CONFIG.into());
+    }
+
+    /// That many seconds after one that passed.
+    fn fail_drill(&mut self, seconds: i64) {
+        let time = self.now + SignedDuration::from_secs(seconds);
+        self.record().drill = self.record().backup.clone();
+        self.record().failed_drill = Some(Failure { node: "cp2".into(), time, reason: "damaged".into() });
+    }
+
+    fn fail_rollout(&mut self, digest: &str) {
+        let failure = Some(Failure { node: "cp2".into(), time: self.now, reason: "no image".into() });
+        self.record().rollout = Some(RolloutRecord { config_digest: digest.into(), failure, ..Default::default() });
+    }
+}
+
+fn kinds(findings: &[Finding]) -> String {
+    findings.iter().map(|finding| finding.kind).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn each_fault_is_named_with_its_remedy() {
+    type Case = (fn(&mut Facts), &'static str, &'static str, &'static str);
+    // What is wrong, the faults, the warnings, and a part of the first remedy.
+    let cases: &[Case] = &[
+        (|_| {}, "", "", ""),
+        (|f| (f.nodes, f.records, f.components[0].1) = (None, None, Health::Unknown), "", "", ""),
+        (|f| f.config_error = Some("line 3".into()), "config", "", "agent config check"),
+        (|f| f.unreadable.push("the journal is damaged".into()), "unreadable", "", "that file"),
+        (|f| f.missing_volume = Some("/data".into()), "volume", "", "mount it"),
+        (|f| f.unfinished(false), "interrupted", "", "`agent upgrade` again"),
+        (|f| f.unfinished(true), "", "running", "--wait"),
+        (|f| *f = Facts::default(), "blank", "", "agent up"),
+        (|f| (f.standing, ()) = (Standing::Stopped, f.see(&["dLs"])), "stopped", "", "agent up"),
+        (|f| (f.standing, ()) = (Standing::Stopped, f.see(&[])), "stopped", "", "agent up"),
+        (|f| f.certificates[1].state = State::Expired, "certificate", "", "agent certs renew"),
+        (|f| f.certificates[1].state = State::Due, "", "certificate", "agent certs renew"),
+        (|f| f.certificates[0].state = State::Broken("it is missing".into()), "ca", "", "from a backup"),
+        (|f| f.certificates[0].state = State::CaEndsSoon, "", "ca", "agent certs check"),
+        (|f| f.see(&[]), "no-quorum", "", "agent restore"),
+        (|f| f.see(&["add"]), "no-quorum", "", "agent etcd recover"),
+        (|f| f.see(&["Lsd"]), "member", "", "agent etcd remove cp3"),
+        (|f| f.see(&["dLs"]), "member", "", "agent up"),
+        (|f| f.see(&["Lsy"]), "member", "", "agent join"),
+        (|f| f.member = Default::default(), "not-a-member", "", "agent join"),
+        (|f| f.see(&["L", "dLs"]), "two-clusters", "", "on cp2, cp3: run `agent stop --lose-quorum`"),
+        (|f| (f.cluster_id, ()) = (Some(2), f.see(&["ddL", "add"])), "two-clusters", "", "agent stop --lose-quorum"),
+        (|f| f.cluster_id = Some(2), "two-clusters", "", "`agent join` here"),
+        (|f| f.status().alarms.push("memberID:1 alarm:NOSPACE".into()), "alarm", "", "agent etcd defrag"),
+        (|f| f.status().alarms.push("memberID:1 alarm:CORRUPT".into()), "alarm", "", "agent leave"),
+        (|f| f.status().size = 801, "", "quota", "agent etcd defrag"),
+        (|f| f.components[0].1 = Health::Unhealthy("down".into()), "component", "", "agent up"),
+        (|f| f.endpoint = Health::Unhealthy("refused".into()), "endpoint", "", "load balancer"),
+        (|f| f.nodes = Some(Vec::new()), "node", "", "restart the kubelet"),
+        (|f| f.nodes.as_mut().unwrap()[1].ready = false, "node", "", "describe node cp2"),
+        (|f| f.nodes.as_mut().unwrap()[3].ready = false, "", "node", "agent status"),
+        (|f| f.edited.push(paths::KUBELET_CONFIG.into()), "edited", "", "agent upgrade"),
+        (|f| f.digest = Some("b".into()), "drift", "hosts-differ", "agent upgrade"),
+        (|f| f.record().hosts.get_mut("cp3").unwrap().config_digest.clear(), "", "hosts-differ", "agent upgrade"),
+        (|f| f.fail_rollout("a"), "upgrade", "", "on cp2"),
+        (|f| f.fail_rollout("abandoned"), "", "", ""),
+        (|f| f.now += SignedDuration::from_hours(25), "", "", ""),
+        (|f| f.now += SignedDuration::from_hours(27), "backup", "", "agent backup"),
+        (|f| f.workers_error = Some("too slow".into()), "", "node", "kubectl get nodes"),
+        (|f| f.fail_drill(1), "drill", "", "agent backup verify"),
+        (|f| f.fail_drill(-1), "", "", ""),
+        (|f| f.record().backup = None, "", "backup", "agent backup"),
+        (|f| (f.has_repository, f.record().backup) = (false, None), "", "backup", "backup.repository"),
+    ];
+    for (row, (damage, faults, warnings, remedy)) in cases.iter().enumerate() {
+        let mut facts = Facts::healthy();
+        damage(&mut facts);
+        let status = Status::of(facts);
+        assert_eq!((&*kinds(&status.faults), &*kinds(&status.warnings)), (*faults, *warnings), "row {row}");
+        assert_eq!(status.json()["healthy"], faults.is_empty(), "row {row}");
+        let first = status.faults.iter().chain(&status.warnings).next().map_or("", |finding| &finding.remedy);
+        assert!(first.contains(remedy), "row {row}: {first}");
+    }
+}
+
+#[tokio::test]
+async fn a_blank_host_with_a_broken_config_and_an_unfinished_journal_is_described_and_left_alone() {
+    let root = tempfile::tempdir().unwrap();
+    let host = Host::open(root.path()).unwrap();
+    let journal = r#"{"version": 1, "operation": "recover", "outcome": "unfinished",
+        "started": "2026-01-01T00:00:00Z", "steps": []}"#;
+    for (path, text) in [("/etc/hostname", "cp1"), (paths::CONFIG, "[:"), (crate::node::journal::PATH, journal)] {
+        host.write(path, &File::private(text)).unwrap();
+    }
+    let before = host.read_tree("/").unwrap();
+    let agent = Agent::unattended(host.clone());
+    let status = Status::look(&Diagnosis::find(&agent).unwrap()).await;
+    assert_eq!(kinds(&status.faults), "config interrupted blank");
+    assert!(status.faults[1].remedy.starts_with("run `agent etcd recover` again"));
+
+    let _held = host.try_lock(paths::STATE).unwrap().unwrap();
+    assert_eq!(kinds(&Status::look(&Diagnosis::find(&agent).unwrap()).await.warnings), "running");
+    assert!(before == host.read_tree("/").unwrap());
+}

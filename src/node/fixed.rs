@@ -1,0 +1,138 @@
+//! The settings that a cluster, or a member of it, keeps for life.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::target::Target;
+use crate::{
+    base::{Refusal, refuse_unless},
+    config::{Endpoint, paths, yaml},
+    kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
+};
+
+const ENCRYPTION: &str = "encryption at rest (apiServer.encryptSecrets)";
+
+/// Setting, pod and flag. Those of the first kind are the data's, so they bind a restore as well.
+const OF_THE_DATA: [(&str, &str, &str); 3] = [
+    (ENCRYPTION, API_SERVER, "encryption-provider-config"),
+    ("networking.serviceSubnet", API_SERVER, "service-cluster-ip-range"),
+    ("networking.podSubnet", CONTROLLER_MANAGER, "cluster-cidr"),
+];
+const OF_THE_MEMBER: [(&str, &str, &str); 4] = [
+    ("the etcd member's name", ETCD, "name"),
+    ("the etcd member's URL", ETCD, "initial-advertise-peer-urls"),
+    ("etcd.dataDir", ETCD, "data-dir"),
+    ("the node's address", API_SERVER, "advertise-address"),
+];
+
+fn unchanged(setting: &'static str, running: Option<&str>, wanted: Option<&str>) -> Result<(), Refusal> {
+    let text = |value: Option<&str>| value.unwrap_or("unset").to_owned();
+    refuse_unless!(
+        running == wanted,
+        "{setting} is `{}` in the cluster and `{}` by the config, and cannot change on a live cluster; set it back",
+        text(running),
+        text(wanted)
+    );
+    Ok(())
+}
+
+fn same_flags(
+    flags: &[(&'static str, &str, &str)],
+    running: impl Fn(&str) -> Result<Option<StaticPod>>,
+    target: &Target,
+) -> Result<()> {
+    for (setting, pod, flag) in flags {
+        if let Some(old) = running(pod)? {
+            unchanged(setting, old.flag(flag), target.pod(pod)?.flag(flag))?;
+        }
+    }
+    Ok(())
+}
+
+/// Against the manifests with which the data was last served.
+pub fn check_data(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &Target) -> Result<()> {
+    same_flags(&OF_THE_DATA, running, target)
+}
+
+/// Against the manifests of this very member.
+pub fn check_member(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &Target) -> Result<()> {
+    same_flags(&[&OF_THE_DATA[..], &OF_THE_MEMBER].concat(), running, target)
+}
+
+/// Against the ClusterConfiguration that the cluster holds.
+pub fn check_cluster(uploaded: &Value, target: &Target) -> Result<()> {
+    let shared = target.files.get(Path::new(paths::KUBEADM_SHARED_CONFIG)).context("no shared config was rendered")?;
+    let documents: Vec<Value> = yaml::parse_all(&shared.content)?;
+    let own = documents.iter().find(|document| document["kind"] == "ClusterConfiguration");
+    Ok(compare(uploaded, own.context("no ClusterConfiguration was rendered")?)?)
+}
+
+fn compare(uploaded: &Value, own: &Value) -> Result<(), Refusal> {
+    for (setting, pointer) in [
+        ("networking.serviceSubnet", "/networking/serviceSubnet"),
+        ("networking.podSubnet", "/networking/podSubnet"),
+        ("networking.dnsDomain", "/networking/dnsDomain"),
+    ] {
+        let [running, wanted] = [uploaded, own].map(|config| config.pointer(pointer).and_then(Value::as_str));
+        unchanged(setting, running, wanted)?;
+    }
+    fn arguments<'v>(config: &'v Value, name: &str) -> Vec<&'v str> {
+        let all = config["apiServer"]["extraArgs"].as_array().into_iter().flatten();
+        all.filter(|argument| argument["name"] == name).filter_map(|argument| argument["value"].as_str()).collect()
+    }
+    let [running, wanted] = [uploaded, own].map(|config| arguments(config, "encryption-provider-config").pop());
+    unchanged(ENCRYPTION, running, wanted)?;
+
+    // Workers go on dialling the old endpoint, so a new one is safe only while the certificates still name the old.
+    let [running, wanted] = [uploaded, own].map(|config| config["controlPlaneEndpoint"].as_str());
+    let [old, new] = [running, wanted].map(|text| text.and_then(|text| text.parse::<Endpoint>().ok()));
+    let mut names = own["apiServer"]["certSANs"].as_array().into_iter().flatten();
+    if old.is_some_and(|old| Some(&old) != new.as_ref() && !names.any(|name| *name == old.host)) {
+        unchanged("endpoint (unless the old one is under apiServer.extraSANs)", running, wanted)?;
+    }
+
+    // Pods hold tokens of the old issuer, so it must stay among those accepted.
+    let issuers = |config: &Value| match arguments(config, "service-account-issuer") {
+        none if none.is_empty() => {
+            vec![format!(
+                "https://kubernetes.default.svc.{}",
+                config["networking"]["dnsDomain"].as_str().unwrap_or_default()
+            )]
+        }
+        some => some.into_iter().map(String::from).collect(),
+    };
+    let (running, wanted) = (issuers(uploaded), issuers(own));
+    if !wanted.contains(&running[0]) {
+        unchanged("the service-account issuer", Some(&running[0]), Some(&wanted[0]))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn what_a_live_cluster_depends_on_cannot_change() {
+        let running = json!({"controlPlaneEndpoint": "api:6443", "networking": {"dnsDomain": "cluster.local"}});
+        let flag = |name, value| json!({"apiServer": {"extraArgs": [{"name": name, "value": value}]}});
+        for (change, allowed) in [
+            (flag("event-ttl", "2h"), true),
+            (flag("encryption-provider-config", "/key"), false),
+            (flag("service-account-issuer", "https://other"), false),
+            (flag("service-account-issuer", "https://kubernetes.default.svc.cluster.local"), true),
+            (json!({"networking": {"podSubnet": "10.0.0.0/8"}}), false),
+            (json!({"controlPlaneEndpoint": "api"}), true),
+            (json!({"controlPlaneEndpoint": "new:6443"}), false),
+            (json!({"controlPlaneEndpoint": "new:6443", "apiServer": {"certSANs": ["api"]}}), true),
+        ] {
+            let mut own = running.clone();
+            json_patch::merge(&mut own, &change);
+            assert_eq!(compare(&running, &own).is_ok(), allowed, "{change}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The operation that a host is in the middle of. This is the only place that reads meaning into a journal's steps.
+
+use super::journal::{Journal, Outcome};
+use crate::base::events::State;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Intent {
+    /// `has_run`: its control plane has served.
+    Bootstrap {
+        has_run: bool,
+    },
+    Join,
+    /// A bootstrap or a join that has set the host up. Only its backup and its add-ons are left.
+    Addons {
+        after: String,
+    },
+    Restore {
+        backup: Option<String>,
+        stage: Stage,
+    },
+    Recover {
+        stage: Stage,
+    },
+    /// `is_swapping`: the files are not proven yet, so the control plane may be down.
+    Upgrade {
+        is_swapping: bool,
+    },
+    Leave,
+    Reset,
+    Renew,
+    /// Any other operation. Only it can finish its own work.
+    Other(String),
+}
+
+/// How far the replacement of a host's etcd data is.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Stage {
+    /// The old data is untouched.
+    Preparing,
+    /// The old data may have been set aside.
+    SettingAside,
+    /// The old data is aside, so any data in its place is the new.
+    Placing,
+    /// The files for the new data are on the host too.
+    Starting,
+}
+
+const LAST_OF_BOOTSTRAP: [&str; 5] = ["mark-node", "publish", "core-addons", "record-host", "finish-rollout"];
+
+impl Intent {
+    pub fn of(journal: &Journal) -> Option<Self> {
+        let entries = || journal.steps.iter().map(|entry| (entry.step.as_str(), entry.state));
+        let is_done = |step| entries().any(|entry| entry == (step, State::Done));
+        // A rerun continues the journal, so the latest entry counts.
+        let stage = entries().fold(Stage::Preparing, |stage, entry| match entry {
+            ("set-data-aside", State::Started) => Stage::SettingAside,
+            ("place-data", State::Started) => Stage::Placing,
+            ("swap", State::Done) => Stage::Starting,
+            _ => stage,
+        });
+        let is_swapping = entries().fold(false, |is_swapping, entry| match entry {
+            ("save-rollback", State::Started) => true,
+            ("commit", State::Done) => false,
+            _ => is_swapping,
+        });
+        let addons = || Self::Addons { after: journal.operation.clone() };
+        (journal.outcome == Outcome::Unfinished).then(|| match journal.operation.as_str() {
+            "bootstrap" if LAST_OF_BOOTSTRAP.into_iter().all(is_done) => addons(),
+            "bootstrap" => Self::Bootstrap { has_run: is_done("await-pods") },
+            "join" if is_done("spread-dns") => addons(),
+            "join" => Self::Join,
+            "restore" => Self::Restore { backup: journal.subject.clone(), stage },
+            "recover" => Self::Recover { stage },
+            "upgrade" => Self::Upgrade { is_swapping },
+            "leave" => Self::Leave,
+            "reset" => Self::Reset,
+            "renew" => Self::Renew,
+            other => Self::Other(other.into()),
+        })
+    }
+
+    /// As it is typed after `agent`.
+    pub fn command(&self) -> &str {
+        match self {
+            Self::Bootstrap { .. } => "bootstrap",
+            Self::Join => "join",
+            Self::Restore { .. } => "restore",
+            Self::Recover { .. } => "etcd recover",
+            Self::Upgrade { .. } => "upgrade",
+            Self::Leave => "leave",
+            Self::Reset => "reset",
+            Self::Renew => "certs renew",
+            Self::Addons { after: name } | Self::Other(name) => name,
+        }
+    }
+
+    /// The ways out of this state.
+    pub fn remedy(&self) -> String {
+        let again = format!("run `agent {}` again", self.command());
+        match self {
+            Self::Restore { backup: Some(id), stage: Stage::Preparing } => format!(
+                "run `agent up` to go on with the data that the host has, or `agent restore --replace --snapshot {id:.8}`"
+            ),
+            Self::Restore { backup: Some(id), .. } => format!("run `agent restore --snapshot {id:.8}`, or `agent up`"),
+            Self::Recover { stage: Stage::Preparing } => {
+                format!("{again}, or `agent up` if the other members are back")
+            }
+            Self::Addons { .. } => "run `agent addons`".into(),
+            Self::Leave | Self::Reset => format!("{again}, or `agent join` to stay in the cluster"),
+            Self::Other(name) if name == "adopt" => "run `agent adopt --self-hosted` again".into(),
+            _ => again,
+        }
+    }
+}

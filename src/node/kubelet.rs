@@ -1,0 +1,106 @@
+//! Whether the kubelet will start on this host, with the flags and the config that it is about to get.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::{running, target::Target};
+use crate::{
+    base::{Refusal, events, refuse, refuse_unless},
+    config::{Settings, Version, paths, yaml},
+    host::{FileSet, Host, process, services::KUBELET},
+    kubeadm::{flag_history, minor},
+};
+
+/// Where distributions and operators put the kubelet's flags. A later one wins.
+const FLAG_FILES: [&str; 6] = [
+    "/etc/systemd/system/kubelet.service",
+    "/etc/systemd/system/kubelet.service.d",
+    paths::KUBELET_FLAGS,
+    "/etc/conf.d/kubelet",
+    "/etc/sysconfig/kubelet",
+    "/etc/default/kubelet",
+];
+
+struct Flag {
+    file: PathBuf,
+    name: String,
+    value: Option<String>,
+}
+
+fn flags(host: &Host, target: &Target) -> Result<Vec<Flag>> {
+    let mut flags = Vec::new();
+    for place in FLAG_FILES {
+        let mut files: FileSet = host.read_tree(place)?;
+        files.retain(|path, _| path == Path::new(place) || path.extension().is_some_and(|it| it == "conf"));
+        files.extend(target.files.clone().into_iter().filter(|(path, _)| path.starts_with(place)));
+        for (path, file) in files {
+            let found = flag_history::mentioned(&String::from_utf8_lossy(&file.content));
+            flags.extend(found.into_iter().map(|(name, value)| Flag { file: path.clone(), name, value }));
+        }
+    }
+    Ok(flags)
+}
+
+/// Of the kubelet that will run once the components are installed. `None` if the host has none yet.
+pub async fn version(host: &Host, target: &Target, of_archives: Version) -> Result<Option<Version>> {
+    let mut components = target.components.iter();
+    if let Some((_, copy)) = components.clone().find(|(it, _)| !it.archive && it.path.ends_with(KUBELET)) {
+        return Ok(process::version(process::command(copy)?.arg("--version")).await.ok());
+    }
+    if components.any(|(component, _)| component.archive) {
+        return Ok(Some(of_archives));
+    }
+    Ok(running::kubelet_version(host).await.ok())
+}
+
+pub fn has_cgroup_v1(host: &Host) -> Result<bool> {
+    host.exists("/sys/fs/cgroup/memory")
+}
+
+/// Refuses what would stop the kubelet now, and warns of what will stop it once it has the cluster's version.
+pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<()> {
+    let wanted = settings.kubernetes_version;
+    let flags = flags(host, target)?;
+    let config: Value = match target.files.get(Path::new(paths::KUBELET_CONFIG)) {
+        Some(file) => yaml::parse(&file.content)?,
+        None => Value::Null,
+    };
+    let cgroup_v1 = has_cgroup_v1(host)?;
+    let starts = |version| -> Result<(), Refusal> {
+        let fails = flags.iter().rfind(|flag| flag.name == "fail-cgroupv1");
+        let fails =
+            fails.map(|flag| !matches!(flag.value.as_deref(), Some("false" | "False" | "FALSE" | "f" | "F" | "0")));
+        refuse_unless!(
+            !(cgroup_v1 && minor::kubelet_needs_cgroup_v2(version, fails, &config)),
+            "this host has cgroup v1, on which the kubelet {version} would not start; boot it with cgroup v2, or set \
+             `kubelet: {{config: {{failCgroupV1: false}}}}`. The agent then skips kubeadm's check of this, as \
+             `ignorePreflightErrors: [SystemVerification]` would"
+        );
+        let Some(flag) = flags.iter().find(|flag| flag_history::lacks(KUBELET, version, &flag.name)) else {
+            return Ok(());
+        };
+        let remedy = match flag.file == Path::new(paths::KUBELET_FLAGS) {
+            true => "remove it from kubelet.extraArgs".into(),
+            false => format!("remove it from {}", flag.file.display()),
+        };
+        refuse!("{KUBELET} {version} has no --{} and would not start; {remedy}", flag.name)
+    };
+    starts(version(host, target, wanted).await?.unwrap_or(wanted))?;
+    if let Err(later) = starts(wanted) {
+        events::warn(format!("before you install the new kubelet: {later}"));
+    }
+    Ok(())
+}
+
+/// kubeadm's preflight says this when it installs a host, and an upgrade runs none.
+pub async fn warn_of_old_runtime(host: &Host, settings: &Settings) {
+    let ask = async { host.runtime(&settings.node.cri_socket, &settings.node.name).await?.tells_its_config().await };
+    if settings.kubernetes_version.minor >= 35 && matches!(ask.await, Ok(false)) {
+        events::warn(
+            "the container runtime lacks the CRI call RuntimeConfig, which Kubernetes plans to require from 1.38; \
+             upgrade it before then, for example to containerd 2",
+        );
+    }
+}

@@ -1,0 +1,217 @@
+//! What state this host is in, and which commands may run in that state.
+
+use anyhow::Result;
+
+use super::{
+    Intent, Stage,
+    journal::{Journal, Outcome},
+    rollback, running,
+};
+use crate::{
+    base::{Refusal, versioned::Unreadable},
+    host::Host,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Lifecycle {
+    /// It has no control plane: it is new, or a worker.
+    Blank,
+    Member,
+    /// By `agent stop`.
+    Stopped,
+    /// By `agent leave`.
+    Left,
+    Interrupted(Intent),
+    /// The journal cannot be read, so the host may be in the middle of anything.
+    Unreadable(Unreadable),
+}
+
+impl Lifecycle {
+    pub fn read(host: &Host) -> Result<Self> {
+        let journal = match Journal::load(host) {
+            Ok(journal) => journal,
+            Err(error) => return error.downcast().map(Self::Unreadable),
+        };
+        let intent = match &journal {
+            Some(journal) => Intent::of(journal),
+            // A damaged journal was deleted. Beside any other journal, rollback files are left over and mean nothing.
+            None => host.exists(rollback::PATH)?.then_some(Intent::Upgrade { is_swapping: true }),
+        };
+        Ok(match intent {
+            Some(intent) => Self::Interrupted(intent),
+            None if running::is_parked(host)? => Self::Stopped,
+            None if running::is_started(host)? => Self::Member,
+            None if journal.is_some_and(|it| it.operation == "leave" && it.outcome == Outcome::Done) => Self::Left,
+            None => Self::Blank,
+        })
+    }
+
+    pub fn intent(&self) -> Option<&Intent> {
+        if let Self::Interrupted(intent) = self { Some(intent) } else { None }
+    }
+
+    /// For a journal that cannot be read.
+    pub fn refusal(unreadable: &Unreadable) -> Refusal {
+        unreadable.clone().with_remedy("delete that file, then run `agent up` and follow `agent status`")
+    }
+}
+
+/// What a command does to this host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Command {
+    /// It reads the host, which may be mounted read-only, and takes no lock on it.
+    Backup,
+    /// It leaves nothing for a later command to finish, so it is valid in every state and keeps the journal.
+    Unjournalled,
+    /// Starts the control plane on the data that the host has.
+    Start,
+    Addons,
+    Renew,
+    Bootstrap,
+    Join,
+    Restore,
+    Recover,
+    Upgrade,
+    Leave,
+    Reset,
+    /// Any other operation with a journal, by its name there.
+    Other(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Admission {
+    /// Nothing is unfinished.
+    GoOn,
+    /// It finishes the interrupted operation, and continues its journal.
+    Resume,
+    /// It takes the place of the interrupted operation.
+    Supersede,
+    /// It runs, and the interrupted operation stays to be finished.
+    Beside,
+}
+
+/// Each operation then checks the host and the cluster for itself.
+pub fn admit(lifecycle: &Lifecycle, command: Command) -> Result<Admission, Refusal> {
+    use Admission::*;
+    use Command as C;
+
+    let intent = match (lifecycle, command) {
+        (Lifecycle::Interrupted(intent), _) => intent,
+        (Lifecycle::Unreadable(_), C::Backup | C::Unjournalled | C::Start | C::Addons | C::Renew) => return Ok(Beside),
+        (Lifecycle::Unreadable(Unreadable::Damaged { .. }), C::Restore | C::Recover | C::Reset) => {
+            return Ok(Supersede);
+        }
+        (Lifecycle::Unreadable(unreadable), _) => return Err(Lifecycle::refusal(unreadable)),
+        (Lifecycle::Blank | Lifecycle::Member | Lifecycle::Stopped | Lifecycle::Left, _) => return Ok(GoOn),
+    };
+    let admission = match (intent, command) {
+        (_, C::Backup | C::Unjournalled) => Some(Beside),
+
+        (Intent::Bootstrap { .. }, C::Bootstrap)
+        | (Intent::Join, C::Join)
+        | (Intent::Addons { .. }, C::Addons)
+        | (Intent::Restore { .. }, C::Restore)
+        | (Intent::Recover { .. }, C::Recover)
+        | (Intent::Upgrade { .. }, C::Upgrade)
+        | (Intent::Leave, C::Leave)
+        | (Intent::Reset, C::Reset)
+        | (Intent::Renew, C::Renew) => Some(Resume),
+        (Intent::Other(own), C::Other(name)) if own == name => Some(Resume),
+
+        // A timer must renew in every state.
+        (_, C::Addons | C::Renew) => Some(Beside),
+        // These replace or remove what the interrupted operation was working on.
+        (_, C::Restore | C::Reset | C::Join | C::Leave) => Some(Supersede),
+
+        // The host still has the data and the files from before, so the operation can be given up.
+        (
+            Intent::Restore { stage: Stage::Preparing | Stage::SettingAside, .. }
+            | Intent::Recover { stage: Stage::Preparing | Stage::SettingAside }
+            | Intent::Leave
+            | Intent::Reset,
+            C::Start,
+        ) => Some(Supersede),
+        (Intent::Restore { .. } | Intent::Recover { .. }, C::Start) => None,
+        (_, C::Start) => Some(Beside),
+
+        // The host has files that do not belong to its data, or has not got them all.
+        (Intent::Restore { stage: Stage::Placing, .. } | Intent::Bootstrap { .. }, C::Recover) => None,
+        (_, C::Recover) => Some(Supersede),
+
+        // `bootstrap` goes on only if the host is blank.
+        (Intent::Reset, C::Bootstrap) => None,
+        (_, C::Bootstrap) | (Intent::Addons { .. }, C::Upgrade | C::Other(_)) => Some(Supersede),
+        (_, C::Upgrade | C::Other(_)) => None,
+    };
+    admission.ok_or_else(|| {
+        Refusal::new(format!("`agent {}` was interrupted here; first {}", intent.command(), intent.remedy()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const COMMANDS: [Command; 13] = {
+        use Command::*;
+        [
+            Backup,
+            Unjournalled,
+            Start,
+            Addons,
+            Renew,
+            Bootstrap,
+            Join,
+            Restore,
+            Recover,
+            Upgrade,
+            Leave,
+            Reset,
+            Other("adopt"),
+        ]
+    };
+
+    /// A letter for each of `COMMANDS`: go on, resume, supersede, beside, or `-` for a refusal.
+    fn row(lifecycle: &Lifecycle) -> String {
+        let letter = |command| match admit(lifecycle, command) {
+            Ok(admission) => format!("{admission:?}").remove(0),
+            Err(refusal) => {
+                assert!(refusal.to_string().contains("agent"), "no way out is named: {refusal}");
+                '-'
+            }
+        };
+        COMMANDS.into_iter().map(letter).collect()
+    }
+
+    #[test]
+    fn every_state_admits_backups_and_renewals_and_a_command_that_ends_it() {
+        let restore = |stage| Intent::Restore { backup: Some("0123456789".into()), stage };
+        for (intent, expected) in [
+            (Intent::Bootstrap { has_run: true }, "BBBBBRSS--SS-"),
+            (Intent::Join, "BBBBBSRSS-SS-"),
+            (Intent::Addons { after: "join".into() }, "BBBRBSSSSSSSS"),
+            (restore(Stage::Preparing), "BBSBBSSRS-SS-"),
+            (restore(Stage::Placing), "BB-BBSSR--SS-"),
+            (Intent::Recover { stage: Stage::SettingAside }, "BBSBBSSSR-SS-"),
+            (Intent::Recover { stage: Stage::Starting }, "BB-BBSSSR-SS-"),
+            (Intent::Upgrade { is_swapping: true }, "BBBBBSSSSRSS-"),
+            (Intent::Leave, "BBSBBSSSS-RS-"),
+            (Intent::Reset, "BBSBB-SSS-SR-"),
+            (Intent::Renew, "BBBBRSSSS-SS-"),
+            (Intent::Other("adopt".into()), "BBBBBSSSS-SSR"),
+        ] {
+            assert_eq!(row(&Lifecycle::Interrupted(intent.clone())), expected, "{intent:?}");
+        }
+        assert_eq!(row(&Lifecycle::Stopped), "GGGGGGGGGGGGG");
+    }
+
+    #[test]
+    fn a_journal_that_cannot_be_read_is_a_state_and_a_newer_one_is_never_replaced() {
+        for (journal, expected) in [("", "BBBBB--SS--S-"), ("{\"version\": 2}", "BBBBB--------")] {
+            let root = tempfile::tempdir().unwrap();
+            let host = Host::open(root.path()).unwrap();
+            host.write(crate::node::journal::PATH, &crate::host::File::private(journal)).unwrap();
+            assert_eq!(row(&Lifecycle::read(&host).unwrap()), expected);
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! This host: its lifecycle, its configs, what was applied to it and what it should have.
+
+pub mod adopted;
+mod agent;
+mod applied;
+pub mod changes;
+pub mod fixed;
+mod intent;
+pub mod journal;
+pub mod kubelet;
+mod lifecycle;
+mod local;
+pub mod rollback;
+pub mod running;
+pub mod state;
+pub mod target;
+mod wanted;
+
+pub use agent::{Agent, Options};
+pub use applied::Applied;
+pub use intent::{Intent, Stage};
+pub use lifecycle::{Admission, Command, Lifecycle, admit};
+pub use local::{Local, require_room};
+pub use wanted::{Wanted, config_among};

@@ -1,0 +1,132 @@
+//! The config that the operator wants: the file. Only `upgrade` and the operations that install a host apply it.
+
+use std::{io::Read, path::Path};
+
+use anyhow::Result;
+
+use super::{Admission, Agent, journal::Journal};
+use crate::{
+    base::{Usage, events},
+    config::{
+        Config,
+        kubezero::{self, Site},
+        paths, sha256,
+    },
+    host::{File, FileSet, Host},
+};
+
+#[derive(Clone, Debug)]
+pub struct Wanted {
+    config: Config,
+    /// It is not from the host's own file, so the host gets a copy.
+    is_given: bool,
+}
+
+impl std::ops::Deref for Wanted {
+    type Target = Config;
+
+    fn deref(&self) -> &Config {
+        &self.config
+    }
+}
+
+fn read_config(name: &Path, path: &Path) -> Result<Vec<u8>, Usage> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(crate::config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| Usage(format!("cannot read the config {}: {error}", name.display())))?;
+    Ok(bytes)
+}
+
+fn site(host: &Host) -> Site {
+    Site { hostname: None, has_crio: host.find_program("crio").is_some() }
+}
+
+impl Wanted {
+    /// A copy of the config of the operation in the journal.
+    pub const OF_INTENT: &str = "/var/lib/controlplane-agent/intent.yaml";
+
+    /// From a backup, a ticket or `adopt`.
+    pub fn given(config: Config) -> Self {
+        Self { config, is_given: true }
+    }
+
+    pub fn read(agent: &Agent) -> Result<Self> {
+        Ok(Self::if_any(agent)?.ok_or_else(Self::missing)?)
+    }
+
+    pub fn missing() -> Usage {
+        Usage(format!("the host has no {}; write one, or name a config with --config", paths::CONFIG))
+    }
+
+    /// `None` when the host has no config and none was named.
+    pub fn if_any(agent: &Agent) -> Result<Option<Self>> {
+        if let Some(config) = Self::in_our_format(agent)? {
+            return Ok(Some(Self { config, is_given: agent.options.config.is_some() }));
+        }
+        let host = &agent.host;
+        for path in kubezero::FILES {
+            if host.exists(path)? {
+                let site = Site { hostname: Some(host.hostname()?), ..site(host) };
+                let config = kubezero::read(path, &read_config(path.as_ref(), &host.locate(path)?)?, &site)?;
+                return Ok(Some(Self { config, is_given: false }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn in_our_format(agent: &Agent) -> Result<Option<Config>> {
+        let (name, path) = match &agent.options.config {
+            Some(path) => (path.as_path(), path.clone()),
+            None if agent.host.exists(paths::CONFIG)? => (Path::new(paths::CONFIG), agent.host.locate(paths::CONFIG)?),
+            None => return Ok(None),
+        };
+        Ok(Some(Config::parse(&name.to_string_lossy(), &read_config(name, &path)?)?))
+    }
+
+    /// Our config for one of KubeZero's files.
+    pub fn import(agent: &Agent, file: &Path) -> Result<kubezero::Import> {
+        kubezero::import(&file.to_string_lossy(), &read_config(file, file)?, &site(&agent.host))
+    }
+
+    /// The file. But `up` runs unattended, so it finishes an interrupted operation with the config that this had, and
+    /// not with a later edit. After a failed installation the file counts, since the operator may have corrected it.
+    pub fn to_apply(agent: &Agent, admission: Admission) -> Result<Option<Self>> {
+        let (file, host) = (Self::if_any(agent)?, &agent.host);
+        let resumes = agent.options.is_chosen_by_up && admission == Admission::Resume;
+        let Some(journal) = Journal::load(host).ok().flatten().filter(|_| resumes) else {
+            return Ok(file);
+        };
+        let copy = host.read(Self::OF_INTENT)?.filter(|copy| journal.config == Some(sha256(&copy.content)));
+        let (Some(file), Some(copy)) =
+            (&file, copy.filter(|_| !journal.has_failed() || journal.operation == "upgrade"))
+        else {
+            return Ok(file);
+        };
+        if file.is_kubezeros() || file.text() == copy.content {
+            return Ok(Some(file.clone()));
+        }
+        events::note("the config has been edited since; `agent upgrade` applies that edit afterwards");
+        let config =
+            Config::parse(Self::OF_INTENT, &copy.content)?.with_keys_of(file, &["backup", "recovery", "addons"])?;
+        Ok(Some(Self { config, is_given: false }))
+    }
+
+    /// The files in which the host keeps this config once it is applied.
+    pub fn files(&self, host: &Host) -> Result<FileSet> {
+        let mut files = FileSet::from([(paths::APPLIED_CONFIG.into(), File::private(self.text()))]);
+        if self.is_given && host.read(paths::CONFIG)?.is_none_or(|own| own.content != self.text()) {
+            files.insert(paths::CONFIG.into(), File::private(self.text()));
+        }
+        Ok(files)
+    }
+}
+
+/// For a host that has no config of its own.
+pub fn config_among(files: &FileSet) -> Result<Wanted> {
+    let missing = || Usage(format!("neither the host nor the cluster's files have a config; write {}", paths::CONFIG));
+    Ok(Wanted::given(Config::parse(
+        "the cluster's agent.yaml",
+        &files.get(Path::new(paths::CONFIG)).ok_or_else(missing)?.content,
+    )?))
+}

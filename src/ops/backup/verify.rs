@@ -1,0 +1,64 @@
+//! `backup verify`: the drill, and its record for `status` and the metrics.
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::{
+    backup::{Choice, drill},
+    base::{clock, events},
+    etcd::records::{BackupRecord, FAILED_DRILL, Failure, LAST_DRILL},
+    fleet::{Catalog, Session},
+    node::{Agent, Wanted},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Verified {
+    pub id: String,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub drill: drill::Drill,
+    pub seconds: f64,
+}
+
+pub async fn verify(agent: &Agent, cluster: Option<&str>, choice: Choice) -> Result<Verified> {
+    let began = Instant::now();
+    let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
+    let drilling = async {
+        let entry = catalog.choose(&choice)?.into_iter().next().context("there is no backup")?;
+        let staging = agent.host.stage()?;
+        let contents = catalog.repository.fetch(&entry, staging.path()).await?;
+        let drill = drill::run(staging.path(), &contents, clock::now()).await?;
+        anyhow::Ok(Verified { id: entry.id, time: entry.time, drill, seconds: began.elapsed().as_secs_f64() })
+    };
+    let result = drilling.await;
+    // That an older backup fails says nothing of the newest.
+    if !agent.options.dry_run && (result.is_ok() || choice == Choice::Newest) {
+        record(agent, &catalog, &result)
+            .await
+            .unwrap_or_else(|error| events::warn(format!("cannot record the drill: {error:#}")));
+    }
+    result
+}
+
+/// Only where the drill runs beside the cluster that it is about.
+async fn record(agent: &Agent, catalog: &Catalog, result: &Result<Verified>) -> Result<()> {
+    let Ok(session) = Session::on_control_plane(agent, "backup verify") else { return Ok(()) };
+    if catalog.entries.first().is_none_or(|entry| entry.cluster != session.settings.cluster_name) {
+        return Ok(());
+    }
+    let (Ok(store), time) = (session.store().await, clock::now()) else { return Ok(()) };
+    match result {
+        Ok(verified) => {
+            store
+                .put(
+                    LAST_DRILL,
+                    &BackupRecord { id: verified.id.clone(), time, repository: catalog.repository.to_string() },
+                )
+                .await
+        }
+        Err(error) => store.put(FAILED_DRILL, &Failure::of(&session.settings, error)).await,
+    }
+}

@@ -1,0 +1,125 @@
+//! Joining a worker. It never gets a CA key, and needs no repository.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use secrecy::ExposeSecret;
+
+use super::observe::check_clock;
+use crate::{
+    base::{Usage, refuse_unless, wait_for},
+    cluster::{
+        Api,
+        ticket::{self, Ticket},
+    },
+    config::{Config, Identity, Role, paths},
+    driver::{Plan, Proposal, Recovery, Step, Work},
+    fleet::{Session, refusals},
+    host::{File, FileSet, Host, services::KUBELET},
+    kubeadm::{minor, render},
+    node::{Agent, Intent, Wanted, changes::Changes, kubelet, target::Target},
+    pki, steps,
+};
+
+pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) -> Result<Proposal> {
+    let config = match &own_config {
+        Some(config) => Config::clone(config),
+        None => Config::minimal(ticket.cluster_name.as_deref().unwrap_or("kubernetes"), &ticket.endpoint)?,
+    };
+    let identity = Identity { role: Some(Role::Worker), ..agent.identity()? };
+    let settings = |version| config.settings(&identity, version);
+    let mut session = Session::new(agent, settings(minor::NEWEST_TESTED)?, pki::read(&agent.host)?)?;
+    let local = session.local()?;
+    refuse_unless!(local.is_blank(), refusals::not_blank());
+    let resumes = local.intent() == Some(&Intent::Join);
+    let own_ca = session.credentials.get(Path::new(paths::CA_CERT)).map(|ca| pki::ca_pin(&ca.content)).transpose()?;
+    refuse_unless!(own_ca.as_ref().is_none_or(|pin| ticket.ca_pins.contains(pin)), refusals::not_blank());
+    if own_ca.is_some() && !resumes && is_registered(&session).await.is_ok() {
+        return rejoin(session, false).await;
+    }
+
+    let (_, api) = ticket.verify().await?;
+    check_clock(&api).await?;
+    let running = api.version().await?;
+    session.settings = settings(config.kubernetes_version().unwrap_or(running))?;
+    let own = session.settings.kubernetes_version;
+    refuse_unless!(own.minor == running.minor, refusals::other_kubernetes(running, own));
+
+    let staging = agent.host.stage()?;
+    let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
+    // Without a config of its own, the host cannot tell what the cluster's kubelet config allows.
+    if own_config.is_some() {
+        kubelet::check(&agent.host, &session.settings, &target).await?;
+    }
+    // kubeadm writes the kubelet's files itself, from the cluster's records; and a config made up from a ticket would
+    // later pass for the cluster's.
+    target.files.retain(|path, _| !path.starts_with(paths::KUBELET_DIR));
+    if let Some(config) = &own_config {
+        target.keep_config(&agent.host, config)?;
+    }
+    let join_config = render::join_config(&session.settings, ticket.token.expose_secret(), &ticket.ca_pins)?;
+    let plan = Plan::new("join")
+        .then(
+            (!target.components.is_empty()).then(steps::install_components).into_iter().chain([steps::apply_sysctls()]),
+        )
+        .then([steps::write_files(Changes::toward(&agent.host, &target)?)])
+        .then([join_worker(join_config, own_ca.is_some() || resumes, api)]);
+    let done = format!("{} has joined as a worker.", session.settings.node.name);
+    Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).saying(done, ""))
+}
+
+async fn is_registered(session: &Session) -> Result<bool> {
+    Ok(session.api().await?.node(&session.settings.node.name).await?.is_some())
+}
+
+/// By its own certificate. One that a restored cluster does not know only has to register again.
+pub async fn rejoin(session: Session, wrong_ticket: bool) -> Result<Proposal> {
+    refuse_unless!(!wrong_ticket, refusals::not_control_plane("that ticket"));
+    let needs_ticket = || {
+        Usage("a worker joins by ticket: run `agent ticket` on a control-plane host, and pass it with --ticket".into())
+    };
+    ensure!(session.host().exists(paths::KUBELET_CONF)?, needs_ticket());
+    let registered =
+        wait_for("the cluster", session.settings.recovery.patience, async || is_registered(&session).await);
+    if registered.await.map_err(|error| refusals::cannot_tell(format!("{error:#}")))? {
+        return Ok(Proposal::idle(
+            "join",
+            format!("{} is a worker of this cluster already.", session.settings.node.name),
+        ));
+    }
+    let plan = Plan::new("join").then([restart_kubelet()]).then([steps::await_kubelet()]);
+    let done = format!("{} has registered again.", session.settings.node.name);
+    Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(done, ""))
+}
+
+fn restart_kubelet() -> Step {
+    Step::new("restart-kubelet", "restart the kubelet, which registers the Node", Recovery::Keep, async |work| {
+        work.session.host().services()?.restart(KUBELET).await
+    })
+}
+
+/// `config` has the token, so it goes no further than staging.
+fn join_worker(config: File, in_use: bool, by_ticket: Api) -> Step {
+    Step::new("join-worker", "join as a worker", Recovery::Keep, async move |work| {
+        let (host, target, ignored) =
+            (work.session.host(), work.target()?, steps::ignored_checks(&work.session, in_use));
+        tokio::select! {
+            joined = target.kubeadm.join_worker(&target.input, &config, &ignored) => joined?,
+            () = ticket_ends_too_soon(host, &by_ticket) => {
+                bail!("{} before the kubelet had its certificate; join again with a new one from `agent ticket`", ticket::ENDED)
+            }
+        }
+        host.services()?.enable(KUBELET).await
+    })
+}
+
+/// kubeadm would go on trying a dead token for five minutes, in silence.
+async fn ticket_ends_too_soon(host: &Host, by_ticket: &Api) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let ended = matches!(ticket::admits(by_ticket).await, Ok(false));
+        if ended && matches!(host.exists(paths::KUBELET_CLIENT), Ok(false)) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The one step that deletes data and keys.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::Result;
+
+use crate::{
+    base::events,
+    config::paths,
+    driver::{Recovery, Step, Work},
+    fleet::Session,
+    host::{process::Run, services::KUBELET},
+    kubeadm::static_pod::CORE,
+    node::state::HostState,
+    pki, steps,
+};
+
+/// The config and the operator's own files stay, so that the host can be used again.
+pub fn erase() -> Step {
+    Step::new(
+        "erase",
+        "delete this host's keys, data and settings",
+        Recovery::NoReturn,
+        async move |Work { session, .. }| {
+            let (host, services, runtime) = (session.host(), session.host().services()?, session.runtime().await?);
+            services.uninstall(steps::APPROVER).await?;
+            services.stop(KUBELET).await?;
+            runtime.remove_all().await?;
+            if host
+                .read(paths::ROOT_KUBECONFIG)?
+                .is_some_and(|own| pki::is_issued_by(&own.content, &session.credentials))
+            {
+                host.remove(paths::ROOT_KUBECONFIG)?;
+            }
+            let written = HostState::load(host).unwrap_or_default().files.into_keys();
+            let credentials = session.credentials.keys().filter(|path| pki::is_leaf(path)).cloned();
+            let folders = [
+                paths::PARKED,
+                paths::KUBEADM_INPUT,
+                "/etc/kubernetes/bootstrap-kubelet.conf",
+                "/opt/controlplane-agent",
+            ];
+            // The data goes before the files that say where it is.
+            for path in host
+                .list(&session.settings.etcd.data_dir)?
+                .into_iter()
+                .chain(written)
+                .chain(CORE.map(|pod| paths::manifest(pod).into()))
+                .chain(credentials)
+                .chain(folders.map(Into::into))
+                .chain(host.list(paths::PKI)?)
+            {
+                host.remove(path)?;
+            }
+            erase_kubelet_dir(session).await?;
+            let is_spent = |path: &std::path::PathBuf| {
+                !(path.ends_with("staging") || path.ends_with("components") || path.ends_with("journal.json"))
+            };
+            host.list(paths::STATE)?.into_iter().filter(is_spent).try_for_each(|path| host.remove(path))
+        },
+    )
+}
+
+/// A pod's volume may be somebody's only data, so no folder is deleted while anything is mounted in it.
+async fn erase_kubelet_dir(session: &Session) -> Result<()> {
+    let host = session.host();
+    for entry in host.list(paths::KUBELET_DIR)? {
+        for mount in host.mounts_below(&entry)? {
+            let on_host = Path::new("/").join(mount.strip_prefix(host.root())?);
+            // In the host's own mount namespace: a container's unmounts do not reach it.
+            let mut unmount = host.command("nsenter")?;
+            unmount.args(["--mount=/proc/1/ns/mnt", "umount"]).arg(on_host).capture(Duration::from_secs(30)).await?;
+        }
+        match host.mounts_below(&entry)?.first() {
+            Some(mount) => {
+                events::warn(format!("{} stays, since {} is still mounted", entry.display(), mount.display()))
+            }
+            None => host.remove(entry)?,
+        }
+    }
+    Ok(())
+}

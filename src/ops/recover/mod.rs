@@ -1,0 +1,127 @@
+//! `etcd recover`: turn the survivor of a lost quorum into a cluster of one, from its own data.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::{
+    backup::SNAPSHOT_FILE,
+    base::{Refusal, refuse, refuse_unless},
+    config::paths,
+    driver::{Proposal, Recovery, Report, Step, Work, drive},
+    etcd::{
+        Cluster,
+        data::{self, Data},
+        snapshot, throwaway,
+        tools::Job,
+    },
+    fleet::{Session, probes::answering, refusals},
+    kubeadm::static_pod::ETCD,
+    node::{Agent, Command, Intent, Stage, Wanted, fixed, journal::Journal, require_room, running},
+    steps::{self, Install, Origin},
+};
+
+const QUESTION: &str = "The other members will be cut off for good, and with them any write that only they have. \
+    Make sure that they are down: a broken network looks the same from here.";
+
+pub async fn run(agent: &Agent) -> Result<Report> {
+    drive(agent, Command::Recover, async |_| propose(agent).await).await
+}
+
+async fn propose(agent: &Agent) -> Result<Proposal> {
+    let (host, mut session) = (&agent.host, Session::on_control_plane(agent, "etcd recover")?);
+    let local = session.local()?;
+    local.require_data_in_sight()?;
+    let stage = if let Some(Intent::Recover { stage }) = local.intent() { Some(*stage) } else { None };
+    let is_placed = stage.is_some() && local.has_placed_data();
+    let is_aside = stage >= Some(Stage::SettingAside) && local.data == Data::None;
+    // If the applied config has just failed to start, the operator must be able to correct it.
+    let corrected =
+        if is_placed && Journal::load(host)?.is_some_and(|it| it.has_failed()) { Wanted::if_any(agent)? } else { None };
+    if let Some(config) = &corrected {
+        session.settings = agent.current_settings(config)?;
+    }
+    let (settings, mut origin) = (session.settings.clone(), Origin::Placed);
+    if !is_placed {
+        let own = &settings.etcd.data_dir;
+        let dir = data::last_aside(host, own)?.filter(|_| is_aside).unwrap_or(own.clone());
+        check_survivor(&session, &dir).await?;
+        origin = Origin::OwnData(replay(dir));
+    }
+    let staging = host.stage()?;
+    let etcd = running::pod(host, ETCD)?;
+    let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
+    fixed::check_data(|name| running::pod(host, name), &target)?;
+    if let Some(config) = &corrected {
+        fixed::check_member(|name| running::pod(host, name), &target)?;
+        target.keep_config(host, config)?;
+    }
+    session.credentials = target.material.clone();
+    let install = Install::observe(&session, &target).await?;
+    let plan = steps::lone_member_plan("recover", &local, install, origin, settings.kubernetes_version);
+    let question = (!is_placed && !is_aside).then(|| QUESTION.into());
+    let done = format!("{} runs again, on this host alone. Other hosts can `agent join` now.", settings.cluster_name);
+    Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).asking(question, None).saying(done, ""))
+}
+
+async fn check_survivor(session: &Session, dir: &Path) -> Result<()> {
+    let host = session.host();
+    let Data::Of(owner) = data::inspect(host, dir)? else {
+        refuse!("this host has no whole etcd data; use `agent join` if the cluster runs, and `agent restore` if not")
+    };
+    session.discover().await;
+    check(&session.survey().await?.clusters, owner)?;
+    // A member that is stalled still accepts connections.
+    answering(&session.other_hosts()).await.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
+    if let Err(damage) = snapshot::revision(host.locate(data::database(dir))?) {
+        refuse!(
+            "this host's etcd data is damaged ({damage:#}); run `agent etcd recover` on another survivor, or else \
+             `agent restore --replace` here"
+        );
+    }
+    for job in [Job::Replay, Job::Unpack] {
+        job.find(session.etcd_version()?).await?;
+    }
+    // A copy with its log, the snapshot of that, and the new data.
+    let size = std::fs::metadata(host.locate(data::database(dir))?)?.len();
+    require_room(host, paths::STATE, size * 2 + (400 << 20))?;
+    require_room(host, &session.settings.etcd.data_dir, size)
+}
+
+fn check(clusters: &[Cluster], owner: data::Owner) -> Result<(), Refusal> {
+    refuse_unless!(
+        !clusters.iter().any(Cluster::has_quorum),
+        "the cluster has quorum, so there is nothing to recover. `agent join` brings this host back, and \
+         `agent etcd remove NAME` removes a dead member"
+    );
+    let Some(cluster) = clusters.iter().find(|cluster| cluster.id == owner.cluster) else { return Ok(()) };
+    let index = |id| cluster.member(id).and_then(|member| member.status.as_ref()).map(|status| status.raft_index);
+    let fresher =
+        cluster.members.iter().find(|member| index(owner.member).is_some() && index(member.id) > index(owner.member));
+    fresher.map_or(Ok(()), |member| refuse!("{} has newer data; run `agent etcd recover` there", member.label()))
+}
+
+fn replay(dir: PathBuf) -> Step {
+    Step::new("replay-data", "take a snapshot from a copy of this member's data", Recovery::Keep, async move |work| {
+        let (session, scratch) = (&work.session, tempfile::tempdir_in(work.staging.path())?);
+        let (program, snapshot) =
+            (Job::Replay.find(session.etcd_version()?).await?, work.staging.path().join(SNAPSHOT_FILE));
+        throwaway::replay(program, &session.host().locate(&dir)?, scratch.path(), &snapshot).await
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_freshest_survivor_of_a_lost_quorum_recovers() {
+        let owner = data::Owner { member: 1, cluster: 1 };
+        let mut behind = Cluster::sketch("aaddd");
+        behind.members[1].status.as_mut().unwrap().raft_index += 1;
+        assert_eq!(check(&[], owner), Ok(()));
+        assert_eq!(check(&[Cluster::sketch("add")], owner), Ok(()));
+        assert!(check(&[Cluster::sketch("dLs")], owner).unwrap_err().to_string().contains("has quorum"));
+        assert!(check(&[behind], owner).unwrap_err().to_string().contains("cp2 has newer data"));
+    }
+}

@@ -1,0 +1,222 @@
+//! `restore`: bring the cluster back from a backup, on this host.
+
+mod source;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::{
+    backup::{Choice, Contents, Entry, SNAPSHOT_FILE},
+    base::{Refusal, clock, events, refuse_unless},
+    config::{Config, Role, paths},
+    driver::{Proposal, Report, Work, drive},
+    etcd::{data::Data, members::url_host, snapshot, tools::Job},
+    fleet::{
+        Catalog, Session,
+        probes::{answering, api_answers, etcd_port},
+        refusals,
+    },
+    host::{Staging, network::Port},
+    kubeadm::static_pod::{ETCD, StaticPod},
+    node::{
+        Admission, Agent, Command, Intent, Lifecycle, Local, Stage, Wanted, config_among, fixed, kubelet, require_room,
+        running,
+        target::{Target, inherit},
+    },
+    pki,
+    steps::{self, Install, Origin},
+};
+
+pub struct Request {
+    pub choice: Choice,
+    pub cluster: Option<String>,
+    pub replace: bool,
+}
+
+pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
+    drive(agent, Command::Restore, async |admission| propose(agent, &request, admission).await).await
+}
+
+async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Result<Proposal> {
+    let (host, own_config) = (&agent.host, Wanted::to_apply(agent, admission)?);
+    let catalog = Catalog::open(agent, own_config.as_deref(), request.cluster.as_deref()).await?;
+    let (interrupted, stage) = match Lifecycle::read(host)? {
+        Lifecycle::Interrupted(Intent::Restore { backup, stage }) => (backup, stage),
+        _ => (None, Stage::Preparing),
+    };
+    let local = |config| Local::observe(host, &agent.current_settings(config)?);
+    let is_placed =
+        own_config.as_deref().map(local).transpose()?.map_or(stage == Stage::Starting, |it| it.has_placed_data());
+    let only_finishes = is_placed && !request.replace;
+    if let (Some(config), Some(id), Stage::Starting) = (&own_config, &interrupted, stage)
+        && only_finishes
+        && catalog.entries.iter().all(|entry| entry.id != *id)
+    {
+        return finish_without_backup(agent, config, id).await;
+    }
+    let candidates = source::choose(&catalog, request.choice.clone(), interrupted.as_deref(), only_finishes)?;
+    let entry = candidates.first().context("there is no backup")?;
+    events::note(format!("backup {} of {} is {} old", entry.short_id(), entry.cluster, clock::age(entry.time)));
+    let goes_on = interrupted.as_ref() == Some(&entry.id);
+    if let Some(config) = &own_config {
+        // Before a download that may take minutes; and again after it.
+        check_host(&local(config)?, goes_on, request.replace)?;
+    }
+
+    let staging = host.stage()?;
+    require_room(host, paths::STATE, entry.bytes.unwrap_or(0))?;
+    let (contents, snapshot) =
+        (source::fetch(&catalog, &candidates, &staging).await?, staging.path().join(SNAPSHOT_FILE));
+    let config = own_config.clone().map_or_else(|| config_among(&contents.files), Ok)?;
+    let mut session = session(agent, &config, entry, &contents).await?;
+    let settings = session.settings.clone();
+    let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
+    let (answering, target) =
+        tokio::join!(other_member(&session), target_for(&session, &staging, &contents, etcd_image));
+    let local = session.local()?;
+    let mut origin = Origin::Placed;
+    if !check_host(&local, goes_on, request.replace)? {
+        answering.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
+        require_room(host, &settings.etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
+        source::check_keys(&session, &snapshot, &contents, matches!(request.choice, Choice::Id(_)))?;
+        origin = Origin::Backup {
+            highest_revision: catalog.entries.iter().filter_map(|entry| entry.revision).max().unwrap_or(0),
+        };
+    }
+    let mut target = target?;
+    // A component may bring etcdutl, and then the step that unpacks checks it.
+    if !matches!(origin, Origin::Placed) && target.components.is_empty() {
+        Job::Unpack.find(snapshot::cluster_version(&snapshot).ok()).await?;
+    }
+    fixed::check_data(|name| Ok(StaticPod::among(&contents.files, name).ok()), &target)?;
+    target.keep_config(host, &config)?;
+    session.credentials = target.material.clone();
+
+    let install = Install::observe(&session, &target).await?;
+    let plan = steps::lone_member_plan("restore", &local, install, origin, settings.kubernetes_version);
+    let (id, time) = (entry.id.clone(), entry.time);
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(&id).applying(&config);
+    Ok(change.concluding(async move |_, result| {
+        let (name, age) = (&settings.cluster_name, clock::age(time));
+        let done = format!("{name} is back as it was {age} ago. Other hosts can `agent join` now.");
+        Ok(Report { backup: Some(id), ..result?.saying(done, "") })
+    }))
+}
+
+/// The host has the backup's data and files, and retention has removed the backup itself since.
+async fn finish_without_backup(agent: &Agent, config: &Wanted, id: &str) -> Result<Proposal> {
+    let (host, staging) = (&agent.host, agent.host.stage()?);
+    let mut session = Session::new(agent, agent.current_settings(config)?, pki::read(host)?)?;
+    let etcd = running::pod(host, ETCD)?;
+    let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
+    fixed::check_member(|name| running::pod(host, name), &target)?;
+    target.keep_config(host, config)?;
+    session.credentials = target.material.clone();
+    let (install, version) = (Install::observe(&session, &target).await?, session.settings.kubernetes_version);
+    let plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, version);
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(id).applying(config);
+    Ok(change.saying("The interrupted restore is finished.", ""))
+}
+
+/// The config's `components` may have moved on to a newer Kubernetes than the backup's. Then those of the backup's own
+/// config are used.
+async fn target_for(
+    session: &Session,
+    staging: &Staging,
+    contents: &Contents,
+    etcd_image: Option<&str>,
+) -> Result<Target> {
+    let (agent, version) = (&session.agent, session.settings.kubernetes_version);
+    let by_config = steps::lone_member(session, staging, etcd_image).await;
+    let fits = match &by_config {
+        Ok(target) => kubelet::version(&agent.host, target, version).await?.is_none_or(|it| it.minor <= version.minor),
+        Err(error) => !error.is::<Refusal>(),
+    };
+    let earlier = config_among(&contents.files).and_then(|config| agent.settings(&config, version));
+    let components = earlier.map(|settings| settings.tuning.components).unwrap_or_default();
+    if fits || components.is_empty() {
+        return by_config;
+    }
+    let mut settings = session.settings.clone();
+    settings.tuning.components = components;
+    let by_backup =
+        steps::lone_member(&Session::new(agent, settings, session.credentials.clone())?, staging, etcd_image).await;
+    if by_backup.is_ok() {
+        events::note(format!(
+            "the kubeadm or the kubelet here is not for {version}, so the backup's components are used"
+        ));
+    }
+    by_backup.map_err(|error| by_config.err().unwrap_or(error))
+}
+
+/// The first other host that runs etcd. One may have joined since the backup, so whatever answers is asked for more.
+async fn other_member(session: &Session) -> Option<String> {
+    let (known, settings) = (session.other_hosts(), &session.settings);
+    let (member, endpoint, own) =
+        tokio::join!(answering(&known), api_answers(&settings.endpoint), etcd_port(&settings.node.etcd_host));
+    if member.is_some() || !(endpoint || own == Port::Open) {
+        return member;
+    }
+    let _ = tokio::join!(session.discover(), session.survey());
+    answering(&Vec::from_iter(session.other_hosts().into_iter().filter(|host| !known.contains(host)))).await
+}
+
+async fn session(agent: &Agent, config: &Config, entry: &Entry, contents: &Contents) -> Result<Session> {
+    pki::check_authorities(&contents.files, clock::now())?;
+    let wanted = if entry.legacy { agent.founding_version(config).await.ok() } else { config.kubernetes_version() };
+    let settings = agent.settings(config, source::version(wanted, entry)?)?;
+    refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("restore"));
+    let mut credentials = inherit(agent, &contents.files)?;
+    if !credentials.contains_key(Path::new(paths::CA_KEY)) {
+        // With an external CA nothing can be issued, so the backup's certificates are worth a try.
+        for (path, file) in contents.files.iter().filter(|(path, _)| pki::is_leaf(path)) {
+            credentials.entry(path.clone()).or_insert_with(|| file.clone());
+        }
+    }
+    let session = Session::new(agent, settings, credentials)?;
+    let members = contents.manifest.iter().flat_map(|manifest| &manifest.members);
+    session.also_ask(members.flat_map(|member| &member.peer_urls).filter_map(|url| url_host(url)));
+    Ok(session)
+}
+
+/// Returns whether the host's data is what an interrupted try of this very restore put there.
+fn check_host(local: &Local, goes_on: bool, replace: bool) -> Result<bool, Refusal> {
+    local.require_data_in_sight()?;
+    let placed = goes_on && local.has_placed_data();
+    refuse_unless!(
+        placed || replace || local.data == Data::None,
+        "this host has etcd data; pass --replace to set it aside, or use `agent etcd recover` to go on from it"
+    );
+    Ok(placed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Version;
+
+    #[test]
+    fn data_is_replaced_only_when_asked_and_an_interrupted_restore_keeps_its_own() {
+        let (member, at) = (|| Local::member(1, 1), |stage| Intent::Restore { backup: None, stage });
+        for (local, goes_on, replace, expected) in [
+            (Local::blank(), false, false, Some(false)),
+            (member(), false, false, None),
+            (member(), false, true, Some(false)),
+            (member().interrupted(at(Stage::SettingAside)), true, false, None),
+            (member().interrupted(at(Stage::Placing)), true, true, Some(true)),
+            (member().interrupted(at(Stage::Placing)), false, false, None),
+            (Local::blank().interrupted(at(Stage::Placing)), true, false, Some(false)),
+            (Local { other_data_dir: Some("/old".into()), ..member() }, false, true, None),
+        ] {
+            assert_eq!(check_host(&local, goes_on, replace).ok(), expected, "{local:?}");
+        }
+    }
+
+    #[test]
+    fn the_new_data_is_ready_before_anything_stops() {
+        let (origin, version) = (Origin::Backup { highest_revision: 0 }, Version::new(1, 33, 4));
+        let plan = steps::lone_member_plan("restore", &Local::member(1, 1), Install::default(), origin, version);
+        assert!(plan.outline().contains("unpack-snapshot confirm-alone stop set-data-aside place-data swap"));
+    }
+}

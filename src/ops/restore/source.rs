@@ -1,0 +1,89 @@
+//! Which backup is restored, and whether it can be.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use crate::{
+    backup::{Choice, Contents, Entry, Fault, Reason, drill},
+    base::{clock, events, refuse},
+    config::Version,
+    fleet::{Catalog, Session},
+    host::Staging,
+};
+
+/// `interrupted` is the backup of a restore that did not finish. Going on with it unasked would be wrong if the
+/// cluster has run since and has newer backups.
+pub fn choose(catalog: &Catalog, choice: Choice, interrupted: Option<&str>, only_finishes: bool) -> Result<Vec<Entry>> {
+    let own = catalog.entries.iter().find(|entry| Some(entry.id.as_str()) == interrupted);
+    let (Choice::Newest, Some(own)) = (&choice, own) else { return catalog.choose(&choice) };
+    let is_newer = |entry: &&Entry| entry.revision > own.revision && entry.reason != Some(Reason::AfterRestore);
+    if let Some(newer) =
+        catalog.entries.iter().filter(is_newer).max_by_key(|entry| entry.revision).filter(|_| !only_finishes)
+    {
+        refuse!(
+            "a restore of backup {} was interrupted here, and backup {} is newer. Say which one you mean: \
+             `agent restore --replace --snapshot {}`",
+            own.short_id(),
+            newer.short_id(),
+            newer.short_id()
+        );
+    }
+    catalog.choose(&Choice::Id(own.id.clone()))
+}
+
+/// Going back further than was asked for loses data, so an older backup is named and not just used.
+pub async fn fetch(catalog: &Catalog, candidates: &[Entry], staging: &Staging) -> Result<Contents> {
+    let error = match catalog.repository.fetch(&candidates[0], staging.path()).await {
+        Err(error) if error.downcast_ref() == Some(&Fault::Damaged) => error,
+        other => return other,
+    };
+    let older = catalog.choose(&Choice::Before(candidates[0].time)).unwrap_or_default();
+    for entry in older.iter().filter(|entry| entry.id != candidates[0].id).take(5) {
+        let scratch = tempfile::tempdir_in(staging.path())?;
+        if catalog.repository.fetch(entry, scratch.path()).await.is_ok() {
+            let id = entry.short_id();
+            bail!(
+                "{error:#}\nNothing was changed. Backup {id} is good and {} old: agent restore --snapshot {id}",
+                clock::age(entry.time)
+            );
+        }
+    }
+    Err(error)
+}
+
+/// The version to restore. KubeZero backups record only the minor version, so the config or kubeadm must supply the rest.
+pub fn version(wanted: Option<Version>, entry: &Entry) -> Result<Version> {
+    match entry.kubernetes_version {
+        Some(version) if !entry.legacy => {
+            if wanted.is_some_and(|wanted| wanted != version) {
+                events::warn(format!(
+                    "restoring Kubernetes {version}, as the backup has it; `agent upgrade` takes it to the config's"
+                ));
+            }
+            Ok(version)
+        }
+        recorded => {
+            wanted.filter(|wanted| recorded.is_none_or(|recorded| recorded.minor == wanted.minor)).with_context(|| {
+                let minor = recorded
+                    .map_or("the cluster's version".into(), |version| format!("a v1.{} release", version.minor));
+                format!("this backup does not record its full version; set kubernetesVersion to {minor}")
+            })
+        }
+    }
+}
+
+/// The drill's checks of the keys. A backup that was named is restored all the same: it may be the only one.
+pub fn check_keys(session: &Session, snapshot: &Path, contents: &Contents, is_named: bool) -> Result<()> {
+    let mut files = session.credentials.clone();
+    files.extend(contents.files.clone());
+    match drill::check_keys(snapshot, contents, &files, clock::now()) {
+        // KubeZero's backups do not say which file has the encryption key.
+        Err(error) if is_named || contents.manifest.is_none() => events::warn(format!("{error:#}")),
+        Err(error) => refuse!(
+            "{error:#}. Choose another from `agent backup list`, or name this one with --snapshot to restore it as it is"
+        ),
+        Ok(()) => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,3 @@
+//! What runs for long.
+
+pub mod approver;

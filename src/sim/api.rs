@@ -1,0 +1,113 @@
+//! The fake API server: objects by their path, in the host's own etcd.
+
+use http::{Method, StatusCode};
+use serde_json::{Value, json};
+
+use super::world::World;
+use crate::{cluster::nodes::NODES, etcd::request::Stored, kubeadm::static_pod::API_SERVER};
+
+const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/";
+const KINDS: [(&str, bool); 5] =
+    [("ConfigMap", true), ("Secret", true), ("Role", true), ("RoleBinding", true), ("ClusterRoleBinding", false)];
+
+impl World {
+    /// The cluster that this host's API server is ready to serve.
+    pub fn ready_api(&self, machine: usize) -> Option<u64> {
+        self.serving(machine).filter(|_| self.machines[machine].runs(API_SERVER))
+    }
+
+    pub fn object(&self, cluster: u64, path: &str) -> Option<Value> {
+        let mut object: Value =
+            serde_json::from_slice(&self.clusters[&cluster].committed.keys.get(path)?.value).unwrap();
+        if path.starts_with(NODES) {
+            let machine = self.machines.iter().find(|machine| object["metadata"]["name"] == machine.name)?;
+            let ready = if self.is_older(machine.heard, 40.0) { "Unknown" } else { "True" };
+            object["status"]["conditions"] = json!([{"type": "Ready", "status": ready}]);
+        }
+        Some(object)
+    }
+
+    pub fn store(&mut self, cluster: u64, path: &str, object: &Value) {
+        let stored = Stored { value: object.to_string().into(), lease: 0 };
+        self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(log.keys.insert(path.into(), stored)));
+    }
+
+    /// A kubelet registers its Node once after it starts, and then only reports.
+    pub fn report_node(&mut self, index: usize) {
+        let (Some(cluster), now) = (self.ready_api(index), self.now()) else { return };
+        let machine = &mut self.machines[index];
+        let Some(kubelet) = &mut machine.kubelet else { return };
+        machine.heard = now;
+        let path = format!("{NODES}/{}", machine.name);
+        if !std::mem::replace(&mut kubelet.has_registered, true)
+            && !self.clusters[&cluster].committed.keys.contains_key(&path)
+        {
+            let status = json!({"addresses": [{"type": "InternalIP", "address": machine.address}], "nodeInfo": {"kubeletVersion": "v1.33.4"}});
+            let node =
+                json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": machine.name}, "status": status});
+            self.store(cluster, &path, &node);
+        }
+    }
+
+    pub fn answer(
+        &mut self,
+        machine: usize,
+        port: u16,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> (StatusCode, Value) {
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let version = self.machines[machine].pods.get(API_SERVER).and_then(|pod| pod.manifest.version());
+        let found = match (port, self.ready_api(machine)) {
+            (10257 | 10259, _) => Some(Value::Null),
+            (2381, _) if self.serving(machine).is_some() => Some(Value::Null),
+            (6443, _) if path == "/version" => Some(json!({"gitVersion": version})),
+            (6443, Some(cluster)) if method == Method::GET => self.get(cluster, path, query),
+            (6443, Some(cluster)) => self.change(cluster, method, path, query, body.cloned().unwrap_or_default()),
+            _ => return (StatusCode::INTERNAL_SERVER_ERROR, json!({"message": "etcd failed"})),
+        };
+        found.map_or((StatusCode::NOT_FOUND, Value::Null), |found| (StatusCode::OK, found))
+    }
+
+    fn get(&self, cluster: u64, path: &str, query: &str) -> Option<Value> {
+        let resource = |(kind, namespaced): (&str, bool)| json!({"kind": kind, "name": kind.to_lowercase() + "s", "namespaced": namespaced});
+        if let Some(name) = path.strip_prefix(NODE_LEASES) {
+            self.object(cluster, &format!("{NODES}/{name}"))?;
+            let heard =
+                self.machines.iter().find(|machine| machine.name == name)?.heard.strftime("%FT%T%.6fZ").to_string();
+            return Some(
+                json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {}, "spec": {"renewTime": heard}}),
+            );
+        }
+        match path {
+            "/readyz" | "/livez" | "/api" => Some(Value::Null),
+            "/api/v1" | "/apis/rbac.authorization.k8s.io/v1" => Some(json!({"resources": KINDS.map(resource)})),
+            NODES | "/api/v1/pods" => {
+                let label = query.split('&').find_map(|part| part.strip_prefix("labelSelector="));
+                let keys = self.clusters[&cluster].committed.keys.keys().filter(|key| key.starts_with(path));
+                let items = keys.filter_map(|key| self.object(cluster, key));
+                let items =
+                    items.filter(|item| label.is_none_or(|label| item["metadata"]["labels"].get(label).is_some()));
+                Some(json!({"metadata": {}, "items": Vec::from_iter(items)}))
+            }
+            _ => self.object(cluster, path),
+        }
+    }
+
+    fn change(&mut self, cluster: u64, method: &Method, path: &str, query: &str, body: Value) -> Option<Value> {
+        let (mut path, mut object) = (path.to_owned(), self.object(cluster, path));
+        match *method {
+            Method::DELETE => {
+                self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(log.keys.remove(&path)));
+                return object;
+            }
+            Method::POST if body["kind"] == "Event" => return Some(body),
+            Method::POST => (path, object) = (format!("{path}/{}", body["metadata"]["name"].as_str()?), Some(body)),
+            // Only server-side apply creates.
+            _ if query.contains("fieldManager") => object = Some(body),
+            _ => json_patch::merge(object.as_mut()?, &body),
+        }
+        object.inspect(|object| self.store(cluster, &path, object))
+    }
+}

@@ -1,0 +1,144 @@
+//! Histories that once went wrong. Each must keep every rule, and end with the exit code that is given.
+
+use super::{
+    explore::outcome,
+    history::{
+        Action::{self, *},
+        block_on, cluster_of, play, transcript,
+    },
+    world::{
+        Edit::*,
+        Fault::*,
+        Happening::{self, *},
+        When, with,
+    },
+};
+use crate::base::events::State;
+
+fn edit(edit: super::world::Edit) -> Action {
+    Happen(Happening::Edit(edit))
+}
+
+fn killed(machine: usize, line: &'static str, step: &'static str, state: State) -> Action {
+    Disturbed(machine, line, When::Step(step, state), Kill)
+}
+
+fn check(members: usize, history: &[Action], code: u8) {
+    let start = cluster_of(members, members);
+    if let Err((violation, transcript)) = outcome(&start, history) {
+        panic!("{violation}\n{transcript}");
+    }
+    block_on(async {
+        start.fork().enter();
+        play(history).await.unwrap();
+    });
+    let ending = with(|world| world.runs.last().unwrap().log.last().unwrap().clone());
+    assert!(ending.starts_with(&format!("exit {code}")), "{}", transcript(false));
+}
+
+#[test]
+fn an_abandoned_restore_does_not_block_an_upgrade() {
+    check(1, &[killed(0, "restore --replace", "stop", State::Done), Run(0, "up"), edit(Flags), Run(0, "upgrade")], 0);
+}
+
+#[test]
+fn a_restore_after_an_abandoned_one_does_not_take_the_old_backup() {
+    let abandoned = killed(0, "restore --replace", "stop", State::Started);
+    check(1, &[abandoned, Run(0, "up"), Run(0, "backup"), Run(0, "restore --replace")], 0);
+    check(1, &[abandoned, Run(0, "backup"), Run(0, "restore --replace")], 3);
+}
+
+#[test]
+fn up_finishes_an_operation_with_the_config_that_it_had() {
+    check(1, &[killed(0, "restore --replace", "swap", State::Started), edit(BadFlag), Run(0, "up")], 0);
+    check(3, &[edit(Flags), killed(1, "upgrade", "swap", State::Done), edit(BadFlag), Run(1, "up")], 0);
+}
+
+#[test]
+fn a_host_that_has_left_takes_no_backup() {
+    check(2, &[Run(1, "leave"), Run(1, "backup")], 3);
+}
+
+#[test]
+fn a_backup_holds_no_config_that_never_ran() {
+    check(1, &[edit(BadFlag), Run(0, "backup")], 0);
+    check(1, &[edit(BadFlag), killed(0, "upgrade", "swap", State::Done), Wait(5), Run(0, "backup")], 0);
+}
+
+#[test]
+fn backups_go_on_without_a_quorum_and_from_a_stopped_host() {
+    check(3, &[Happen(Off(1)), Happen(Off(2)), Run(0, "backup")], 0);
+    check(3, &[Run(0, "stop"), Run(0, "backup")], 0);
+}
+
+#[test]
+fn the_advice_replaces_a_damaged_member() {
+    check(3, &[Happen(DamageDatabase(2)), Run(2, "up")], 3);
+}
+
+#[test]
+fn recover_refuses_damaged_data_before_it_stops_the_host() {
+    check(1, &[Happen(DamageDatabase(0)), Run(0, "etcd recover")], 3);
+}
+
+#[test]
+fn an_edited_data_folder_does_not_hide_the_last_copy_from_reset() {
+    check(1, &[edit(DataDir), Run(0, "reset"), Run(0, "reset")], 3);
+}
+
+#[test]
+fn a_run_that_has_lost_its_lock_stops_no_member() {
+    let suspended = Disturbed(2, "stop", When::Step("stop", State::Started), SuspendFor(1, "stop"));
+    check(3, &[suspended, Run(0, "backup")], 0);
+}
+
+#[test]
+fn recover_looks_again_after_its_question() {
+    check(3, &[Happen(Cut(1)), Happen(Cut(2)), Disturbed(0, "etcd recover", When::Asking, Happens(Recovery))], 3);
+}
+
+#[test]
+fn recover_starts_what_was_running() {
+    check(2, &[edit(BadFlag), Happen(Off(1)), Run(0, "etcd recover")], 0);
+}
+
+#[test]
+fn a_killed_recovery_is_given_up_or_finished() {
+    check(2, &[Happen(Cut(1)), killed(0, "etcd recover", "stop", State::Done), Happen(Recovery), Run(0, "up")], 0);
+    check(2, &[Happen(Off(1)), killed(0, "etcd recover", "set-data-aside", State::Done), Run(0, "up")], 0);
+}
+
+#[test]
+fn a_renewal_keeps_the_endpoint_in_use() {
+    check(1, &[edit(Endpoint), Run(0, "upgrade"), Run(0, "certs renew")], 0);
+}
+
+#[test]
+fn a_rollback_goes_back_one_change() {
+    let killed_late = killed(0, "upgrade", "swap", State::Done);
+    check(
+        1,
+        &[
+            edit(Version),
+            killed_late,
+            Wait(5),
+            Run(0, "backup"),
+            Run(0, "restore --replace"),
+            edit(BadFlag),
+            Run(0, "upgrade"),
+        ],
+        1,
+    );
+}
+
+#[test]
+fn a_stall_does_not_let_stop_take_the_quorum() {
+    check(2, &[Happen(Stall(1)), Run(1, "stop")], 3);
+    check(2, &[Happen(Stall(0)), Run(1, "stop")], 3);
+}
+
+#[test]
+fn a_stall_does_not_let_reset_erase_a_voter() {
+    check(2, &[Happen(Stall(0)), Run(1, "reset --yes --lose-data")], 0);
+    check(2, &[Happen(Cut(0)), Run(1, "reset --yes --lose-data")], 3);
+}

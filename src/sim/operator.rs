@@ -1,0 +1,116 @@
+//! An operator who knows nothing but what `status` and the refusals say, and tries the least drastic remedy first.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use super::{
+    history::{run, wait},
+    world::{Edit, Happening, with},
+};
+use crate::config::paths;
+
+const ROUNDS: usize = 14;
+/// By how much each may cost.
+const REMEDIES: [&[&str]; 4] = [
+    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap"],
+    &["leave", "stop --lose-quorum", "etcd remove", "reset"],
+    &["etcd recover"],
+    &["restore"],
+];
+
+/// The commands that a message names, as far as they are complete and within that level.
+fn named(message: &str, level: usize) -> Vec<String> {
+    let lines = message.split('`').skip(1).step_by(2).filter_map(|quoted| quoted.strip_prefix("agent "));
+    let level_of = |line: &str| {
+        REMEDIES.iter().position(|lines| lines.iter().any(|it| line == *it || line.starts_with(&format!("{it} "))))
+    };
+    let is_whole =
+        |line: &&str| !["NAME", "--dry-run", "backup list", "backup verify"].iter().any(|word| line.contains(word));
+    let mut lines = Vec::from_iter(
+        lines.filter(is_whole).filter_map(|line| Some((level_of(line).filter(|own| *own <= level)?, line.to_owned()))),
+    );
+    lines.sort_by_key(|(own, _)| std::cmp::Reverse(*own));
+    lines.into_iter().map(|(_, line)| line).collect()
+}
+
+/// Runs what the message names, and after a refusal what that names, until one has done something.
+async fn follow(machine: usize, message: &str, level: usize) -> Result<bool> {
+    let (mut queue, mut tried) = (VecDeque::from(named(message, level)), BTreeSet::new());
+    while let Some(line) = queue.pop_front() {
+        if !tried.insert(line.clone()) {
+            continue;
+        }
+        let outcome =
+            run(machine, &format!("{line} --yes").replace("--yes --lose-data --yes", "--yes --lose-data"), None)
+                .await?;
+        if outcome.code == Some(0) && outcome.json["changed"] == true {
+            return Ok(true);
+        }
+        queue.extend(named(&outcome.message, level));
+        queue.extend(outcome.message.contains("pass --replace").then(|| format!("{line} --replace")));
+    }
+    Ok(false)
+}
+
+/// For each host, its faults with their remedies.
+async fn faults() -> Result<Vec<Vec<String>>> {
+    let mut all = Vec::new();
+    for machine in 0..with(|world| world.machines.len()) {
+        let outcome = run(machine, "status", None).await?;
+        let faults =
+            outcome.json["faults"].as_array().with_context(|| format!("`agent status` fails: {}", outcome.message))?;
+        let text = |fault: &Value| {
+            format!(
+                "{}: {}",
+                fault["problem"].as_str().unwrap_or_default(),
+                fault["remedy"].as_str().unwrap_or_default()
+            )
+        };
+        all.push(faults.iter().map(text).collect());
+    }
+    Ok(all)
+}
+
+/// Repairs the machines, takes back the edits that cannot be applied, and then follows the messages until every host
+/// is a healthy member.
+pub async fn heal() -> Result<()> {
+    with(|world| {
+        world.happen(Happening::Recovery);
+        let is_applied = |text: &str| {
+            world.machines.iter().any(|it| {
+                it.host
+                    .read(paths::APPLIED_CONFIG)
+                    .unwrap()
+                    .is_some_and(|file| String::from_utf8_lossy(&file.content).contains(text))
+            })
+        };
+        let stays = [
+            (Edit::DataDir, is_applied(super::events::OTHER_DATA_DIR)),
+            (Edit::Endpoint, false),
+            (Edit::BadFlag, false),
+        ];
+        world.edits.retain(|edit| !stays.contains(&(*edit, false)));
+        world.write_configs();
+    });
+    let (mut level, mut found) = (0, Vec::new());
+    for _ in 0..ROUNDS {
+        wait(3).await;
+        let earlier = std::mem::replace(&mut found, faults().await?);
+        if found.iter().all(Vec::is_empty) {
+            return Ok(());
+        }
+        level = if earlier == found { (level + 1).min(REMEDIES.len() - 1) } else { 0 };
+        for (machine, faults) in found.iter().enumerate() {
+            // The others say what to do on another host, whose own status says it too.
+            let is_for_here =
+                |fault: &&String| !fault.contains(": on cp") && (level > 0 || !fault.starts_with("the etcd member"));
+            let message = Vec::from_iter(faults.iter().filter(is_for_here).cloned()).join("\n");
+            if follow(machine, &message, level).await? && level > 0 {
+                break;
+            }
+        }
+    }
+    bail!("the remedies do not lead to a healthy cluster: {found:#?}")
+}

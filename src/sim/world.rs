@@ -1,0 +1,323 @@
+//! The state of the simulated hosts, their etcd clusters and their repository.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::{
+    base::events::State,
+    etcd::{data::Owner, request::Stored},
+    host::{File, Host},
+    kubeadm::static_pod::StaticPod,
+};
+
+pub const ENDPOINT: &str = "api.test";
+
+#[derive(Clone)]
+pub struct World {
+    dir: Rc<tempfile::TempDir>,
+    /// The time of day at that instant of tokio's clock.
+    origin: (Timestamp, Instant),
+    last_id: u64,
+    pub machines: Vec<Machine>,
+    pub clusters: BTreeMap<u64, Raft>,
+    /// `None` until `restic init`.
+    pub backups: Option<Vec<Rc<StoredBackup>>>,
+    pub runs: Vec<Run>,
+    pub edits: BTreeSet<Edit>,
+    /// The cluster that clients use, and the keys that it has acknowledged.
+    pub current: Option<u64>,
+    pub acknowledged: Vec<String>,
+    /// The last time that something went down or came up by no choice of the agent.
+    pub disturbed: Timestamp,
+    pub violation: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    pub name: String,
+    pub address: String,
+    pub host: Host,
+    pub is_on: bool,
+    pub is_cut: bool,
+    pub is_disk_full: bool,
+    /// Its etcd accepts connections and answers nothing until then.
+    pub stalled_until: Timestamp,
+    pub kubelet: Option<Kubelet>,
+    /// A service waits for the agent's lock, and then starts the kubelet.
+    pub has_guard: bool,
+    pub heard: Timestamp,
+    /// `None` when a file has changed since they were read.
+    pub manifests: Option<Vec<Rc<StaticPod>>>,
+    pub pods: BTreeMap<String, Pod>,
+    /// Whose data its etcd serves, while that runs.
+    pub member: Option<Owner>,
+}
+
+#[derive(Clone)]
+pub struct Kubelet {
+    pub has_registered: bool,
+    pub certificate: Option<File>,
+}
+
+#[derive(Clone)]
+pub struct Pod {
+    pub id: u64,
+    pub manifest: Rc<StaticPod>,
+    pub phase: Phase,
+    pub since: Timestamp,
+    /// As they were when it started, by port.
+    pub certificates: BTreeMap<u16, File>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Starting,
+    Running,
+    Exited,
+}
+
+#[derive(Clone, Default)]
+pub struct Raft {
+    pub committed: Rc<Log>,
+    /// What each member had when it was last in touch with a quorum.
+    pub copies: BTreeMap<u64, Rc<Log>>,
+    /// `None` without a quorum.
+    pub leader: Option<u64>,
+    /// Each one's time to live and its end.
+    pub leases: BTreeMap<i64, (i64, Timestamp)>,
+    /// It was made from a snapshot.
+    pub is_restored: bool,
+    pub has_served: bool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Log {
+    pub revision: i64,
+    pub keys: BTreeMap<String, Stored>,
+    #[serde(skip)]
+    pub peers: Vec<Peer>,
+}
+
+#[derive(Clone)]
+pub struct Peer {
+    pub id: u64,
+    /// Empty until it has started.
+    pub name: String,
+    pub address: String,
+    pub is_learner: bool,
+}
+
+pub struct StoredBackup {
+    /// As `restic snapshots --json` lists it.
+    pub listed: Value,
+    pub files: BTreeMap<PathBuf, Vec<u8>>,
+}
+
+/// One process of the agent.
+#[derive(Clone, Default)]
+pub struct Run {
+    pub machine: usize,
+    pub line: String,
+    pub fault: Option<(When, Fault)>,
+    /// How many effects it has had, and the steps that it has started.
+    pub effects: usize,
+    pub steps: Vec<&'static str>,
+    pub has_changed: bool,
+    pub is_suspended: bool,
+    pub log: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum When {
+    /// Just after that many of its effects: a file, a service, a pod, a request that writes.
+    Effect(usize),
+    NthStep(usize),
+    Step(&'static str, State),
+    /// While its question is open.
+    Asking,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Kill,
+    Happens(Happening),
+    /// As by Ctrl-Z, while that host runs that command.
+    SuspendFor(usize, &'static str),
+}
+
+/// A `usize` is a host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Happening {
+    Off(usize),
+    Reboot(usize),
+    Cut(usize),
+    /// Every host is on, connected and has room on its disk.
+    Recovery,
+    Stall(usize),
+    FillDisk(usize),
+    LoseLease,
+    LoseDisk(usize),
+    DamageDatabase(usize),
+    Edit(Edit),
+}
+
+/// Of the config, on every host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Edit {
+    Flags,
+    Version,
+    /// These three can never be applied to a running cluster.
+    BadFlag,
+    DataDir,
+    Endpoint,
+}
+
+thread_local! {
+    static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
+}
+
+pub fn with<T>(look: impl FnOnce(&mut World) -> T) -> T {
+    WORLD.with_borrow_mut(|world| look(world.as_mut().expect("a world has been entered")))
+}
+
+/// In memory where the machine has such a folder: a history writes thousands of files.
+fn scratch() -> Rc<tempfile::TempDir> {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap().into()
+}
+
+impl World {
+    /// Blank hosts, and no repository.
+    pub fn new(hosts: usize) -> Self {
+        let (dir, now) = (scratch(), Timestamp::from_second(1_800_000_000).unwrap());
+        let machine = |number| {
+            let root = dir.path().join(format!("cp{number}"));
+            std::fs::create_dir(&root).unwrap();
+            Machine::blank(format!("cp{number}"), format!("10.0.0.{number}"), Host::open(&root).unwrap())
+        };
+        Self {
+            machines: (1..=hosts).map(machine).collect(),
+            dir,
+            origin: (now, Instant::now()),
+            last_id: 0,
+            clusters: BTreeMap::new(),
+            backups: None,
+            runs: Vec::new(),
+            edits: BTreeSet::new(),
+            current: None,
+            acknowledged: Vec::new(),
+            disturbed: Timestamp::UNIX_EPOCH,
+            violation: None,
+        }
+    }
+
+    pub fn enter(self) {
+        WORLD.set(Some(self));
+    }
+
+    /// The world of this thread, with its clock stopped.
+    pub fn leave() -> Self {
+        let mut world = WORLD.take().expect("a world has been entered");
+        world.origin.0 = world.now();
+        world
+    }
+
+    /// A copy of a world that was left. Files are replaced and never rewritten, so the two can share them.
+    pub fn fork(&self) -> Self {
+        let mut copy =
+            Self { dir: scratch(), origin: (self.origin.0, Instant::now()), runs: Vec::new(), ..self.clone() };
+        for entry in walkdir::WalkDir::new(self.dir.path()).min_depth(1) {
+            let entry = entry.unwrap();
+            let to = copy.dir.path().join(entry.path().strip_prefix(self.dir.path()).unwrap());
+            if entry.file_type().is_dir() { std::fs::create_dir(to) } else { std::fs::hard_link(entry.path(), to) }
+                .unwrap();
+        }
+        for machine in &mut copy.machines {
+            machine.host = Host::open(&copy.dir.path().join(&machine.name)).unwrap();
+        }
+        copy
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.origin.0 + self.origin.1.elapsed()
+    }
+
+    pub fn is_older(&self, time: Timestamp, seconds: f64) -> bool {
+        self.now().duration_since(time).as_secs_f64() >= seconds
+    }
+
+    pub fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn violate(&mut self, what: String) {
+        self.violation.get_or_insert(what);
+    }
+
+    /// The host at that address, if a packet from `from` gets there.
+    pub fn reach(&self, from: usize, address: &str) -> Option<usize> {
+        let to = self.machines.iter().position(|machine| machine.address == address)?;
+        (to == from || (self.machines[to].is_on && !self.machines[to].is_cut && !self.machines[from].is_cut))
+            .then_some(to)
+    }
+}
+
+impl Machine {
+    pub fn blank(name: String, address: String, host: Host) -> Self {
+        let never = Timestamp::UNIX_EPOCH;
+        let machine = Self {
+            name,
+            address,
+            host,
+            is_on: true,
+            is_cut: false,
+            is_disk_full: false,
+            stalled_until: never,
+            kubelet: None,
+            has_guard: false,
+            heard: never,
+            manifests: None,
+            pods: BTreeMap::new(),
+            member: None,
+        };
+        for program in ["systemctl", "systemd-run", "journalctl", "kubelet", "kubeadm"] {
+            machine.put(format!("/usr/bin/{program}"), "");
+        }
+        for (path, text) in [
+            ("/etc/hostname", machine.name.as_str()),
+            ("/proc/sys/net/ipv4/ip_forward", "1"),
+            ("/password", "simulated"),
+        ] {
+            machine.put(path, text);
+        }
+        machine
+    }
+
+    pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.host.root().join(path.as_ref().strip_prefix("/").unwrap())
+    }
+
+    pub fn put(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
+        replace(&self.path(path), content.as_ref());
+    }
+
+    pub fn runs(&self, pod: &str) -> bool {
+        self.pods.get(pod).is_some_and(|pod| pod.phase == Phase::Running)
+    }
+}
+
+/// Writes without counting as an effect of the agent.
+pub fn replace(path: &Path, content: &[u8]) {
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    let _ = std::fs::remove_file(path);
+    std::fs::write(path, content).unwrap();
+}

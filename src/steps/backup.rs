@@ -1,0 +1,238 @@
+//! The steps that take a backup.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use futures::future::try_join_all;
+
+use crate::{
+    backup::{self, Entry, Fault, Listing, Manifest, MemberRecord, Reason, Repository, SNAPSHOT_FILE},
+    base::{clock, events, refuse_unless, within},
+    config::paths,
+    driver::{Recovery, Step, Work},
+    etcd::{
+        Cluster, Member, MemberStatus, Store,
+        records::{BackupRecord, CLUSTER, ClusterRecord, LAST_BACKUP},
+        snapshot,
+    },
+    fleet::{Session, probes::PROBE},
+    host::{File, FileSet, Host},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    node::{Applied, Intent, Lifecycle, rollback},
+    pki,
+};
+
+/// A follower, since streaming costs the member time that a leader needs; and this host's own if it is one. Without a
+/// quorum, the voter that has the most of the log.
+fn source(cluster: &Cluster, own: Option<u64>) -> Option<&MemberStatus> {
+    match cluster.serving().min_by_key(|member| (member.is_leader(), Some(member.id) != own)) {
+        Some(member) => member.status.as_ref(),
+        None => cluster.voters().filter_map(|member| member.status.as_ref()).max_by_key(|it| it.raft_index),
+    }
+}
+
+pub async fn is_control_plane_ready(host: &Host) -> bool {
+    let probe = async |name| {
+        let (origin, path) = StaticPod::on_host(host, name)?.and_then(|pod| pod.probe()).context("it has no probe")?;
+        within(PROBE, crate::cluster::probe(&origin, &path)).await
+    };
+    try_join_all(CORE.map(probe)).await.is_ok()
+}
+
+/// The host's files with the config that is in force, never with one that has not been seen to run.
+async fn files(session: &Session) -> Result<FileSet> {
+    let host = session.host();
+    let (mut files, mut applied) =
+        (backup::collect(host, &session.settings.etcd.data_dir)?, Applied::read(&session.agent)?);
+    let is_swapping = Lifecycle::read(host)?.intent() == Some(&Intent::Upgrade { is_swapping: true });
+    if is_swapping
+        && !is_control_plane_ready(host).await
+        && let Ok(before) = rollback::read(host)
+    {
+        for (path, file) in before.files.into_iter().filter_map(|(path, file)| Some((path, file?))) {
+            if path == Path::new(paths::APPLIED_CONFIG) {
+                applied = applied.as_before(&file)?;
+            }
+            files.entry(path).and_modify(|newer| *newer = file);
+        }
+    }
+    files.insert(paths::CONFIG.into(), File::private(applied.for_other_hosts()?.text()));
+    Ok(files)
+}
+
+/// Fills `dir` with a whole backup.
+async fn stage(session: &Session, cluster: &Cluster, dir: &Path, reason: Reason) -> Result<Manifest> {
+    let (host, settings) = (session.host(), &session.settings);
+    let files = files(session).await?;
+    let [api_server, etcd] = [API_SERVER, ETCD].map(|name| StaticPod::among(&files, name).ok());
+    let ca_pin = pki::ca_pin(&host.require(paths::CA_CERT)?)?;
+    let known: Option<ClusterRecord> = match cluster.has_quorum() {
+        true => session.etcd()?.store(cluster).get(CLUSTER).await?,
+        false => None,
+    };
+
+    let status = source(cluster, session.own_member(cluster).map(|own| own.id)).context("no member answers")?;
+    let digest = session.etcd()?.save_snapshot(&status.url, &dir.join(SNAPSHOT_FILE)).await?;
+    let record = |m: &Member| MemberRecord {
+        name: m.name.clone(),
+        peer_urls: m.peer_urls.clone(),
+        client_urls: m.client_urls.clone(),
+    };
+    let mut manifest = Manifest {
+        version: backup::FORMAT,
+        cluster: settings.cluster_name.clone(),
+        cluster_uid: known.map(|known| known.uid).filter(|uid| *uid != ca_pin),
+        ca_pin,
+        etcd_cluster_id: format!("{:x}", cluster.id),
+        kubernetes_version: api_server.and_then(|pod| pod.version()).unwrap_or(settings.kubernetes_version),
+        etcd_version: status.version,
+        etcd_image: etcd.and_then(|pod| pod.images().next().map(String::from)),
+        revision: snapshot::revision(dir.join(SNAPSHOT_FILE))?,
+        members: cluster.members.iter().map(record).collect(),
+        host: settings.node.name.clone(),
+        time: clock::now(),
+        reason,
+        snapshot: digest,
+        files: Default::default(),
+    };
+    backup::stage(dir, &mut manifest, &files)?;
+    Ok(manifest)
+}
+
+/// Only a cluster's first backup may create the repository: later, its absence means that something is wrong.
+async fn list_or_create(session: &Session, cluster: &Cluster, repository: &Repository) -> Result<Listing> {
+    let is_absent = |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Fault::NoRepository | Fault::NoBucket));
+    match repository.list().await {
+        Err(error) if is_absent(&error) => {}
+        listed => return listed,
+    }
+    let last: Option<BackupRecord> = session.etcd()?.store(cluster).get(LAST_BACKUP).await?;
+    if let Some(last) = last.filter(|last| last.repository == repository.to_string()) {
+        bail!(
+            "the repository {repository} has vanished: it took a backup {} ago. Check its mounts and credentials, or \
+             start a new one with `agent backup init`",
+            clock::age(last.time)
+        );
+    }
+    // Two overlapping `restic init` would both succeed, and spoil the repository.
+    let own_turn = !session.holds_lock() && !cluster.is_out_of_space();
+    if own_turn {
+        session.lock(cluster, "backup").await?;
+    }
+    let created = repository.init().await;
+    if own_turn {
+        session.agent.unlock_cluster().await;
+    }
+    if created? { Ok(Listing::default()) } else { repository.list().await }
+}
+
+pub fn take_backup(reason: Reason) -> Step {
+    let (name, description) = match reason {
+        Reason::BeforeUpgrade => ("backup-before", "take a backup, and check it"),
+        _ => ("backup", "take a backup"),
+    };
+    Step::new(name, description, Recovery::Harmless, async move |work| {
+        let taken = take_into_repository(work, reason).await;
+        match (reason, taken) {
+            // The operation itself has succeeded, perhaps from a repository that is read-only.
+            (Reason::AfterRestore | Reason::AfterUpgrade, Err(error)) => {
+                events::warn(format!("no backup was taken; run `agent backup` soon: {error:#}"));
+                Ok(())
+            }
+            (_, taken) => taken,
+        }
+    })
+}
+
+async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
+    let session = &work.session;
+    let Some(repository) = work.repository().await? else { return Ok(()) };
+    let cluster = match session.cluster().await {
+        Ok(cluster) if cluster.has_quorum() || reason == Reason::Regular => cluster,
+        _ => session.held_cluster().await?,
+    };
+    let dir = tempfile::tempdir_in(work.staging.path())?;
+    let (listing, manifest) =
+        tokio::try_join!(list_or_create(session, &cluster, &repository), stage(session, &cluster, dir.path(), reason))?;
+    listing.gap().into_iter().for_each(events::warn);
+    let (mut all, name) = (listing.entries, &manifest.cluster);
+    let uid = manifest.cluster_uid.as_ref().unwrap_or(&manifest.ca_pin);
+    refuse_unless!(
+        backup::catalog::of_cluster(&all, name).iter().find_map(Entry::uid).is_none_or(|newest| newest == uid),
+        "the repository has backups of another cluster named `{name}`, with another CA; use another repository for this one"
+    );
+
+    let entry =
+        Entry::of(repository.upload(dir.path(), &manifest).await?, &manifest).context("the backup has no tags")?;
+    dir.close()?;
+    if reason == Reason::BeforeUpgrade {
+        let scratch = tempfile::tempdir_in(work.staging.path())?;
+        repository.fetch(&entry, scratch.path()).await.context("the backup does not read back")?;
+    }
+    all.push(entry.clone());
+    let mut own = backup::catalog::of_cluster(&all, name);
+    own.sort_by_key(|other| other.id != entry.id);
+    if own.first().is_some_and(|stored| stored.superseded) {
+        events::warn(
+            "this cluster has been restored elsewhere since, so this backup will not count as the newest; see `agent status`",
+        );
+    }
+    work.backups.replace(own);
+    if cluster.has_quorum() && !cluster.is_out_of_space() {
+        let store = session.etcd()?.store(&cluster);
+        note_backup(&store, LAST_BACKUP, &entry.id, &repository).await;
+        if let Err(error) = store.get_or_put(CLUSTER, &ClusterRecord { uid: uid.clone() }).await {
+            events::warn(format!("cannot record the cluster's UID in etcd: {error:#}"));
+        }
+    }
+    Ok(())
+}
+
+pub async fn note_backup(store: &Store, name: &str, id: &str, repository: &Repository) {
+    let record = BackupRecord { id: id.into(), time: clock::now(), repository: repository.to_string() };
+    store
+        .put(name, &record)
+        .await
+        .unwrap_or_else(|error| events::warn(format!("cannot record the backup in etcd: {error:#}")));
+}
+
+/// The same folder as a backup has, in place of the last one.
+pub fn local_snapshot() -> Step {
+    Step::new(
+        "local-snapshot",
+        "save a snapshot on this host, as there is no repository",
+        Recovery::Harmless,
+        async move |work| {
+            let (session, host) = (&work.session, work.session.host());
+            let (staged, kept) =
+                (work.staging.host_path()?.join("backup"), Path::new(paths::STATE).join("before-upgrade"));
+            let dir = host.make_private_dir(&staged)?;
+            stage(session, &session.held_cluster().await?, &dir, Reason::BeforeUpgrade).await?;
+            nix::unistd::syncfs(std::fs::File::open(&dir)?)?;
+            host.remove(&kept)?;
+            host.rename(staged, &kept)?;
+            events::note(format!("the snapshot and the PKI are in {}", kept.display()));
+            Ok(())
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_snapshot_comes_from_a_serving_follower_if_there_is_one() {
+        for (states, own, expected) in [
+            ("L", 1, Some(1)),
+            ("Lss", 3, Some(3)),
+            ("Lds", 1, Some(3)),
+            ("Ly", 2, Some(1)),
+            ("da", 1, Some(2)),
+            ("yd", 1, None),
+        ] {
+            let url = source(&Cluster::sketch(states), Some(own)).map(|status| status.url.clone());
+            assert_eq!(url, expected.map(|n| format!("https://10.0.0.{n}:2379")), "{states}");
+        }
+    }
+}

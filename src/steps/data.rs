@@ -1,0 +1,67 @@
+//! The host's etcd data: making room for it, and making it from a snapshot.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+
+use crate::{
+    backup::SNAPSHOT_FILE,
+    base::{clock, events},
+    driver::{Recovery, Step, Work},
+    etcd::{
+        data::{self, Data, member_dir},
+        snapshot::{self, Restore},
+    },
+    fleet::Session,
+};
+
+/// Inside the data folder, so that one rename puts it in place.
+fn unpacked(session: &Session) -> PathBuf {
+    session.settings.etcd.data_dir.join("restoring")
+}
+
+/// The manifest insists on this folder, so that etcd never starts empty on a host whose volume is missing.
+pub fn prepare_data() -> Step {
+    Step::new("prepare-data", "make etcd's folder", Recovery::Keep, async move |Work { session, .. }| {
+        session.host().make_private_dir(member_dir(&session.settings.etcd.data_dir)).map(drop)
+    })
+}
+
+pub fn set_data_aside() -> Step {
+    Step::new("set-data-aside", "set the old etcd data aside", Recovery::Keep, async move |Work { session, .. }| {
+        if let Some(aside) = data::set_aside(session.host(), &session.settings.etcd.data_dir)? {
+            events::note(format!("the old data is kept in {}", aside.display()));
+        }
+        Ok(())
+    })
+}
+
+pub fn unpack_snapshot(highest_revision: i64) -> Step {
+    Step::new("unpack-snapshot", "turn the snapshot into a new cluster's data", Recovery::Harmless, async move |work| {
+        let (session, file) = (&work.session, work.staging.path().join(SNAPSHOT_FILE));
+        session.host().remove(unpacked(session))?;
+        let restore = Restore {
+            snapshot: &file,
+            data_dir: &session.host().make_private_dir(unpacked(session))?,
+            name: &session.settings.node.etcd_name,
+            peer_url: &session.settings.etcd_peer_url(),
+            bump: snapshot::bump(snapshot::revision(&file)?, highest_revision, clock::now()),
+            has_digest: true,
+        };
+        snapshot::restore(&restore).await.inspect_err(|_| drop(session.host().remove(unpacked(session))))
+    })
+}
+
+pub fn place_data() -> Step {
+    Step::new("place-data", "put that data in place", Recovery::NoReturn, async move |Work { session, .. }| {
+        let (host, dir) = (session.host(), &session.settings.etcd.data_dir);
+        ensure!(
+            data::inspect(host, dir)? == Data::None,
+            "etcd data has appeared in {}; run the command again",
+            dir.display()
+        );
+        host.remove(member_dir(dir))?;
+        host.rename(member_dir(&unpacked(session)), member_dir(dir))?;
+        host.remove(unpacked(session))
+    })
+}

@@ -1,0 +1,72 @@
+//! What bootstrap, join and restore have in common. They differ only in where the PKI and the etcd data come from.
+
+use super::{
+    addons::{addon_names, then_addons},
+    host::{apply_sysctls, approver, install_components, preflight, pull_images, root_kubeconfig},
+    swap::swap,
+    watch::await_pods,
+};
+use crate::{
+    driver::{Plan, Step},
+    fleet::{Disruption, Session},
+    host::{FileSet, services::KUBELET},
+    node::{changes::Changes, kubelet, running::pod_name, target::Target},
+};
+
+/// The facts about a host that is to get a control plane.
+#[derive(Clone, Debug, Default)]
+pub struct Install {
+    pub changes: Changes,
+    manifests: FileSet,
+    pub components: bool,
+    pub addons: Vec<String>,
+}
+
+impl Install {
+    pub async fn observe(session: &Session, target: &Target) -> anyhow::Result<Self> {
+        let Session { agent, settings, .. } = session;
+        target.require_whole(agent)?;
+        kubelet::check(&agent.host, settings, target).await?;
+        target.require_images(&agent.host, settings).await?;
+        Ok(Self {
+            changes: Changes::toward(&agent.host, target)?,
+            manifests: target
+                .files
+                .iter()
+                .filter(|(path, _)| pod_name(path).is_some())
+                .map(|(path, file)| (path.clone(), file.clone()))
+                .collect(),
+            components: !target.components.is_empty(),
+            addons: addon_names(session),
+        })
+    }
+
+    /// `beside` needs nothing of the host, so it overlaps with the checks.
+    pub fn prepare(&self, plan: Plan, in_use: bool, beside: Option<Step>) -> Plan {
+        plan.then(self.components.then(install_components).into_iter().chain([apply_sysctls()]))
+            .then([preflight(in_use), pull_images()].into_iter().chain(beside))
+    }
+
+    /// For a plan that takes the manifests away first: even those that would not have changed must be written again.
+    pub fn after_parking(mut self) -> Self {
+        self.changes.restart.extend(self.manifests.keys().filter_map(|path| pod_name(path)));
+        self.changes.files.extend(self.manifests.iter().map(|(path, file)| (path.clone(), Some(file.clone()))));
+        self
+    }
+
+    /// Also after a kill that left nothing to write, the kubelet restarts: it registers its Node only when it starts.
+    pub fn start(&self) -> Step {
+        let mut changes = self.changes.clone();
+        changes.restart.insert(KUBELET.into());
+        swap(changes, Disruption::Repair)
+    }
+
+    /// While the control plane starts.
+    pub fn meanwhile(&self) -> [Step; 3] {
+        [await_pods(self.manifests.keys().filter_map(|path| pod_name(path))), root_kubeconfig(), approver()]
+    }
+
+    pub fn addons(&self, plan: Plan, only_missing: bool) -> Plan {
+        then_addons(plan, &self.addons, only_missing)
+    }
+}

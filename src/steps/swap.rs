@@ -1,0 +1,121 @@
+//! The one way that files are put in place on a host.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{
+    host::put_components,
+    pods::{Shutdown, confirm_lock_for, unpark_from},
+};
+use crate::{
+    base::{clock, events},
+    config::paths,
+    driver::{Recovery, Step, Work},
+    fleet::{Disruption, Session},
+    host::{Draft, File, services::KUBELET},
+    kubeadm::static_pod::API_SERVER,
+    node::{changes::Changes, running::pod_name, state::HostState},
+};
+
+/// Stops what the changes restart, writes them, and starts it again.
+pub fn swap(changes: Changes, disruption: Disruption) -> Step {
+    let mut description = format!("write {} files", changes.files.len());
+    if !changes.restart.is_empty() {
+        let verb = if changes.previous.is_empty() { "start" } else { "restart" };
+        let names = Vec::from_iter(changes.restart.iter().map(|name| name.trim_start_matches("kube-")));
+        description += &format!(" and {verb} {}", names.join(", "));
+    }
+    Step::new("swap", description, Recovery::Keep, async move |work| {
+        let install = || if changes.components { put_components(work) } else { Ok(()) };
+        swap_files(&work.session, &changes, disruption, install).await
+    })
+}
+
+/// For a host on which nothing reads them yet.
+pub fn write_files(changes: Changes) -> Step {
+    Step::new(
+        "write-files",
+        format!("write {} files", changes.files.len()),
+        Recovery::Keep,
+        async move |Work { session, .. }| place(session, &changes, draft(session, &changes)?),
+    )
+}
+
+/// In the order of their placing; `None` removes the file.
+type Drafts<'a> = Vec<(&'a PathBuf, Option<Draft>)>;
+
+fn draft<'a>(session: &Session, changes: &'a Changes) -> Result<Drafts<'a>> {
+    let host = session.host();
+    let replaced = changes.to_set_aside();
+    if !replaced.is_empty() {
+        let dir = format!("{}/aside/{}", paths::STATE, clock::stamp());
+        host.make_private_dir(&dir)?;
+        replaced.iter().try_for_each(|(path, file)| host.write(format!("{dir}{}", path.display()), file).map(drop))?;
+        events::note(format!("the files that were replaced are kept in {dir}"));
+    }
+    if changes.files.contains_key(Path::new(paths::KUBELET_CLIENT)) {
+        host.ensure_link(paths::KUBELET_CLIENT, "kubelet-client-issued.pem")?;
+    }
+    // A key goes before its certificate, which would otherwise look like an external CA after a kill. The kubelet's
+    // files and the manifests come after all that they need.
+    let turn = |path: &PathBuf| match path.extension().and_then(|extension| extension.to_str()) {
+        _ if pod_name(path).is_some() => 3,
+        _ if path.starts_with(paths::KUBELET_DIR) => 2,
+        Some("key") => 0,
+        _ => 1,
+    };
+    let mut files: Vec<_> = changes.files.iter().collect();
+    files.sort_by_key(|(path, _)| turn(path));
+    let draft = |path, file: &File| host.draft(path, file.content.as_slice(), file.mode);
+    files.into_iter().map(|(path, file)| Ok((path, file.as_ref().map(|file| draft(path, file)).transpose()?))).collect()
+}
+
+fn place(session: &Session, changes: &Changes, drafts: Drafts) -> Result<()> {
+    let host = session.host();
+    drafts.into_iter().try_for_each(|(path, draft)| draft.map_or_else(|| host.remove(path), Draft::place))?;
+    let Some(files) = changes.remember.clone() else { return Ok(()) };
+    let mut state = HostState::load(host)?;
+    let identity = session.agent.identity()?;
+    (state.node, state.files) = (identity.node, files);
+    state.role = (!session.settings.node.listed).then_some(session.settings.node.role);
+    state.save(host)
+}
+
+/// No file changes while what reads it runs, so after a kill whatever runs has the files that are on disk.
+pub async fn swap_files(
+    session: &Session,
+    changes: &Changes,
+    disruption: Disruption,
+    install: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    // A full disk must show while the control plane still runs, and not between a key and its certificate.
+    let drafts = draft(session, changes)?;
+    confirm_lock_for(session, disruption).await?;
+    let services = session.host().services()?;
+    let pods: BTreeSet<_> = changes.restart.iter().filter(|name| *name != KUBELET).cloned().collect();
+    let was_running = services.is_running(KUBELET).await?;
+    let pause = if was_running && !changes.restart.is_empty() { Some(services.pause_kubelet().await?) } else { None };
+    if !pods.is_empty() {
+        Shutdown::of(session, &pods).await?.run(session, disruption, || Ok(())).await?;
+    }
+    install()?;
+    place(session, changes, drafts)?;
+    if changes.files.contains_key(Path::new(&paths::manifest(API_SERVER))) {
+        unpark_from(session.host(), paths::PARKED_OTHERS)?;
+    }
+    if changes.components || changes.files.keys().any(|path| path.starts_with("/etc/systemd")) {
+        services.reload().await?;
+    }
+    // One that was not running may be waiting out a restart delay.
+    if was_running {
+        services.start(KUBELET).await?
+    } else {
+        services.restart(KUBELET).await?
+    }
+    drop(pause);
+    services.enable(KUBELET).await
+}

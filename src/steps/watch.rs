@@ -1,0 +1,103 @@
+//! Waiting for static pods, and saying why one does not start.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::future::try_join_all;
+
+use crate::{
+    base::{Hopeless, secrets::Secrets, wait_for},
+    config::{paths, yaml},
+    driver::{Recovery, Step},
+    fleet::Session,
+    host::{Runtime, services::KUBELET},
+    kubeadm::static_pod::{API_SERVER, StaticPod},
+    node::running::{is_core, pod_name},
+};
+
+pub const START: Duration = Duration::from_secs(240);
+/// A component may well die once while the one below it starts.
+const CRASHES: usize = 3;
+
+pub fn await_pods(names: impl IntoIterator<Item = impl ToString>) -> Step {
+    let names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
+    Step::new("await-pods", "wait for the control plane", Recovery::Keep, async move |work| {
+        wait_for_pods(&work.session, &names).await
+    })
+}
+
+pub async fn wait_for_pods(session: &Session, names: &[String]) -> Result<()> {
+    let runtime = session.runtime().await?;
+    let names = names.iter().filter(|name| *name != KUBELET);
+    try_join_all(names.map(|name| await_pod(session, &runtime, name))).await.map(drop)
+}
+
+async fn await_pod(session: &Session, runtime: &Runtime, name: &str) -> Result<()> {
+    let Some(pod) = StaticPod::on_host(session.host(), name)? else { return Ok(()) };
+    let api = session.api().await?;
+    let mut watch = Watch::new(runtime, pod.name());
+    let ready = async || {
+        let image = watch.running().await?;
+        ensure!(image.is_empty() || pod.images().any(|wanted| wanted == image), "it runs {image}");
+        match (name, pod.probe()) {
+            (API_SERVER, _) => {
+                api.ready().await?;
+                let version = api.version().await?;
+                ensure!(pod.version().is_none_or(|wanted| wanted == version), "it serves {version}");
+                Ok(())
+            }
+            (_, Some((origin, path))) => crate::cluster::probe(&origin, &path).await,
+            (_, None) => Ok(()),
+        }
+    };
+    let result = wait_for(name, START, ready).await;
+    explain(session, Some(pod.name()), result).await
+}
+
+/// Follows a static pod through its start.
+pub struct Watch<'a> {
+    runtime: &'a Runtime,
+    pod: &'a str,
+    crashed: BTreeSet<String>,
+}
+
+impl<'a> Watch<'a> {
+    pub fn new(runtime: &'a Runtime, pod: &'a str) -> Self {
+        Self { runtime, pod, crashed: BTreeSet::new() }
+    }
+
+    /// The image that it runs now.
+    pub async fn running(&mut self) -> Result<String> {
+        let container = self.runtime.container(self.pod).await?.context("the kubelet has not started it yet")?;
+        if container.exited {
+            self.crashed.insert(container.id);
+            ensure!(self.crashed.len() < CRASHES, Hopeless("it keeps exiting".into()));
+            bail!("it has exited");
+        }
+        ensure!(container.running, "it is starting");
+        Ok(container.image)
+    }
+}
+
+pub async fn explain(session: &Session, pod: Option<&str>, result: Result<()>) -> Result<()> {
+    let Err(error) = result else { return Ok(()) };
+    Err(with_log(session, pod, error).await)
+}
+
+/// Adds a pod's last log lines to a failure, or the kubelet's if there are none.
+pub async fn with_log(session: &Session, pod: Option<&str>, error: anyhow::Error) -> anyhow::Error {
+    let host = session.host();
+    let own_log = async { session.runtime().await.ok()?.log(pod?, 8).await.ok().filter(|log| !log.is_empty()) };
+    let (whose, log) = match pod.zip(own_log.await) {
+        Some(found) => found,
+        None => ("the kubelet", async { host.services()?.log(KUBELET, 8).await }.await.unwrap_or_default()),
+    };
+    // A log may repeat a pod's environment or arguments.
+    let mut redactor = Secrets::default();
+    for (path, file) in host.read_tree(paths::MANIFESTS).unwrap_or_default() {
+        let is_own = pod_name(&path).is_some_and(|name| is_core(&name));
+        redactor.take_from(&mut yaml::parse(&file.content).unwrap_or_default(), is_own);
+    }
+    let lines = Vec::from_iter(redactor.scrub(&log).lines().map(|line| format!("  {line:.400}")));
+    anyhow!("{error:#}\nThe last log lines of {whose}:\n{}", lines.join("\n"))
+}
