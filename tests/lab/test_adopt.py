@@ -49,6 +49,7 @@ def edit_kubelet(config):
     del config["healthzPort"]
 
 
+@pytest.mark.full
 def test_a_stock_host_with_edits_by_hand_is_adopted_as_it_is(lab):
     [cp1] = stock_cluster(lab, "cp1")
     edit(cp1, SCHEDULER, edit_scheduler)

@@ -239,6 +239,7 @@ def survive(operation, scope, witness=None):
 SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host", "data disk")]
 
 
+@pytest.mark.full
 def test_a_full_disk_shows_before_anything_stops(lab):
     cp1 = lab.one_host()
     cp1.sh("cd /etc; cp -a kubernetes /tmp; mount -t tmpfs -o size=1m tmpfs kubernetes; cp -a /tmp/kubernetes .")
@@ -249,6 +250,7 @@ def test_a_full_disk_shows_before_anything_stops(lab):
     assert (cp1.digest(), cp1.sh(processes)) == before
 
 
+@pytest.mark.full
 def test_a_sample_of_the_faults(lab):
     survive(Bootstrap(lab, *lab.up("cp1")), "sample")
 

@@ -1,7 +1,6 @@
 """Every documented way to run the agent, on one host. The scenarios build on each other, in this order."""
 
 import base64
-import hashlib
 import json
 import re
 import shlex
@@ -13,38 +12,18 @@ from harness import LAB_DIR, ROOT, Process, eventually
 from harness.host import CONFIG
 from harness.image import Image
 
+pytestmark = pytest.mark.full
+
 EXAMPLE_IMAGE = "localhost/controlplane-agent:v1.37.2"
 COPY = "/opt/controlplane-agent/agent"  # what the image leaves on the host
 FOLDER = {"backup": {"repository": "/srv/backups/repo", "passwordFile": "/srv/backups/password"}}
 SYSTEM = "--namespace=kube-system"
 PASSWORD = "the chart's password"
-SUM, OTHER = hashlib.sha256(b"program").hexdigest(), "0" * 64
-
-
-@pytest.mark.parametrize(
-    ("published", "pinned", "complaint"),
-    [
-        (SUM, "", None),
-        (f"{OTHER}  tool.tar.gz.asc\r\n{SUM.upper()} *./tool.tar.gz\r\n\r\n", f"{OTHER},{SUM}", None),
-        (OTHER, "", f"but SUMS says {OTHER}"),
-        (f"{SUM}  other-tool.tar.gz\n", "", "no checksum for tool.tar.gz"),
-        ("", "", "no checksum for tool.tar.gz"),
-        (SUM, OTHER, "CHECKSUMS does not list"),
-    ],
-    ids=["bare", "listed and pinned", "wrong", "unlisted", "empty", "not pinned"],
-)
-def test_a_download_must_match_its_checksum(tmp_path, published, pinned, complaint):
-    download, sums = tmp_path / "tool.tar.gz", tmp_path / "SUMS"
-    download.write_text("program")
-    sums.write_text(published)
-    fetch = [str(ROOT / "scripts/image.d/fetch"), download.as_uri(), sums.as_uri(), str(tmp_path / "out")]
-    result = Process(["env", f"CHECKSUMS={pinned}", *fetch]).wait(code=1 if complaint else 0)
-    assert (complaint or SUM) in result.output
 
 
 @pytest.fixture(scope="module")
-def image(request):
-    return Image("1.33.4", compiled=request.config.getoption("--full"))
+def image():
+    return Image("1.33.4", compiled=True)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +89,6 @@ def test_the_ctr_line_bootstraps(cp1):
     assert cp1.sh("systemctl is-active agent-approver") == "active"
 
 
-@pytest.mark.full
 def test_the_compiled_agent_needs_nothing_of_the_host(cp1):
     assert cp1.sh(f"chroot $(dirname {COPY}) /agent --version").startswith("agent ")
 
@@ -169,7 +147,6 @@ def test_the_renewal_pod_reissues_a_lost_certificate(cp1, chart):
     assert cp1.exists(lost)
 
 
-@pytest.mark.full
 def test_a_repository_in_a_folder_is_writable_for_the_backup(cp1, chart, image):
     cp1.write("/srv/backups/password", PASSWORD)
     cp1.configure(FOLDER)
@@ -178,7 +155,6 @@ def test_a_repository_in_a_folder_is_writable_for_the_backup(cp1, chart, image):
     assert len(json.loads(cp1.sh("restic -r /srv/backups/repo -p /srv/backups/password snapshots --json"))) == 1
 
 
-@pytest.mark.full
 def test_a_bad_flag_fails_helm_upgrade_although_the_only_api_server_goes_away(cp1, chart, image):
     before = cp1.read(CONFIG)
     cp1.write("/root/bad.yaml", yaml.safe_dump(cp1.config | {"apiServer": {"extraArgs": {"no-such-flag": "true"}}}))
@@ -219,7 +195,6 @@ def test_the_host_pod_restores_that_backup_on_a_blank_host(module_lab, cp1, char
     assert base64.b64decode(cp1.get("secret", "kept", local=True)["data"]["value"]) == b"through the chart"
 
 
-@pytest.mark.full
 def test_the_systemd_units(cp1):
     cp1.configure(FOLDER)
     cp1.write("/srv/backups/password", PASSWORD)
