@@ -19,6 +19,8 @@ mod layout;
 mod node;
 mod ops;
 mod pki;
+#[cfg(test)]
+mod released;
 mod services;
 #[cfg(test)]
 mod sim;

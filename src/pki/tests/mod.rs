@@ -10,7 +10,7 @@ use std::{path::Path, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{fitness::Held, layout::Ca, sign::DAY, x509::Cert, *};
+use super::{fitness::Held, sign::DAY, x509::Cert, *};
 use crate::{
     config::{Endpoint, KeyAlgorithm, Role, Settings, paths},
     host::{File, FileSet},

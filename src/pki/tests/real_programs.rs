@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{config::yaml, host::Host};
+use crate::{config::yaml, host::Host, pki::layout::Ca};
 
 /// A host root in a temporary folder, where the programs run.
 struct Scratch(TempDir);
