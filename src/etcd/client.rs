@@ -109,19 +109,19 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
             Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
                 return Ok(Reply::Rejected);
             }
-            other => drop(other?),
+            other => _ = other?,
         },
-        Request::RevokeLease(lease) => drop(client.lease_revoke(*lease).await?),
+        Request::RevokeLease(lease) => _ = client.lease_revoke(*lease).await?,
         Request::AddLearner { peer_url } => {
             client.member_add([peer_url.as_str()], Some(MemberAddOptions::new().with_is_learner())).await?;
         }
-        Request::Promote(id) => drop(client.member_promote(*id).await?),
-        Request::RemoveMember(id) => drop(client.member_remove(*id).await?),
-        Request::MoveLeader(id) => drop(client.move_leader(*id).await?),
+        Request::Promote(id) => _ = client.member_promote(*id).await?,
+        Request::RemoveMember(id) => _ = client.member_remove(*id).await?,
+        Request::MoveLeader(id) => _ = client.move_leader(*id).await?,
         Request::Compact(revision) => {
             client.compact(*revision, Some(CompactionOptions::new().with_physical())).await?;
         }
-        Request::Defragment => drop(client.defragment().await?),
+        Request::Defragment => _ = client.defragment().await?,
         Request::DisarmNoSpace => {
             for alarm in client.alarm(AlarmAction::Get, AlarmType::Nospace, None).await?.alarms() {
                 let mut options = AlarmOptions::new();

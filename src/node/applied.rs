@@ -56,7 +56,7 @@ impl Applied {
     }
 
     /// The same host with an earlier copy, from the rollback files.
-    pub fn as_before(self, copy: &File) -> Result<Self> {
+    pub fn with_copy(self, copy: &File) -> Result<Self> {
         Ok(Self { config: Config::parse(paths::APPLIED_CONFIG, &copy.content)?, ..self })
     }
 

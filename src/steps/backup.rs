@@ -51,7 +51,7 @@ async fn files(session: &Session) -> Result<FileSet> {
     {
         for (path, file) in before.files.into_iter().filter_map(|(path, file)| Some((path, file?))) {
             if path == Path::new(paths::APPLIED_CONFIG) {
-                applied = applied.as_before(&file)?;
+                applied = applied.with_copy(&file)?;
             }
             files.entry(path).and_modify(|newer| *newer = file);
         }

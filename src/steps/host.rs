@@ -63,7 +63,7 @@ pub fn ignored_checks(session: &Session, in_use: bool) -> Vec<String> {
     checks.push(named("DirAvailable", &settings.etcd.data_dir.to_string_lossy()));
     if in_use {
         checks.extend([settings.api_server.port, 2379, 2380, 10250, 10257, 10259].map(|port| format!("Port-{port}")));
-        let files = [paths::KUBELET_CONF, paths::CA_CERT, "/etc/kubernetes/bootstrap-kubelet.conf"].map(String::from);
+        let files = [paths::KUBELET_CONF, paths::CA_CERT, paths::BOOTSTRAP_KUBELET_CONF].map(String::from);
         checks.extend(CORE.map(paths::manifest).iter().chain(&files).map(|path| named("FileAvailable", path)));
     }
     checks

@@ -117,6 +117,24 @@ def test_a_removed_flag_is_refused_before_any_change(cluster, section, flag):
     assert f"{section}.extraArgs" in said
 
 
+def test_a_worker_finishes_a_join_that_was_killed_at_its_end(cluster):
+    cp1, *_, w6 = cluster
+    w6.run("sed", "-i", 's/"outcome": "done"/"outcome": "unfinished"/', "/var/lib/controlplane-agent/journal.json")
+    assert w6.agent("up", "--ticket", "-", "-o", "json", stdin=cp1.agent("ticket").stdout).json()["changed"]
+    w6.agent("status")
+
+
+def test_a_worker_may_not_take_the_name_of_a_running_node(module_lab, cluster):
+    cp1, *_ = cluster
+    config = {"nodes": {"w6": {"role": "worker"}}, "recovery": {"patience": "3s"}}
+    [w7] = module_lab.up("w7", version=VERSION, defaults=True, config=config)
+    before = w7.digest()
+    said = w7.agent("join", "--node", "w6", "--ticket", "-", stdin=cp1.agent("ticket").stdout, code=3).stderr
+    assert "another host uses this name" in said
+    assert w7.digest() == before
+    w7.wipe()
+
+
 def test_a_secret_comes_back_after_the_loss_of_every_disk(module_lab, cluster):
     *hosts, w6 = cp1, cp2, cp3, _ = cluster
     cp1.kubectl("create", "secret", "generic", "kept", "--from-literal=value=precious")
@@ -137,7 +155,7 @@ def test_a_survivor_recovers_only_with_an_etcd_of_its_minor(cluster):
     cp1, cp2, cp3, _ = cluster
     together([cp2, cp3], lambda host: host.wipe())
     before = cp1.digest(), cp1.sh("pgrep -x etcd")
-    older_first = {"PATH": "/lab/tools/bin:/usr/sbin:/usr/bin"}
+    older_first = {"PATH": f"/lab/k8s/{VERSION}/bin:/lab/tools/bin:/usr/sbin:/usr/bin"}
     assert "etcd-3.7" in cp1.agent("etcd", "recover", "--yes", code=3, env=older_first).stderr
     assert (cp1.digest(), cp1.sh("pgrep -x etcd")) == before
     cp1.run("ln", "-s", "etcd", "/usr/bin/etcd-3.7")

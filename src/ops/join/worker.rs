@@ -21,6 +21,9 @@ use crate::{
     pki, steps,
 };
 
+/// Kubernetes marks a Node NotReady after 50 s of silence, counted from the start of its controller.
+const NODE_TIMEOUT: Duration = Duration::from_secs(120);
+
 pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) -> Result<Proposal> {
     let config = match &own_config {
         Some(config) => Config::clone(config),
@@ -45,6 +48,10 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
     let own = session.settings.kubernetes_version;
     refuse_unless!(own.minor == running.minor, refusals::other_kubernetes(running, own));
 
+    if !agent.host.exists(paths::KUBELET_CLIENT)? {
+        await_free_name(&session, &api).await?;
+    }
+
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
     // Without a config of its own, the host cannot tell what the cluster's kubelet config allows.
@@ -66,6 +73,27 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
         .then([join_worker(join_config, own_ca.is_some() || resumes, api)]);
     let done = format!("{} has joined as a worker.", session.settings.node.name);
     Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).saying(done, ""))
+}
+
+/// kubeadm refuses the name of a Node that is Ready. A rebuilt host's own Node is that for a while, also after a restore.
+async fn await_free_name(session: &Session, by_ticket: &Api) -> Result<()> {
+    let name = &session.settings.node.name;
+    let is_free = async || {
+        // If the token may not read Nodes, kubeadm decides.
+        ensure!(!matches!(by_ticket.node(name).await, Ok(Some(node)) if node.ready), "it is Ready");
+        Ok(())
+    };
+    let limit = session.settings.recovery.patience.min(NODE_TIMEOUT);
+    refuse_unless!(
+        wait_for(&format!("the earlier Node {name} to become NotReady"), limit, is_free).await.is_ok(),
+        "the cluster has a Node {name} that is Ready, so another host uses this name. Give this host another name, \
+         or stop the kubelet on that one"
+    );
+    Ok(())
+}
+
+async fn is_own_node_ready(session: &Session) -> Result<bool> {
+    Ok(session.api().await?.node(&session.settings.node.name).await?.is_some_and(|node| node.ready))
 }
 
 async fn is_registered(session: &Session) -> Result<bool> {
@@ -103,6 +131,11 @@ fn join_worker(config: File, in_use: bool, by_ticket: Api) -> Step {
     Step::new("join-worker", "join as a worker", Recovery::Keep, async move |work| {
         let (host, target, ignored) =
             (work.session.host(), work.target()?, steps::ignored_checks(&work.session, in_use));
+        // An interrupted run got this far, and kubeadm would now refuse the host's own Node.
+        if in_use && is_own_node_ready(&work.session).await.unwrap_or(false) {
+            host.remove(paths::BOOTSTRAP_KUBELET_CONF)?;
+            return host.services()?.enable(KUBELET).await;
+        }
         tokio::select! {
             joined = target.kubeadm.join_worker(&target.input, &config, &ignored) => joined?,
             () = ticket_ends_too_soon(host, &by_ticket) => {

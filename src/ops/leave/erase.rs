@@ -34,12 +34,8 @@ pub fn erase() -> Step {
             }
             let written = HostState::load(host).unwrap_or_default().files.into_keys();
             let credentials = session.credentials.keys().filter(|path| pki::is_leaf(path)).cloned();
-            let folders = [
-                paths::PARKED,
-                paths::KUBEADM_INPUT,
-                "/etc/kubernetes/bootstrap-kubelet.conf",
-                "/opt/controlplane-agent",
-            ];
+            let folders =
+                [paths::PARKED, paths::KUBEADM_INPUT, paths::BOOTSTRAP_KUBELET_CONF, "/opt/controlplane-agent"];
             // The data goes before the files that say where it is.
             for path in host
                 .list(&session.settings.etcd.data_dir)?
