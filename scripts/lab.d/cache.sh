@@ -81,16 +81,25 @@ install_part() {
 # Hosts of the releases that are compiled get today's container runtime and restic.
 needs_testing() { is_pinned "kubernetes-${1#kubernetes-}"; }
 
-cmd_setup() (
-  mkdir -p "$LAB"/{k8s,images,programs,tools}
-  exec 8>"$LAB/setup.lock"
+# locked PART COMMAND...: each part has its own lock, so that hosts can start while another part compiles.
+locked() (
+  exec 8>"$LAB/locks/${1#kubernetes-}"
   flock 8
+  "${@:2}"
+)
+
+install_roots() {
   [[ -d $LAB/base ]] || build_base
   [[ -d $LAB/openrc ]] || build_openrc
+}
+
+cmd_setup() (
+  mkdir -p "$LAB"/{k8s,images,locks,programs,tools}
+  locked roots install_roots
   for name; do
-    parts=$(parts_of "$name")
+    parts=$(locked "$name" parts_of "$name")
     if needs_testing "$name"; then parts+=" testing"; fi
-    for part in $parts; do install_part "$part"; done
+    for part in $parts; do locked "$part" install_part "$part"; done
   done
 )
 
