@@ -12,6 +12,8 @@ import pytest
 from harness import eventually
 from harness.api import lab_network
 
+pytestmark = pytest.mark.full
+
 DIR = "/etc/kubernetes/addons"
 WEBHOOK_CA = "/etc/kubernetes/webhook-ca.crt"
 LAB_ADDRESS = "10.77.0.1"

@@ -179,6 +179,17 @@ def test_an_extended_attribute_that_may_not_be_set_stops_no_download(module_lab,
         cp1.run("setpriv", "--bounding-set=-sys_admin", *verify, env=env)
 
 
+def test_a_host_that_lost_its_disk_is_restored_from_a_container(module_lab, cp1):
+    back_up(cp1, container=True)
+    cp1.kubectl("create", "configmap", "after-the-backup", local=True)
+    ca = cp1.read("/etc/kubernetes/pki/ca.crt")
+    module_lab.replace(cp1)
+    cp1.agent("restore", container=True)
+    assert cp1.read("/etc/kubernetes/pki/ca.crt") == ca
+    assert cp1.get("secret", "kept", local=True)["data"] == {"a": "Yg=="}
+    assert cp1.kubectl("get", "configmap", "after-the-backup", "--ignore-not-found", local=True) == ""
+
+
 @pytest.mark.full
 def test_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
     snapshot = back_up(cp1)

@@ -18,6 +18,7 @@ def assert_data(host, name):
     assert base64.b64decode(host.get("secret", name, local=True)["data"]["value"]).decode() == f"secret {name}"
 
 
+@pytest.mark.full
 def test_three_hosts_come_back_from_a_backup_all_run_in_containers(lab):
     hosts = cp1, cp2, cp3 = lab.three_hosts(container=True)
     assert cp1.voters() == ["cp1", "cp2", "cp3"]
