@@ -103,6 +103,12 @@ fn recover_starts_what_was_running() {
 }
 
 #[test]
+fn recover_sends_the_operator_to_the_member_that_still_runs() {
+    check(2, &[Happen(DamageDatabase(0)), Run(0, "etcd recover")], 3);
+    check(3, &[Run(0, "etcd remove cp2"), Happen(LoseDisk(0)), Run(1, "etcd recover")], 3);
+}
+
+#[test]
 fn a_killed_recovery_is_given_up_or_finished() {
     check(2, &[Happen(Cut(1)), killed(0, "etcd recover", "stop", State::Done), Happen(Recovery), Run(0, "up")], 0);
     check(2, &[Happen(Off(1)), killed(0, "etcd recover", "set-data-aside", State::Done), Run(0, "up")], 0);

@@ -20,36 +20,54 @@ const REMEDIES: [&[&str]; 4] = [
     &["restore"],
 ];
 
-/// The commands that a message names, as far as they are complete and within that level.
-fn named(message: &str, level: usize) -> Vec<String> {
-    let lines = message.split('`').skip(1).step_by(2).filter_map(|quoted| quoted.strip_prefix("agent "));
+/// The host that a refusal names first, by its name or its address.
+fn host_named_in(message: &str) -> Option<usize> {
+    let number = |word: &str| word.strip_prefix("cp").or(word.strip_prefix("10.0.0."))?.parse::<usize>().ok();
+    message.split([' ', ';', ',']).find_map(number).map(|number| number - 1)
+}
+
+/// The commands that a message on this host names, as far as they are complete and within that level, with their hosts.
+fn named(machine: usize, message: &str, level: usize) -> Vec<(usize, String)> {
     let level_of = |line: &str| {
         REMEDIES.iter().position(|lines| lines.iter().any(|it| line == *it || line.starts_with(&format!("{it} "))))
     };
     let is_whole =
         |line: &&str| !["NAME", "--dry-run", "backup list", "backup verify"].iter().any(|word| line.contains(word));
-    let mut lines = Vec::from_iter(
-        lines.filter(is_whole).filter_map(|line| Some((level_of(line).filter(|own| *own <= level)?, line.to_owned()))),
-    );
-    lines.sort_by_key(|(own, _)| std::cmp::Reverse(*own));
-    lines.into_iter().map(|(_, line)| line).collect()
+    let parts = Vec::from_iter(message.split('`').skip(1));
+    let mut lines = Vec::from_iter(parts.as_chunks().0.iter().filter_map(|[quoted, after]| {
+        let line = quoted.strip_prefix("agent ").filter(is_whole)?;
+        let host = if after.starts_with(" there") { host_named_in(message)? } else { machine };
+        Some((level_of(line).filter(|own| *own <= level)?, host, line.to_owned()))
+    }));
+    lines.sort_by_key(|(own, ..)| std::cmp::Reverse(*own));
+    lines.into_iter().map(|(_, host, line)| (host, line)).collect()
 }
 
 /// Runs what the message names, and after a refusal what that names, until one has done something.
+/// Once a refusal's remedy has stopped a member, the refused command is run again.
 async fn follow(machine: usize, message: &str, level: usize) -> Result<bool> {
-    let (mut queue, mut tried) = (VecDeque::from(named(message, level)), BTreeSet::new());
-    while let Some(line) = queue.pop_front() {
-        if !tried.insert(line.clone()) {
+    let with_cause = |lines: Vec<(usize, String)>, cause: Option<(usize, String)>| {
+        lines.into_iter().map(move |command| (command, cause.clone()))
+    };
+    let (mut queue, mut tried) =
+        (VecDeque::from_iter(with_cause(named(machine, message, level), None)), BTreeSet::new());
+    while let Some((command, cause)) = queue.pop_front() {
+        if !tried.insert(command.clone()) {
             continue;
         }
+        let (machine, line) = &command;
         let outcome =
-            run(machine, &format!("{line} --yes").replace("--yes --lose-data --yes", "--yes --lose-data"), None)
+            run(*machine, &format!("{line} --yes").replace("--yes --lose-data --yes", "--yes --lose-data"), None)
                 .await?;
         if outcome.code == Some(0) && outcome.json["changed"] == true {
-            return Ok(true);
+            let Some(cause) = cause.filter(|_| line.starts_with("stop")) else { return Ok(true) };
+            tried.remove(&cause);
+            queue.push_front((cause, None));
+            continue;
         }
-        queue.extend(named(&outcome.message, level));
-        queue.extend(outcome.message.contains("pass --replace").then(|| format!("{line} --replace")));
+        let mut next = named(*machine, &outcome.message, level);
+        next.extend(outcome.message.contains("pass --replace").then(|| (*machine, format!("{line} --replace"))));
+        queue.extend(with_cause(next, Some(command)));
     }
     Ok(false)
 }

@@ -71,14 +71,15 @@ async fn check_survivor(session: &Session, dir: &Path) -> Result<()> {
     };
     session.discover().await;
     check(&session.survey().await?.clusters, owner)?;
-    // A member that is stalled still accepts connections.
-    answering(&session.other_hosts()).await.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
     if let Err(damage) = snapshot::revision(host.locate(data::database(dir))?) {
         refuse!(
             "this host's etcd data is damaged ({damage:#}); run `agent etcd recover` on another survivor, or else \
              `agent restore --replace` here"
         );
     }
+    // After the check for damage, as this refusal tells the operator to stop another member.
+    // A member that is stalled still accepts connections.
+    answering(&session.other_hosts()).await.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
     for job in [Job::Replay, Job::Unpack] {
         job.find(session.etcd_version()?).await?;
     }
@@ -96,9 +97,17 @@ fn check(clusters: &[Cluster], owner: data::Owner) -> Result<(), Refusal> {
     );
     let Some(cluster) = clusters.iter().find(|cluster| cluster.id == owner.cluster) else { return Ok(()) };
     let index = |id| cluster.member(id).and_then(|member| member.status.as_ref()).map(|status| status.raft_index);
-    let fresher =
-        cluster.members.iter().find(|member| index(owner.member).is_some() && index(member.id) > index(owner.member));
-    fresher.map_or(Ok(()), |member| refuse!("{} has newer data; run `agent etcd recover` there", member.label()))
+    let voters = cluster.members.iter().filter(|member| !member.learner && member.status.is_some());
+    let Some(freshest) = voters.max_by_key(|member| index(member.id)) else { return Ok(()) };
+    let label = freshest.label();
+    match index(owner.member) {
+        None => refuse!(
+            "{label} still runs as a member and this host does not, so its data may be newer; \
+             run `agent etcd recover` there"
+        ),
+        own if own < index(freshest.id) => refuse!("{label} has newer data; run `agent etcd recover` there"),
+        _ => Ok(()),
+    }
 }
 
 fn replay(dir: PathBuf) -> Step {
@@ -123,5 +132,8 @@ mod tests {
         assert_eq!(check(&[Cluster::sketch("add")], owner), Ok(()));
         assert!(check(&[Cluster::sketch("dLs")], owner).unwrap_err().to_string().contains("has quorum"));
         assert!(check(&[behind], owner).unwrap_err().to_string().contains("cp2 has newer data"));
+        assert!(check(&[Cluster::sketch("dad")], owner).unwrap_err().to_string().contains("cp2 still runs"));
+        let removed = data::Owner { member: 9, ..owner };
+        assert!(check(&[Cluster::sketch("da")], removed).unwrap_err().to_string().contains("cp2 still runs"));
     }
 }
