@@ -120,6 +120,20 @@ fn a_renewal_keeps_the_endpoint_in_use() {
 }
 
 #[test]
+fn placed_data_that_was_damaged_is_replaced_when_asked() {
+    let restore = [killed(0, "restore --replace", "swap", State::Done), Happen(DamageDatabase(0))];
+    check(1, &[&restore[..], &[Run(0, "up")]].concat(), 3);
+    check(1, &[&restore[..], &[Run(0, "restore --replace")]].concat(), 0);
+    let recover = killed(0, "etcd recover", "swap", State::Done);
+    check(2, &[Happen(LoseDisk(1)), recover, Happen(DamageDatabase(0)), Run(0, "etcd recover")], 3);
+}
+
+#[test]
+fn a_restore_may_move_the_endpoint() {
+    check(1, &[edit(Endpoint), Run(0, "restore --replace")], 0);
+}
+
+#[test]
 fn a_rollback_goes_back_one_change() {
     let killed_late = killed(0, "upgrade", "swap", State::Done);
     check(

@@ -41,7 +41,7 @@ impl Run {
     }
 
     /// Whether the operator has agreed that the cluster's quorum ends.
-    fn may_cost_quorum(&self) -> bool {
+    pub fn may_cost_quorum(&self) -> bool {
         self.line.contains("--lose-quorum") || self.is(&["restore", "etcd recover"])
     }
 }

@@ -18,6 +18,7 @@ use tokio::{task::JoinHandle, time::sleep};
 
 use super::{
     disk,
+    events::OTHER_ENDPOINT,
     world::{ENDPOINT, Fault, Happening, Phase, When, World, with},
 };
 use crate::{
@@ -187,7 +188,9 @@ impl Edge {
     /// The endpoint leads to any API server that is ready.
     async fn connect(self, server: &Endpoint) -> Reached {
         self.request(|world, own| {
-            if server.host == ENDPOINT && !world.machines[own].is_cut {
+            // Whoever restores to a new endpoint also moves the load balancer there.
+            let is_moved = server.host == OTHER_ENDPOINT && world.has_applied(OTHER_ENDPOINT);
+            if (server.host == ENDPOINT || is_moved) && !world.machines[own].is_cut {
                 let ready = (0..world.machines.len())
                     .find(|index| !world.machines[*index].is_cut && world.ready_api(*index).is_some());
                 return ready.map_or(Reached::Refused, Reached::Listener);

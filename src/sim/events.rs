@@ -15,6 +15,12 @@ pub const OTHER_DATA_DIR: &str = "/var/lib/etcd-new";
 const STALL: Duration = Duration::from_secs(15);
 
 impl World {
+    /// Whether the applied config of some host has this text.
+    pub fn has_applied(&self, text: &str) -> bool {
+        let mut configs = self.machines.iter().filter_map(|machine| machine.host.read(paths::APPLIED_CONFIG).unwrap());
+        configs.any(|file| String::from_utf8_lossy(&file.content).contains(text))
+    }
+
     pub fn happen(&mut self, happening: Happening) {
         self.advance();
         let now = self.now();

@@ -89,7 +89,14 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
         }
         if let Some((_, Fault::SuspendFor(other, line))) = with(|world| world.runs[edge.0].fault.take()) {
             wait(20).await;
+            let index = with(|world| world.runs.len());
             Box::pin(run(other, line, None)).await?;
+            // A quorum that the other run has given up is no fault of this one.
+            with(|world| {
+                if world.runs[index].may_cost_quorum() {
+                    world.disturbed = world.now();
+                }
+            });
         }
         with(|world| world.runs[edge.0].is_suspended = false);
     };

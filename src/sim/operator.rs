@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
 use super::{
+    events::{OTHER_DATA_DIR, OTHER_ENDPOINT},
     history::{run, wait},
     world::{Edit, Happening, with},
 };
-use crate::config::paths;
 
 const ROUNDS: usize = 14;
 /// By how much each may cost.
@@ -96,25 +96,20 @@ async fn faults() -> Result<Vec<Vec<String>>> {
 pub async fn heal() -> Result<()> {
     with(|world| {
         world.happen(Happening::Recovery);
-        let is_applied = |text: &str| {
-            world.machines.iter().any(|it| {
-                it.host
-                    .read(paths::APPLIED_CONFIG)
-                    .unwrap()
-                    .is_some_and(|file| String::from_utf8_lossy(&file.content).contains(text))
-            })
-        };
-        let stays = [
-            (Edit::DataDir, is_applied(super::events::OTHER_DATA_DIR)),
-            (Edit::Endpoint, false),
-            (Edit::BadFlag, false),
-        ];
+        let stays =
+            [(Edit::DataDir, world.has_applied(OTHER_DATA_DIR)), (Edit::Endpoint, false), (Edit::BadFlag, false)];
         world.edits.retain(|edit| !stays.contains(&(*edit, false)));
         world.write_configs();
     });
     let (mut level, mut found) = (0, Vec::new());
     for _ in 0..ROUNDS {
         wait(3).await;
+        // A restore may have moved the endpoint, and the config must then follow.
+        with(|world| {
+            if world.has_applied(OTHER_ENDPOINT) {
+                world.happen(Happening::Edit(Edit::Endpoint));
+            }
+        });
         let earlier = std::mem::replace(&mut found, faults().await?);
         if found.iter().all(Vec::is_empty) {
             return Ok(());

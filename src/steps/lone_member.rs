@@ -12,11 +12,16 @@ use super::{
 };
 use crate::{
     backup::Reason,
-    base::{retry, wait_for},
+    base::{refuse, retry, wait_for},
     config::{Version, image_tag},
     driver::{Plan, Recovery, Step, Work},
-    fleet::{Disruption, Session, probes::answering, refusals},
-    host::{Staging, services::KUBELET},
+    etcd::{data, snapshot},
+    fleet::{
+        Disruption, Session,
+        probes::{answering, etcd_port},
+        refusals,
+    },
+    host::{Staging, network::Port, services::KUBELET},
     kubeadm::static_pod::ETCD,
     node::{Local, target::Target},
     pki,
@@ -34,6 +39,21 @@ pub async fn lone_member(session: &Session, staging: &Staging, etcd_image: Optio
     }
     target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
     Ok(target)
+}
+
+/// Going on with damaged data would fail in the same way each time.
+pub async fn check_placed_data(session: &Session) -> Result<()> {
+    let settings = &session.settings;
+    // The database of a running etcd changes while it is read.
+    if etcd_port(&settings.node.etcd_host).await != Port::Open
+        && let Err(damage) = snapshot::revision(session.host().locate(data::database(&settings.etcd.data_dir))?)
+    {
+        refuse!(
+            "the etcd data that the interrupted run has put in place is damaged ({damage:#}); \
+             `agent restore --replace` sets it aside and restores a backup"
+        );
+    }
+    Ok(())
 }
 
 /// Where the snapshot in staging comes from.

@@ -42,7 +42,9 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         session.settings = agent.current_settings(config)?;
     }
     let (settings, mut origin) = (session.settings.clone(), Origin::Placed);
-    if !is_placed {
+    if is_placed {
+        steps::check_placed_data(&session).await?;
+    } else {
         let own = &settings.etcd.data_dir;
         let dir = data::last_aside(host, own)?.filter(|_| is_aside).unwrap_or(own.clone());
         check_survivor(&session, &dir).await?;

@@ -76,7 +76,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         tokio::join!(other_member(&session), target_for(&session, &staging, &contents, etcd_image));
     let local = session.local()?;
     let mut origin = Origin::Placed;
-    if !check_host(&local, goes_on, request.replace)? {
+    if !(check_host(&local, goes_on, request.replace)? && keeps_placed_data(&session, request.replace).await?) {
         answering.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
         require_room(host, &settings.etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
         source::check_keys(&session, &snapshot, &contents, matches!(request.choice, Choice::Id(_)))?;
@@ -104,10 +104,18 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     }))
 }
 
+async fn keeps_placed_data(session: &Session, replace: bool) -> Result<bool> {
+    match steps::check_placed_data(session).await {
+        Err(damaged) if replace && damaged.is::<Refusal>() => Ok(false),
+        checked => checked.map(|()| true),
+    }
+}
+
 /// The host has the backup's data and files, and retention has removed the backup itself since.
 async fn finish_without_backup(agent: &Agent, config: &Wanted, id: &str) -> Result<Proposal> {
     let (host, staging) = (&agent.host, agent.host.stage()?);
     let mut session = Session::new(agent, agent.current_settings(config)?, pki::read(host)?)?;
+    steps::check_placed_data(&session).await?;
     let etcd = running::pod(host, ETCD)?;
     let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
     fixed::check_member(|name| running::pod(host, name), &target)?;
