@@ -44,8 +44,8 @@ pub async fn lone_member(session: &Session, staging: &Staging, etcd_image: Optio
 /// Going on with damaged data would fail in the same way each time.
 pub async fn check_placed_data(session: &Session) -> Result<()> {
     let settings = &session.settings;
-    // The database of a running etcd changes while it is read.
-    if etcd_port(&settings.node.etcd_host).await != Port::Open
+    // The database of a running etcd changes while it is read, and a silent one may be running.
+    if etcd_port(&settings.node.etcd_host).await == Port::Closed
         && let Err(damage) = snapshot::revision(session.host().locate(data::database(&settings.etcd.data_dir))?)
     {
         refuse!(
