@@ -14,6 +14,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No host reports a backup. Run `agent backup`, and check that the metrics are scraped.
+      - alert: ControlPlaneBackupFailing
+        expr: max(controlplane_agent_last_backup_failed) == 1 or min(controlplane_agent_repository_opens) == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The last backup failed, or the repository does not open. Run `agent status` to see why.
+      - alert: ControlPlaneDrillFailed
+        expr: max(controlplane_agent_last_drill_failed) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The newest backup did not restore in the last drill. Run `agent status` to see why.
       - alert: ControlPlaneDrillOld
         expr: time() - max(controlplane_agent_last_drill_timestamp_seconds) > 50 * 3600
         for: 5m
@@ -73,6 +85,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: etcd has raised an alarm, and may refuse writes. Run `agent status`.
+      - alert: ControlPlaneComponentDown
+        expr: min by (node, component) (controlplane_agent_component_healthy) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.component }} on {{ $labels.node }} is not healthy. Run `agent status`."
+      - alert: ControlPlaneComponentRestarting
+        expr: max by (node, component) (delta(controlplane_agent_component_restarts[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.component }} on {{ $labels.node }} keeps restarting. Run `agent status`."
+      - alert: ControlPlaneDiskLow
+        expr: >-
+          min by (node, path) (controlplane_agent_disk_free_bytes) < 512 * 1024 * 1024
+          or min by (node, path) (controlplane_agent_disk_free_inodes) < 1000
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The disk of {{ $labels.path }} on {{ $labels.node }} is almost full. Delete files there, or enlarge it.
+      - alert: ControlPlaneHostsDisagree
+        expr: max by (kind) (controlplane_agent_faults_of_kind{kind=~"member-gone|keys-differ|two-clusters"}) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The control plane has the fault {{ $labels.kind }}. Run `agent status`.
       - alert: ControlPlaneFault
         expr: controlplane_agent_faults > 0
         for: 30m

@@ -67,3 +67,24 @@ tests:
           - {labels: '{alertname="ControlPlaneMetricsAbsent"}', value: 1}
           - {labels: '{alertname="ControlPlaneBackupAbsent"}', value: 1}
           - {labels: '{alertname="ControlPlaneDrillAbsent"}', value: 1}
+  - name: failures, components, disks and differing hosts fire their alerts
+    interval: 1m
+    input_series:
+      - {series: 'controlplane_agent_last_backup_failed{instance="cp1"}', values: 1x30}
+      - {series: 'controlplane_agent_last_drill_failed{instance="cp1"}', values: 1x30}
+      - {series: 'controlplane_agent_component_healthy{instance="cp1",node="cp2",component="etcd"}', values: 0x30}
+      - {series: 'controlplane_agent_component_healthy{instance="cp1",node="cp3",component="etcd"}', values: 1x30}
+      - {series: 'controlplane_agent_component_restarts{instance="cp1",node="cp2",component="etcd"}', values: 0+1x30}
+      - {series: 'controlplane_agent_component_restarts{instance="cp1",node="cp3",component="etcd"}', values: 9x30}
+      - {series: 'controlplane_agent_disk_free_bytes{instance="cp1",node="cp2",path="/a"}', values: 1000x30}
+      - {series: 'controlplane_agent_faults_of_kind{instance="cp1",kind="keys-differ"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname, node) (ALERTS{alertstate="firing",alertname!~".*Absent"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="ControlPlaneBackupFailing"}', value: 1}
+          - {labels: '{alertname="ControlPlaneDrillFailed"}', value: 1}
+          - {labels: '{alertname="ControlPlaneComponentDown",node="cp2"}', value: 1}
+          - {labels: '{alertname="ControlPlaneComponentRestarting",node="cp2"}', value: 1}
+          - {labels: '{alertname="ControlPlaneDiskLow",node="cp2"}', value: 1}
+          - {labels: '{alertname="ControlPlaneHostsDisagree"}', value: 1}

@@ -94,7 +94,7 @@ async fn discover(client: &Client) -> Result<(Vec<Kind>, Vec<String>)> {
 pub async fn all(client: &Client) -> Result<Vec<Kind>> {
     let (kinds, down) = discover(client).await?;
     for version in down {
-        events::warn(format!("{version} does not answer, so its objects are passed over"));
+        events::warn(format!("{version} does not answer, so its objects are skipped"));
     }
     Ok(kinds)
 }

@@ -20,8 +20,10 @@ pub async fn wait(objects: &Objects, addon: &Addon, wait: &Wait, facts: &Facts<'
             let url: http::Uri = facts.fill(template)?.as_str().unwrap_or_default().parse()?;
             let (scheme, authority) = url.scheme().zip(url.authority()).context("the URL has no host")?;
             let (origin, path) = (format!("{scheme}://{authority}"), url.path_and_query().map_or("/", |p| p.as_str()));
-            wait_for(&format!("{origin}{}", url.path()), objects.limit, async || cluster::probe(&origin, path).await)
-                .await
+            wait_for(&format!("{origin}{}", url.path()), objects.limit, async || {
+                cluster::probe(&origin, path).await.map(drop)
+            })
+            .await
         }
     }
 }

@@ -79,7 +79,8 @@ pub fn collect(host: &Host, etcd_data_dir: &Path) -> Result<FileSet> {
         let required = CONTROL_PLANE.iter().any(|pod| path == Path::new(&paths::manifest(pod)));
         match yaml::parse::<Value>(&file.content) {
             Ok(pod) => {
-                for container in containers(&pod) {
+                for mut container in containers(&pod) {
+                    container.pki.retain(|(real, usual)| host.is_same(real, usual).unwrap_or(false));
                     let inputs = container.read_inputs(host, etcd_data_dir, required);
                     files.extend(inputs.with_context(|| format!("cannot back up what {} refers to", path.display()))?);
                 }
@@ -138,12 +139,26 @@ fn normalized(path: &Path) -> PathBuf {
 struct Container<'a> {
     spec: &'a Value,
     volumes: &'a Value,
+    /// Folders of the PKI that kubeadm mounts from elsewhere, each with the usual path, by which the agent knows it.
+    pki: Vec<(&'a Path, PathBuf)>,
+}
+
+fn host_path<'a>(pod: &'a Value, volume: &str) -> Option<&'a Path> {
+    items(&pod["spec"]["volumes"]).find(|it| it["name"] == volume)?["hostPath"]["path"].as_str().map(Path::new)
+}
+
+/// kubeadm's `certificatesDir`, by the API server's manifest.
+pub fn pki_dir(api_server: &Value) -> Option<&Path> {
+    host_path(api_server, "k8s-certs").filter(|dir| !Path::new(paths::PKI).starts_with(dir))
 }
 
 fn containers(pod: &Value) -> impl Iterator<Item = Container<'_>> {
     let spec = &pod["spec"];
     let all = items(&spec["containers"]).chain(items(&spec["initContainers"]));
-    all.map(|container| Container { spec: container, volumes: &spec["volumes"] })
+    let folders =
+        [(pki_dir(pod), paths::PKI.into()), (host_path(pod, "etcd-certs"), Path::new(paths::PKI).join("etcd"))];
+    let pki = Vec::from_iter(folders.into_iter().filter_map(|(real, usual)| Some((real?, usual))));
+    all.map(move |container| Container { spec: container, volumes: &spec["volumes"], pki: pki.clone() })
 }
 
 impl Container<'_> {
@@ -180,7 +195,9 @@ impl Container<'_> {
     fn on_host(&self, path: &Path) -> Option<PathBuf> {
         let covering = self.mounts().filter(|(point, ..)| path.starts_with(point));
         let (point, volume, sub_path) = covering.max_by_key(|(point, ..)| point.components().count())?;
-        Some(normalized(&Path::new(volume["path"].as_str()?).join(sub_path).join(path.strip_prefix(point).ok()?)))
+        let real = normalized(&Path::new(volume["path"].as_str()?).join(sub_path).join(path.strip_prefix(point).ok()?));
+        let usual = self.pki.iter().find_map(|(folder, usual)| Some(usual.join(real.strip_prefix(folder).ok()?)));
+        Some(usual.unwrap_or(real))
     }
 
     fn read_inputs(&self, host: &Host, etcd_data_dir: &Path, required: bool) -> Result<FileSet> {
@@ -214,7 +231,8 @@ impl Container<'_> {
                 "{} is over 16 MiB, too large for a configuration file; mount its folder instead",
                 path.display()
             );
-            let file = host.read(&path)?.with_context(|| format!("{} has vanished", path.display()))?;
+            let file =
+                host.read(&path)?.with_context(|| format!("{} was deleted while it was being read", path.display()))?;
             let folder = inside.parent().unwrap_or(&inside);
             for document in yaml::parse_all::<Value>(&file.content).unwrap_or_default() {
                 queue.extend(named_in(&document).into_iter().map(|name| (normalized(&folder.join(name)), required)));

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use etcd_client::{Client, GetOptions};
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::Value;
 
 use super::{Contents, Fault, SNAPSHOT_FILE, collect};
 use crate::{
@@ -80,6 +81,23 @@ pub fn check_keys(snapshot: &Path, contents: &Contents, files: &FileSet, now: Ti
     secret.map_or(Ok(()), |secret| open_secret(files, &secret.key, &secret.value).map(drop))
 }
 
+/// The ClusterConfiguration that kubeadm had uploaded, read from the snapshot without starting an etcd.
+pub fn kubeadm_config(snapshot: &Path) -> Result<Option<Value>> {
+    #[derive(prost::Message)]
+    struct Envelope {
+        #[prost(message, optional, tag = "2")]
+        object: Option<ConfigMap>,
+    }
+    #[derive(Clone, PartialEq, prost::Message)]
+    struct ConfigMap {
+        #[prost(btree_map = "string, string", tag = "2")]
+        data: BTreeMap<String, String>,
+    }
+    let stored = snapshot::last_written(snapshot, "/registry/configmaps/kube-system/kubeadm-config")?;
+    let envelope = stored.and_then(|it| <Envelope as prost::Message>::decode(it.value.strip_prefix(b"k8s\0")?).ok());
+    Ok(envelope.and_then(|it| yaml::parse(it.object?.data.get("ClusterConfiguration")?.as_bytes()).ok()))
+}
+
 fn check_pki(contents: &Contents, now: Timestamp) -> Result<()> {
     let require = |path: &Path| contents.files.get(path).with_context(|| format!("it lacks {}", path.display()));
     for name in ["etcd/ca.crt", "front-proxy-ca.crt", "sa.key", "sa.pub"] {
@@ -112,7 +130,7 @@ async fn read_back(client: &mut Client, files: &FileSet) -> Result<Drill> {
     // The newest, as it shows the key that is in use.
     if let Some((_, key)) = newest_secret {
         let found = client.get(key.clone(), None).await.context("cannot read a restored Secret")?;
-        let value = found.kvs().first().context("a restored Secret has vanished")?.value();
+        let value = found.kvs().first().context("a restored Secret is missing")?.value();
         drill.secret = open_secret(files, &key, value)?;
     }
     Ok(drill)

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use jiff::Timestamp;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Manifest, Reason, format::KUBEZERO_DIR};
@@ -10,6 +11,8 @@ use crate::config::Version;
 
 /// Marks a restic snapshot as ours. Its value is the format's version, and no later format may rename it.
 const FORMAT_TAG: &str = "controlplane-agent";
+/// Marks a snapshot that only pins the backup with that ID. A tag on the backup itself would change its ID.
+pub(super) const PIN_TAG: &str = "controlplane-agent-pin";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,6 +31,11 @@ pub struct Entry {
     /// The size of the etcd snapshot.
     pub bytes: Option<u64>,
     pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// The restic snapshots that pin it. In JSON, whether there is one.
+    #[serde(rename = "pinned", skip_serializing_if = "Vec::is_empty", serialize_with = "as_true")]
+    pub pins: Vec<String>,
     /// Made by KubeZero.
     pub legacy: bool,
     /// Taken after a restore, by a host that still ran the cluster from before it.
@@ -35,6 +43,10 @@ pub struct Entry {
     /// 0 for KubeZero's.
     #[serde(skip)]
     pub format: u32,
+}
+
+fn as_true<S: serde::Serializer>(_: &[String], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bool(true)
 }
 
 /// An item of `restic snapshots --json`.
@@ -73,12 +85,20 @@ pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
         format!("files={}", file_count(manifest)),
         format!("reason={}", manifest.reason),
     ];
-    tags.into_iter().chain(manifest.cluster_uid.iter().map(|uid| format!("uid={uid}"))).collect()
+    let uid = manifest.cluster_uid.iter().map(|uid| format!("uid={uid}"));
+    // restic splits tags at commas, and trims them.
+    let label = manifest.label.iter().map(|label| format!("label={}", utf8_percent_encode(label, NON_ALPHANUMERIC)));
+    tags.into_iter().chain(uid).chain(label).collect()
 }
 
 impl Snapshot {
     fn tag<T: FromStr>(&self, name: &str) -> Option<T> {
         self.tags.iter().flatten().find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))?.parse().ok()
+    }
+
+    /// The ID of the backup that this snapshot pins.
+    pub(super) fn pinned(&self) -> Option<String> {
+        self.tag(PIN_TAG)
     }
 
     fn kubezero_version(&self) -> Option<Version> {
@@ -108,6 +128,7 @@ impl Snapshot {
             kubernetes_version: self.tag("kubernetes"),
             bytes: self.tag("bytes"),
             reason: self.tag::<String>("reason").and_then(|reason| serde_json::from_value(reason.into()).ok()),
+            label: self.tag::<String>("label").map(|label| percent_decode_str(&label).decode_utf8_lossy().into()),
             format,
             ..entry
         })

@@ -45,6 +45,10 @@ const PASSED_NAMES: &[&str] = &[
 const PATH_NAMES: &[&str] =
     &["RESTIC_CACERT", "RESTIC_TLS_CLIENT_CERT", "RESTIC_CACHE_DIR", "GOOGLE_APPLICATION_CREDENTIALS", "RCLONE_CONFIG"];
 
+#[derive(Debug, thiserror::Error)]
+#[error("the backup repository has no password; set backup.passwordFile, backup.passwordCommand or {PASSWORD}")]
+pub struct NoPassword;
+
 type Variables = BTreeMap<String, OsString>;
 
 #[derive(Clone)]
@@ -92,15 +96,24 @@ impl Environment {
         if let Some(password) = config.and_then(|config| config.password.as_ref()) {
             override_with(&mut variables, password_variable(host, password).await?);
         }
-        ensure!(
-            PASSWORDS.iter().any(|name| variables.contains_key(*name)),
-            "the backup repository has no password; set backup.passwordFile, backup.passwordCommand or {PASSWORD}"
-        );
+        ensure!(PASSWORDS.iter().any(|name| variables.contains_key(*name)), NoPassword);
         // It would hide other clusters' backups from a listing.
         variables.remove("RESTIC_HOST");
         let values = variables.iter().filter(|(name, _)| secrets::is_secret_variable(name));
         values.filter_map(|(_, value)| value.to_str()).chain(credentials(&location)).for_each(secrets::remember);
         Ok(Some(Self { variables, location, folder }))
+    }
+
+    pub fn has_credentials(&self) -> bool {
+        let prefixes: &[&str] = match self.location.split(':').next() {
+            Some("s3") => &["AWS_", "MINIO_"],
+            Some("azure") => &["AZURE_"],
+            Some("gs") => &["GOOGLE_"],
+            Some("b2") => &["B2_"],
+            Some("swift") => &["OS_", "ST_"],
+            _ => return true,
+        };
+        self.variables.keys().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
     }
 
     /// The location without its credentials. The records in etcd have it in this form.

@@ -21,7 +21,7 @@ pub enum Fault {
     Unreachable,
     #[error("the backup repository is read-only; mount it writable, or use credentials that may write")]
     ReadOnly,
-    #[error("the backup repository is full; give it more room, or keep fewer backups and run `restic prune`")]
+    #[error("the backup repository is full; give it more space, or keep fewer backups and run `restic prune`")]
     Full,
     #[error("the backup is damaged; use another one, and examine the repository with `restic check --read-data`")]
     Damaged,

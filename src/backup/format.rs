@@ -12,11 +12,11 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::{Fault, Ownership};
 use crate::{
     config::{Version, paths},
     etcd::snapshot::Digest,
-    host::{File, FileSet, Host},
+    host::{File, FileSet, Host, Permissions},
     pki::sha256_hex,
 };
 
@@ -49,6 +49,10 @@ pub struct Manifest {
     pub reason: Reason,
     pub snapshot: Digest,
     pub files: BTreeMap<PathBuf, FileRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    #[serde(default, skip_serializing_if = "Ownership::is_empty")]
+    pub ownership: Ownership,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +91,18 @@ pub struct Contents {
     /// KubeZero's backups have none.
     pub manifest: Option<Manifest>,
     pub files: FileSet,
+}
+
+impl Contents {
+    /// What this host's files are to get. A backup that records no owners gives only its modes.
+    pub fn permissions(&self, host: &Host) -> Result<BTreeMap<PathBuf, Permissions>> {
+        let of_root = |file: &File| Permissions { mode: file.mode | 0o400, uid: 0, gid: 0 };
+        let mut all = BTreeMap::from_iter(self.files.iter().map(|(path, file)| (path.clone(), of_root(file))));
+        if let Some(manifest) = &self.manifest {
+            all.extend(manifest.ownership.for_host(host)?);
+        }
+        Ok(all)
+    }
 }
 
 impl Manifest {

@@ -25,16 +25,20 @@ impl Listing {
         (!files.is_empty()).then(|| {
             format!(
                 "the list of backups is incomplete: restic cannot read {files} in the repository. Replace each such \
-                 file from a copy, or delete it to give that backup up"
+                 file from a copy, or delete it, which loses that backup"
             )
         })
     }
 }
 
 pub(super) async fn read(restic: &Restic) -> Result<Listing> {
-    let listing = |snapshots: &[Snapshot], unreadable| Listing {
-        entries: snapshots.iter().filter_map(Snapshot::entry).collect(),
-        unreadable,
+    let listing = |snapshots: &[Snapshot], unreadable| {
+        let pins = Vec::from_iter(snapshots.iter().filter_map(|snapshot| Some((snapshot.pinned()?, &snapshot.id))));
+        let with_pins = |entry: Entry| Entry {
+            pins: pins.iter().filter(|(pinned, _)| *pinned == entry.id).map(|(_, pin)| pin.to_string()).collect(),
+            ..entry
+        };
+        Listing { entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(), unreadable }
     };
     match snapshots(restic, &[]).await {
         Ok((snapshots, false)) => return Ok(listing(&snapshots, Vec::new())),

@@ -9,16 +9,19 @@ mod fault;
 pub mod format;
 mod listing;
 mod locks;
+mod ownership;
 mod repository;
 pub mod restic;
 pub mod retention;
 
 pub use catalog::Choice;
-pub use collect::{collect, named_by, referenced};
+pub use collect::{collect, named_by, pki_dir, referenced};
 pub use entry::Entry;
+pub use environment::NoPassword;
 pub use fault::Fault;
 pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};
 pub use listing::Listing;
+pub use ownership::Ownership;
 pub use repository::Repository;
 
 #[cfg(all(test, feature = "real-programs"))]

@@ -122,8 +122,8 @@ impl Repository {
         if stored < staged || output.incomplete.is_some() {
             // Only tidiness: no listing shows a snapshot that lacks a file.
             _ = self.forget(&[summary.snapshot_id]).await;
-            let cause = output.incomplete.unwrap_or_else(|| "the others have vanished".into());
-            bail!("the backup does not count, as restic stored {stored} of its {staged} files: {cause}");
+            let cause = output.incomplete.unwrap_or_else(|| "the other files were deleted meanwhile".into());
+            bail!("the backup is incomplete: restic stored {stored} of its {staged} files: {cause}");
         }
         Ok(summary.snapshot_id)
     }
@@ -144,6 +144,26 @@ impl Repository {
         let contents = contents.map_err(|error| damaged(entry, error))?;
         fs::rename(snapshot, dir.as_ref().join(SNAPSHOT_FILE)).context("cannot move the fetched snapshot")?;
         Ok(contents)
+    }
+
+    /// `scratch` is an empty folder.
+    pub async fn pin(&self, backup: &Entry, scratch: &Path) -> Result<()> {
+        fs::write(scratch.join("pin"), &backup.id).context("cannot stage the pin")?;
+        let (host, tag) = (format!("--host={}", backup.cluster), format!("--tag={}={}", entry::PIN_TAG, backup.id));
+        let time = format!("--time={}", backup.time.strftime("%Y-%m-%d %H:%M:%S%.f"));
+        let arguments = ["backup", "--quiet", "--force", &host, &time, &tag, "pin"];
+        self.locking(&arguments, Work::Background(Some(scratch)), self.lock_patience).await.map(drop)
+    }
+
+    /// Whether it is there and the password opens it. It gives up soon on a backend that keeps failing.
+    pub async fn check(&self) -> Result<()> {
+        let restic = Restic { retry_patience: Duration::from_secs(1), ..self.restic.clone() };
+        restic.run(&["cat", "config", "--no-lock"], Work::Quick).await.map(drop)
+    }
+
+    /// False for a cloud's storage with no credentials in sight: only the backup's own pod or service may have them.
+    pub fn has_credentials(&self) -> bool {
+        self.restic.environment.has_credentials()
     }
 
     /// Drops backups from the list; `prune` frees their space.

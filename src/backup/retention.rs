@@ -35,7 +35,10 @@ pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
     // writes, and a slow clock on the restoring host makes good backups look superseded.
     let kept = [&current, &superseded].into_iter().flat_map(|line| in_buckets(line, keep).chain(landmarks(line)));
     let kept: BTreeSet<_> = kept.map(|entry| &entry.id).collect();
-    own.iter().filter(|entry| !kept.contains(&entry.id)).map(|entry| entry.id.clone()).collect()
+    own.iter()
+        .filter(|entry| entry.pins.is_empty() && !kept.contains(&entry.id))
+        .map(|entry| entry.id.clone())
+        .collect()
 }
 
 /// As restic does it: the newest backup in each of the last so many hours, days, weeks and months that have one.

@@ -10,7 +10,7 @@ pub mod task;
 pub mod versioned;
 mod wait;
 
-pub use refusal::{Refusal, Usage};
+pub use refusal::{Refusal, Usage, first_line};
 pub(crate) use refusal::{refuse, refuse_unless};
 pub(crate) use simulated::simulated;
 pub use wait::{Hopeless, retry, wait_for, within};

@@ -43,3 +43,8 @@ pub(crate) use {refuse, refuse_unless};
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Usage(pub String);
+
+/// For a record or an Event. Later lines hold logs.
+pub fn first_line(error: &anyhow::Error) -> String {
+    format!("{error:#}").lines().next().unwrap_or_default().into()
+}

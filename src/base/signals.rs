@@ -1,8 +1,11 @@
 //! The signals that end a command, and the one that must not.
 
-use anyhow::anyhow;
 use nix::sys::signal::{self, SigHandler, Signal};
 use tokio::signal::unix::{SignalKind, signal as listen};
+
+#[derive(Debug, thiserror::Error)]
+#[error("stopped by a signal; run the command again to continue")]
+pub struct Stopped;
 
 /// Completes on SIGTERM, SIGINT or SIGHUP. A SIGHUP that was ignored at the start, as under nohup, stays ignored.
 pub async fn termination() -> anyhow::Error {
@@ -14,7 +17,7 @@ pub async fn termination() -> anyhow::Error {
             _ = interrupt.recv() => {}
             Some(()) = async { hangup.as_mut()?.recv().await } => {}
         }
-        anyhow::Ok(anyhow!("stopped by a signal; run the command again to go on"))
+        anyhow::Ok(Stopped.into())
     };
     wait.await.unwrap_or_else(|error| error)
 }

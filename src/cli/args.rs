@@ -84,9 +84,12 @@ pub enum Command {
         #[command(flatten)]
         addons: SkipAddons,
     },
-    /// Take a backup, or create, list or verify them
+    /// Take a backup, or create, list, verify or pin them
     #[command(after_help = "Example: agent backup")]
     Backup {
+        /// A note that `backup list` shows beside this backup
+        #[arg(long, value_name = "TEXT", value_parser = parse_label)]
+        label: Option<String>,
         #[command(subcommand)]
         command: Option<Backup>,
     },
@@ -97,6 +100,16 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
     },
+    /// List who ran which command on which host, and how it ended
+    #[command(after_help = "Example: agent log --limit 20")]
+    Log {
+        /// How many of the latest entries
+        #[arg(long, short = 'n', value_name = "COUNT", default_value = "100")]
+        limit: usize,
+    },
+    /// Keep reporting to the other hosts and approving certificates; the service agent-serve runs this
+    #[command(after_help = "Example: agent serve")]
+    Serve,
     /// Print Prometheus metrics of backups, certificates and etcd
     #[command(after_help = "Example: agent metrics --textfile /var/lib/node_exporter/controlplane-agent.prom")]
     Metrics {
@@ -188,7 +201,7 @@ pub enum Command {
     Reset {
         #[command(flatten)]
         quorum: LoseQuorum,
-        /// Go on although this may be the last copy of the data
+        /// Continue although this may be the last copy of the data
         #[arg(long)]
         lose_data: bool,
     },
@@ -218,7 +231,7 @@ pub struct SkipAddons {
 
 #[derive(Args)]
 pub struct LoseQuorum {
-    /// Go on although the cluster loses its quorum
+    /// Continue although the cluster loses its quorum
     #[arg(long)]
     pub lose_quorum: bool,
 }
@@ -253,6 +266,45 @@ pub enum Backup {
     /// Prove that a backup restores, touching nothing live
     #[command(after_help = "Example: agent backup verify --snapshot 4f2a9c1e")]
     Verify(WhichBackup),
+    /// Keep a backup, whatever the retention says
+    #[command(after_help = "Example: agent backup pin 4f2a9c1e")]
+    Pin(OneBackup),
+    /// Leave a pinned backup to the retention again
+    #[command(after_help = "Example: agent backup unpin 4f2a9c1e")]
+    Unpin(OneBackup),
+}
+
+#[derive(Args)]
+pub struct OneBackup {
+    /// A backup's ID, or the start of it
+    pub id: String,
+    #[command(flatten)]
+    pub of: OfCluster,
+}
+
+impl Command {
+    /// Whether `agent log` lists it: it changes something, or hands out a credential.
+    pub fn is_logged(&self) -> bool {
+        !matches!(
+            self,
+            Self::Backup { command: Some(Backup::List(_)), .. }
+                | Self::Status { .. }
+                | Self::Log { .. }
+                | Self::Serve
+                | Self::Metrics { .. }
+                | Self::SupportBundle { .. }
+                | Self::Render { .. }
+                | Self::Config(_)
+                | Self::Certs(Certs::Check | Certs::Approve { watch: true })
+                | Self::Etcd(Etcd::Members)
+                | Self::Completions { .. }
+        )
+    }
+}
+
+fn parse_label(text: &str) -> Result<String, String> {
+    let is_one_line = (1..=200).contains(&text.trim().chars().count()) && !text.contains(char::is_control);
+    is_one_line.then(|| text.into()).ok_or_else(|| "expected one line of 1 to 200 characters".into())
 }
 
 #[derive(Subcommand)]

@@ -1,12 +1,12 @@
 //! Which operation each command runs.
 
-use std::{io::Read, path::Path};
+use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 
 use super::{
-    args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, WhichBackup},
+    args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
     show::{self, Shown},
     status,
 };
@@ -17,11 +17,11 @@ use crate::{
     config::{self, Role},
     driver::Report,
     host::process::WrongVersion,
-    kubeadm::minor,
+    kubeadm::{minor, unknown_keys},
     node::{Agent, Intent, Lifecycle, Options, Wanted, running},
     ops::{self, leave::Accepting, up::Decision},
     pki,
-    services::approver,
+    services::{self, approver},
 };
 
 /// 3 says that nothing has changed, so after a change every error gives 1.
@@ -73,8 +73,17 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             .await
         }
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
-        Command::Backup { command: None } => ops::backup::run(agent).await,
-        Command::Backup { command: Some(Backup::Init) } => ops::backup::init(agent).await,
+        Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
+        Command::Backup { label: Some(_), .. } => {
+            Err(Usage("--label is for a new backup; drop the subcommand".into()).into())
+        }
+        Command::Backup { command: Some(Backup::Pin(OneBackup { id, of })), .. } => {
+            ops::backup::set_pinned(agent, of.cluster.as_deref(), &id, true).await
+        }
+        Command::Backup { command: Some(Backup::Unpin(OneBackup { id, of })), .. } => {
+            ops::backup::set_pinned(agent, of.cluster.as_deref(), &id, false).await
+        }
+        Command::Backup { command: Some(Backup::Init), .. } => ops::backup::init(agent).await,
         Command::Adopt { self_hosted: false } => ops::adopt::run(agent).await,
         Command::Adopt { self_hosted: true } => ops::adopt::run_self_hosted(agent).await,
         Command::Addons => ops::addons::run(agent).await,
@@ -88,10 +97,10 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
         Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
 
-        Command::Backup { command: Some(Backup::List(of)) } => {
+        Command::Backup { command: Some(Backup::List(of)), .. } => {
             return show::backups(&ops::backup::list(agent, of.cluster.as_deref()).await?);
         }
-        Command::Backup { command: Some(Backup::Verify(which)) } => {
+        Command::Backup { command: Some(Backup::Verify(which)), .. } => {
             return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
         }
         Command::Render { out, .. } => {
@@ -100,6 +109,9 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Config(Config::Check) => {
             let config = Wanted::read(agent)?;
             config.kubernetes_version().and_then(minor::warning).into_iter().for_each(events::warn);
+            BTreeSet::from_iter(config.kubelet_configs().flat_map(unknown_keys::suspected))
+                .iter()
+                .for_each(events::warn);
             return show::report(&Report::idle(
                 "config check",
                 format!("The config of {} is valid.", config.cluster_name()),
@@ -129,6 +141,8 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Status { wait: false } => return status::show(&ops::status::look(agent).await?),
         Command::Status { wait: true } => return status::show(&ops::status::wait(agent).await?),
+        Command::Log { limit } => return show::log(&ops::log::list(agent, limit).await?),
+        Command::Serve => match services::serve(agent).await? {},
         Command::Metrics { textfile: Some(path), .. } => ops::metrics::write(agent, &path).await,
         Command::Metrics { listen: Some(address), .. } => match ops::metrics::serve(agent, address).await? {},
         Command::Metrics { .. } => return ops::metrics::text(agent).await.and_then(|it| Shown::new(&it, it.clone())),

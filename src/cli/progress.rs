@@ -67,7 +67,7 @@ impl Progress {
     }
 
     pub fn ask(question: &str) -> bool {
-        let _ = write!(std::io::stderr(), "{question} Go on? [y/N] ");
+        let _ = write!(std::io::stderr(), "{question} Continue? [y/N] ");
         let mut answer = String::new();
         std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
     }

@@ -13,7 +13,8 @@ use crate::{
     config::yaml,
     driver::Report,
     etcd::{Cluster, Member},
-    ops::backup::Verified,
+    node::history,
+    ops::{backup::Verified, log::Listing},
     pki,
 };
 
@@ -97,6 +98,7 @@ pub fn backups(entries: &[Entry]) -> Result<Shown> {
             Entry { legacy: true, .. } => "by KubeZero".into(),
             Entry { reason, .. } => or_dash(*reason),
         };
+        let note = if entry.pins.is_empty() { note } else { note + ", pinned" };
         let time = entry.time.strftime("%FT%TZ").to_string();
         [
             entry.short_id().into(),
@@ -105,13 +107,38 @@ pub fn backups(entries: &[Entry]) -> Result<Shown> {
             or_dash(entry.kubernetes_version),
             or_dash(entry.bytes.map(mebibytes)),
             note,
+            entry.label.clone().unwrap_or_default(),
         ]
     };
-    let text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND"], entries.iter().map(row));
+    let text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND", "LABEL"], entries.iter().map(row));
     Shown::new(
         &entries,
         if entries.is_empty() { "This cluster has no backup yet; `agent backup` takes one.".into() } else { text },
     )
+}
+
+pub fn log(listing: &Listing) -> Result<Shown> {
+    let row = |entry: &history::Entry| {
+        let outcome = json!(entry.outcome).as_str().unwrap_or_default().to_owned();
+        let (time, took) = (entry.time.strftime("%FT%TZ").to_string(), entry.seconds.map(|it| format!("{it:.0} s")));
+        let cells = [
+            time,
+            entry.node.clone(),
+            entry.user.clone(),
+            entry.command.clone(),
+            outcome,
+            or_dash(took),
+            entry.message.clone(),
+        ];
+        cells.map(|cell| cell.replace(char::is_control, " "))
+    };
+    let text = match listing.entries.is_empty() {
+        true => "No command is on record.\n".into(),
+        false => {
+            table(["TIME", "HOST", "USER", "COMMAND", "RESULT", "TOOK", "MESSAGE"], listing.entries.iter().map(row))
+        }
+    };
+    Shown::new(listing, listing.unchecked.iter().fold(text, |text, what| format!("{text}not checked: {what}\n")))
 }
 
 pub fn drill(verified: &Verified) -> Result<Shown> {

@@ -13,10 +13,10 @@ use super::{
     show,
 };
 use crate::{
-    base::{Usage, signals, task},
+    base::{Usage, first_line, signals, task},
     host::Host,
-    node::Agent,
-    ops,
+    node::{Agent, history::Outcome},
+    ops::{self, log::Recording},
 };
 
 pub async fn main() -> ExitCode {
@@ -30,7 +30,7 @@ pub async fn main() -> ExitCode {
     let host = Host::open(&global.host_root).map_err(|error| Usage(format!("{error:#}")));
     let agent = host.map(|host| Agent::new(host, commands::options(&global, &command), ask));
     let (result, has_changed) = match agent {
-        Ok(agent) => (run(&agent, command).await, agent.has_changed()),
+        Ok(agent) => (Box::pin(run_logged(&agent, command)).await, agent.has_changed()),
         Err(usage) => (Err(usage.into()), false),
     };
     progress.finish();
@@ -44,11 +44,36 @@ pub async fn main() -> ExitCode {
     }
 }
 
-async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
+async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
+    // What follows `--` is another program's, and may hold a secret.
+    let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).take_while(|it| it != "--");
+    let typed =
+        Vec::from_iter(words.map(|word| shlex::try_quote(&word).map(String::from).unwrap_or_default())).join(" ");
+    let recording = (command.is_logged() && !agent.options.dry_run).then(|| Recording::start(agent, typed));
     // Ctrl-C in a shell is not for the agent, and its output and exit code are the shell's own.
     if let Command::DebugShell { host, command } = &command {
+        if let Some(recording) = recording {
+            recording.end(agent, Outcome::Done, "A shell was opened.").await;
+        }
         std::process::exit(ops::debug_shell::run(agent, *host, command).await?.into());
     }
+    let result = run(agent, command).await;
+    let (outcome, message) = match &result {
+        Ok(shown) => {
+            let outcome = if shown.json["changed"] == false { Outcome::Unchanged } else { Outcome::Done };
+            (outcome, shown.json["summary"].as_str().unwrap_or_default().into())
+        }
+        Err(error) if error.is::<signals::Stopped>() => (Outcome::Interrupted, first_line(error)),
+        Err(error) if commands::exit_code(error, agent.has_changed()) == 1 => (Outcome::Failed, first_line(error)),
+        Err(error) => (Outcome::Refused, first_line(error)),
+    };
+    if let Some(recording) = recording {
+        recording.end(agent, outcome, &message).await;
+    }
+    result
+}
+
+async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
     let result = tokio::select! {
         biased;

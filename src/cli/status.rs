@@ -6,8 +6,13 @@ use super::show::{Shown, mebibytes, member_state, or_dash, table};
 use crate::{
     base::clock,
     cluster::nodes::NodeFacts,
-    etcd::{Cluster, Member, records::BackupRecord},
-    health::{Facts, Finding, Standing, Status},
+    etcd::{
+        Cluster, Member,
+        records::{BackupRecord, Failure},
+    },
+    health::{Component, Facts, Finding, Standing, Status},
+    host::{Disk, services::KUBELET},
+    kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER},
 };
 
 /// With more Nodes than this, workers are only counted.
@@ -19,15 +24,19 @@ pub fn show(status: &Status) -> Result<Shown> {
         format!("{label}: {}\n  -> {}\n", finding.problem.trim_end().replace('\n', "\n  "), finding.remedy)
     };
     let warnings = status.warnings.iter().map(|warning| finding("warning", warning));
-    let findings: String = warnings.chain(status.faults.iter().map(|fault| finding("FAULT", fault))).collect();
+    let unchecked = status.unchecked.iter().map(|what| format!("not checked: {what}\n"));
+    let findings: String =
+        unchecked.chain(warnings).chain(status.faults.iter().map(|fault| finding("FAULT", fault))).collect();
     let verdict = match status.faults.len() {
-        0 => "Healthy.".into(),
+        0 if status.unchecked.is_empty() => "Healthy.".into(),
+        0 => "Healthy, as far as it could be checked.".into(),
         1 => "Not healthy: 1 fault.".into(),
         count => format!("Not healthy: {count} faults."),
     };
     let sections = [
         overview(facts),
         facts.cluster().map(members).unwrap_or_default(),
+        other_hosts(facts),
         facts.nodes.as_deref().map(nodes).unwrap_or_default(),
         findings + &verdict,
     ];
@@ -45,12 +54,13 @@ fn overview(facts: &Facts) -> String {
     };
     let version = facts.version.map(|version| format!(" {version}")).unwrap_or_default();
     let components = |wanted| {
-        let names = facts.components.iter().filter(|(_, health)| health.is_healthy() == wanted);
-        Some(names.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+        let names = facts.components.iter().filter(|it| it.health.is_healthy() == wanted);
+        Some(names.map(|it| it.name.as_str()).collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     };
     let expiry = facts.nearest_expiry().map(|(path, time)| format!("{}, {}", time.strftime("%F %RZ"), path.display()));
-    let ago = |record: &Option<BackupRecord>| {
-        record.as_ref().map_or("none".into(), |record| format!("{} ago, {:.8}", clock::age(record.time), record.id))
+    let ago = |good: &Option<BackupRecord>, failure: Option<&Failure>| {
+        let good = good.as_ref().map_or("none".into(), |good| format!("{} ago, {:.8}", clock::age(good.time), good.id));
+        failure.map_or(good.clone(), |it| format!("failed {} ago; the last good one: {good}", clock::age(it.time)))
     };
     let config = facts.is_at_config().map(|applied| if applied { "applied" } else { "not applied" }.into());
     let lines = [
@@ -61,8 +71,8 @@ fn overview(facts: &Facts) -> String {
         ("Not seen", components(None)),
         ("Config", config),
         ("Next expiry", expiry),
-        ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup))),
-        ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill))),
+        ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup, facts.failed_backup()))),
+        ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill, facts.failed_drill()))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<13}{}\n", value?))).collect()
 }
@@ -76,6 +86,40 @@ fn members(cluster: &Cluster) -> String {
         [member.label().into(), member_state(member).into(), or_dash(version), or_dash(size), or_dash(alarms)]
     };
     table(["ETCD", "STATE", "VERSION", "SIZE", "ALARMS"], cluster.members.iter().map(row))
+}
+
+/// The components of every control-plane host, where there are several.
+fn other_hosts(facts: &Facts) -> String {
+    if facts.peers.is_empty() {
+        return String::new();
+    }
+    let row = |name: &str, components: &[Component], disks: &[Disk]| {
+        let state = |wanted: &str| {
+            let component = components.iter().find(|it| it.name == wanted)?;
+            let state = if component.health.is_healthy()? { "ok" } else { "FAILING" };
+            Some(
+                component
+                    .restarts
+                    .filter(|count| *count > 0)
+                    .map_or(state.into(), |count| format!("{state}, restarts: {count}")),
+            )
+        };
+        let [kubelet, api, controllers, scheduler] =
+            [KUBELET, API_SERVER, CONTROLLER_MANAGER, SCHEDULER].map(state).map(or_dash);
+        let free = disks
+            .iter()
+            .map(|disk| disk.free_bytes)
+            .min()
+            .map(|bytes| format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)));
+        [name.into(), kubelet, api, controllers, scheduler, or_dash(free)]
+    };
+    let peers = facts
+        .peers
+        .iter()
+        .map(|it| row(&it.name, &it.components, it.report.as_ref().map_or(&[], |report| &report.disks)));
+    let mut rows = Vec::from_iter(peers.chain([row(&facts.node, &facts.components, &facts.disks)]));
+    rows.sort();
+    table(["HOST", "KUBELET", "API SERVER", "CONTROLLERS", "SCHEDULER", "FREE DISK"], rows)
 }
 
 fn nodes(nodes: &[NodeFacts]) -> String {

@@ -62,6 +62,12 @@ pub fn answered(error: &anyhow::Error, status: StatusCode) -> bool {
     error.downcast_ref::<Rejected>().is_some_and(|rejected| rejected.status == status)
 }
 
+/// Whether an admission webhook or policy stopped the write. By its text, since the error may be kubeadm's.
+pub fn is_blocked(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    ["failed calling webhook", "admission webhook", "ValidatingAdmissionPolicy"].iter().any(|sign| text.contains(sign))
+}
+
 fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
     let encode = |pem: &[u8]| BASE64_STANDARD.encode(pem);
     let verified = |ca| json!({"server": url, "certificate-authority-data": encode(ca)});
@@ -88,9 +94,9 @@ impl Credentials<'_> {
     }
 }
 
-/// Makes a pod's own HTTP probe, as the kubelet would.
-pub async fn probe(origin: &str, path: &str) -> Result<()> {
-    Api::at(origin, &Credentials::Unverified).await?.text(path).await.map(drop)
+/// Makes a pod's own HTTP probe, as the kubelet would, and returns the answer.
+pub async fn probe(origin: &str, path: &str) -> Result<String> {
+    Api::at(origin, &Credentials::Unverified).await?.text(path).await
 }
 
 impl Api {
@@ -101,7 +107,7 @@ impl Api {
     async fn at(url: &str, credentials: &Credentials<'_>) -> Result<Self> {
         simulated!(api(url));
         let file = serde_json::from_value(kubeconfig(url, credentials))?;
-        let mut config = kube::Config::from_custom_kubeconfig(file, &Default::default()).await?;
+        let mut config = Box::pin(kube::Config::from_custom_kubeconfig(file, &Default::default())).await?;
         config.connect_timeout = Some(Duration::from_secs(2));
         // A proxy in the environment is for downloads; and waits decide themselves what to repeat.
         config.proxy_url = None;
@@ -131,7 +137,7 @@ impl Api {
             let date = head.headers.get("date").and_then(|date| date.to_str().ok()).map(String::from);
             anyhow::Ok(Answer { status: head.status, date, body: body.collect_bytes().await?.to_vec() })
         };
-        within(REQUEST, exchange).await.map_err(|error| anyhow!("{}: {}", self.url, error.root_cause()))
+        within(REQUEST, Box::pin(exchange)).await.map_err(|error| anyhow!("{}: {}", self.url, error.root_cause()))
     }
 
     /// `None` for "not found".

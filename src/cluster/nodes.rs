@@ -1,4 +1,4 @@
-//! Node objects: marking this host's, and removing those of hosts that are gone.
+//! Node objects: reading them, draining one, and removing those of hosts that are gone.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -8,15 +8,12 @@ use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use serde_json::{Value, json};
 
 use super::Api;
-use crate::{
-    base::wait_for,
-    config::{Role, Settings, Version},
-};
+use crate::{base::wait_for, config::Version};
 
 pub const NODES: &str = "/api/v1/nodes";
-const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+pub(super) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
-fn path(name: &str) -> String {
+pub(super) fn path(name: &str) -> String {
     format!("{NODES}/{name}")
 }
 
@@ -99,31 +96,13 @@ impl Api {
         self.delete(&path(name)).await
     }
 
-    /// Sets the labels and taints of the config, and for a control plane what kubeadm marks it with.
-    pub async fn mark_node(&self, settings: &Settings) -> Result<()> {
-        let own = &settings.node;
-        let node: Value = self.get(&path(&own.name)).await?.context("the Node is not registered")?;
-        let (mut labels, mut annotations) = (json!(own.labels), json!({}));
-        if own.role == Role::ControlPlane {
-            // Until 1.34 `kubeadm upgrade` finds the runtime by this; on a worker, `kubeadm join` has set it.
-            annotations["kubeadm.alpha.kubernetes.io/cri-socket"] =
-                format!("unix://{}", own.cri_socket.display()).into();
-            labels[CONTROL_PLANE] = "".into();
-            labels["node.kubernetes.io/exclude-from-external-load-balancers"] = "".into();
-        }
-        let replaced =
-            |old: &&Value| own.taints.iter().any(|new| (&new["key"], &new["effect"]) == (&old["key"], &old["effect"]));
-        let kept = node["spec"]["taints"].as_array().into_iter().flatten();
-        let kept = kept.filter(|old| !replaced(old) && old["key"] != CONTROL_PLANE);
-        let patch = json!({
-            "metadata": {
-                "resourceVersion": node["metadata"]["resourceVersion"],
-                "labels": labels,
-                "annotations": annotations,
-            },
-            "spec": {"taints": kept.chain(&own.taints).collect::<Vec<_>>()},
-        });
-        self.merge(&path(&own.name), &patch).await.map(drop)
+    /// Whether admission lets this Node be written. It changes nothing.
+    pub async fn try_writing_node(&self, name: &str) -> Result<()> {
+        match self.node(name).await? {
+            Some(_) => self.merge(&format!("{}?dryRun=All", path(name)), &json!({})).await?,
+            None => self.create(&format!("{NODES}?dryRun=All"), &json!({"metadata": {"name": name}})).await?,
+        };
+        Ok(())
     }
 
     /// Remembers on the Node that the cordon is the agent's, so that an operator's own is never lifted.

@@ -53,10 +53,20 @@ impl Api {
 
     /// For logs, exec and port forwarding. Older releases of kubeadm make no such binding.
     pub async fn bind_kubelet_client(&self) -> Result<()> {
-        let user = ("User", "kube-apiserver-kubelet-client");
-        let binding = cluster_binding("kubeadm:apiserver-kubelet-client", "system:kubelet-api-admin", user);
-        if self.get::<Value>(&self.path_of(&binding).await?).await?.is_none() {
-            self.apply(&binding).await?;
+        self.create_kubelet_binding("").await
+    }
+
+    /// Whether `bind_kubelet_client` would get past admission. It changes nothing.
+    pub async fn takes_kubelet_client(&self) -> bool {
+        self.create_kubelet_binding("?dryRun=All").await.is_ok()
+    }
+
+    async fn create_kubelet_binding(&self, query: &str) -> Result<()> {
+        let (name, user) = ("kubeadm:apiserver-kubelet-client", ("User", "kube-apiserver-kubelet-client"));
+        let bindings = format!("/apis/{RBAC}/v1/clusterrolebindings");
+        if self.get::<Value>(&format!("{bindings}/{name}")).await?.is_none() {
+            self.create(&format!("{bindings}{query}"), &cluster_binding(name, "system:kubelet-api-admin", user))
+                .await?;
         }
         Ok(())
     }
@@ -65,14 +75,19 @@ impl Api {
     pub async fn advertise(&self, endpoint: &Endpoint, ca: &[u8]) -> Result<()> {
         let cluster = json!({"server": endpoint.url(), "certificate-authority-data": BASE64_STANDARD.encode(ca)});
         let config = json!({"apiVersion": "v1", "kind": "Config", "clusters": [{"name": "", "cluster": cluster}]});
-        self.merge(CLUSTER_INFO, &json!({"data": {"kubeconfig": yaml::to_string(&config)?}})).await.map(drop)
+        let map = json!({"metadata": {"name": "cluster-info"}, "data": {"kubeconfig": yaml::to_string(&config)?}});
+        match self.get::<Value>(CLUSTER_INFO).await? {
+            Some(_) => self.merge(CLUSTER_INFO, &map).await.map(drop),
+            None => self.create("/api/v1/namespaces/kube-public/configmaps", &map).await.map(drop),
+        }
     }
 
-    /// The ClusterConfiguration that kubeadm uploaded.
-    pub async fn kubeadm_config(&self) -> Result<Value> {
+    /// The ClusterConfiguration that kubeadm uploaded, unless somebody has deleted it.
+    pub async fn kubeadm_config(&self) -> Result<Option<Value>> {
         let map: Option<Value> = self.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?;
         let text = map.as_ref().and_then(|map| map["data"]["ClusterConfiguration"].as_str());
-        yaml::parse(text.context("the cluster has no kubeadm-config")?.as_bytes())
+        let parsed = text.map(|text| yaml::parse(text.as_bytes())).transpose();
+        parsed.context("the ConfigMap kubeadm-config is not valid YAML; delete it, and `agent upgrade` writes it again")
     }
 
     pub async fn publish_progress(&self, progress: Progress) -> Result<()> {
@@ -91,18 +106,6 @@ impl Api {
         let map = map.context("no control-plane host has published its version")?;
         let version = |key: &str| serde_json::from_value(map["data"][key].clone());
         Ok(Progress { reached: version("reached")?, target: version("target")? })
-    }
-
-    /// Frees leases that hosts from before a restore hold, which spares their successors the wait.
-    pub async fn free_leader_leases(&self, own_prefix: &str) -> Result<()> {
-        for name in ["kube-controller-manager", "kube-scheduler"] {
-            let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{name}");
-            let lease = self.get::<Value>(&path).await?.unwrap_or_default();
-            if lease["spec"]["holderIdentity"].as_str().is_some_and(|holder| !holder.starts_with(own_prefix)) {
-                self.delete(&path).await?;
-            }
-        }
-        Ok(())
     }
 
     /// An Event on this host's Node.

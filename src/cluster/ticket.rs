@@ -77,14 +77,14 @@ impl Ticket {
         let plain = |part: &str, length| part.len() == length && part.bytes().all(|byte| byte.is_ascii_alphanumeric());
         let whole =
             ticket.token.expose_secret().split_once('.').is_some_and(|(id, secret)| plain(id, 6) && plain(secret, 16));
-        ensure!(whole, "its token is cut or missing; copy it again");
+        ensure!(whole, "its token is incomplete or missing; copy it again");
         ensure!(
             !ticket.ca_pins.is_empty(),
             "it has no CA pin (--discovery-token-ca-cert-hash), so anybody could pose as the cluster"
         );
         ensure!(
             ticket.role == Role::Worker || ticket.key().is_some(),
-            "a control plane's needs its whole certificate key (--certificate-key)"
+            "a control-plane ticket needs its complete certificate key (--certificate-key)"
         );
         ticket.server()?;
         Ok(ticket)
@@ -274,7 +274,7 @@ mod tests {
             (COMMAND.replace("-ca-cert-hash sha256:ab", "-unsafe-skip-ca-verification"), "no CA pin"),
             (format!("{COMMAND} --control-plane"), "certificate key"),
             (format!("{COMMAND}\n{COMMAND}"), "more than one"),
-            (COMMAND.replace("abcdef.", "abc."), "cut"),
+            (COMMAND.replace("abcdef.", "abc."), "incomplete"),
         ] {
             let error = format!("{:#}", Ticket::parse(text.as_bytes()).err().unwrap());
             assert!(error.contains(fault) && !error.contains("0123456789"), "{error}");

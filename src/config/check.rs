@@ -65,9 +65,17 @@ pub fn file(file: &File) -> Result<(), Fault> {
     resolve::addons(file)?;
     if let Some(volume) = &file.etcd.volume {
         let data = &file.etcd.data_dir.0;
-        require!(data.starts_with(&volume.0), ["etcd", "volume"], "does not hold etcd.dataDir, {}", data.display());
+        let holds = data.starts_with(&volume.0) || resolve::etcd(file).data_dir.starts_with(&volume.0);
+        require!(holds, ["etcd", "volume"], "does not hold etcd.dataDir, {}", data.display());
     }
     let certificates = &file.certificates;
+    let (directory, usual) = (&certificates.directory.0, Path::new(paths::PKI));
+    require!(
+        directory == usual || !(directory.starts_with(usual) || usual.starts_with(directory)),
+        ["certificates", "directory"],
+        "must be a folder of its own, neither inside {} nor above it",
+        paths::PKI
+    );
     for (key, span) in [("validity", &certificates.validity), ("caValidity", &certificates.ca_validity)] {
         require!(!span.0.is_zero(), ["certificates", key], "must be more than zero");
     }

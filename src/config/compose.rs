@@ -41,6 +41,11 @@ impl Config {
         Ok(Self::parse(&self.name, text.trim_start().as_bytes())?)
     }
 
+    /// With these keys laid over the top level.
+    pub fn overlaid(&self, keys: &Value) -> Result<Self> {
+        self.rewritten(&self.tree.overlaid(&tree_of(keys)?, &[]))
+    }
+
     /// With `other`'s values for these top-level keys.
     pub fn with_keys_of(&self, other: &Self, keys: &[&str]) -> Result<Self> {
         let (_, kept) = self.tree.split(keys)?;
@@ -65,7 +70,7 @@ impl Config {
         if sections(tree)? == sections(&self.tree)? {
             return Ok(self.clone());
         }
-        Ok(Self::parse(&self.name, written(tree).trim_start().as_bytes())?)
+        Ok(Self { kubezero: self.kubezero.clone(), ..Self::parse(&self.name, written(tree).trim_start().as_bytes())? })
     }
 
     /// The key under `nodes` of the entry for this Node.

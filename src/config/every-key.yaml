@@ -7,6 +7,8 @@ domain: example.org
 cloudProvider: external
 featureGates: {RotateKubeletServerCertificate: true}
 profiling: false
+hardening: cis
+statusPort: 9481
 networking:
   podSubnet: [10.244.0.0/16, "fd00:244::/56"]
   serviceSubnet: 10.96.0.0/16,fd00:96::/112
@@ -48,6 +50,8 @@ etcd:
   dataDir: /data/etcd
   volume: /data
   dataGuard: true
+  serverSANs: [etcd.example.org]
+  peerSANs: [peers.example.org]
   extraArgs: {snapshot-count: 5000}
   extraVolumes: [{name: wal, hostPath: /wal}]
 kubelet:
@@ -58,7 +62,7 @@ kubeProxy:
   config: {mode: nftables}
 coreDNS: {enabled: true, imageTag: v1.12.0}
 konnectivity: {enabled: true, version: v0.36.0, host: tunnel.example.org, port: 8133, imageRepository: registry.example.org/kas}
-certificates: {keyAlgorithm: ECDSA-P256, validity: 90d, caValidity: 7300d, approver: false}
+certificates: {directory: /etc/kubernetes/pki, keyAlgorithm: ECDSA-P256, validity: 90d, caValidity: 7300d, approver: false}
 backup:
   repository: /srv/backups
   passwordFile: /etc/backup-password

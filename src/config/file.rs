@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Keep, KeyAlgorithm, PullPolicy, Role, addons, parts::*, values::*};
+use super::{Hardening, Keep, KeyAlgorithm, PullPolicy, Role, addons, parts::*, paths, values::*};
 
 pub const FORMAT: u32 = 1;
 const DAY: u64 = 86_400;
@@ -13,6 +13,11 @@ const DAY: u64 = 86_400;
 const fn seconds(count: u64) -> Span {
     Span(Duration::from_secs(count))
 }
+
+const STATUS_PORT: PortOrOff = PortOrOff(Some(9480));
+
+// Hosts of different releases compare a digest of these sections. So a key that is newer than c4009f9 is serialized only
+// when it is set.
 
 // Everything but `roles` and `nodes`, with a host's layers laid over it.
 section!(File {
@@ -33,6 +38,12 @@ section!(File {
     feature_gates: BTreeMap<Name, bool>,
     /// Whether the control plane serves /debug/pprof.
     profiling: bool,
+    /// Flags and file modes that meet a benchmark.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hardening: Option<Hardening>,
+    /// Where each control-plane host tells the others its status and its log, or `off`.
+    #[serde(skip_serializing_if = "is_usual_status_port")]
+    status_port: PortOrOff = STATUS_PORT,
     networking: Networking,
     images: Images,
     kubernetes: Kubernetes,
@@ -68,6 +79,14 @@ section!(File {
     /// Binaries and archives to install on the host.
     components: Vec<Component>,
 });
+
+fn is_usual_status_port(port: &PortOrOff) -> bool {
+    *port == STATUS_PORT
+}
+
+fn is_usual_pki(directory: &HostPath) -> bool {
+    directory.0.as_os_str() == paths::PKI
+}
 
 // What an entry of `nodes` has besides its layer.
 section!(Node {
@@ -140,6 +159,12 @@ section!(Etcd {
     volume: Option<HostPath>,
     /// Keeps etcd from starting while its data is missing.
     data_guard: bool = true,
+    /// More names and addresses for the certificate that clients see.
+    #[serde(rename = "serverSANs", skip_serializing_if = "List::is_empty")]
+    server_sans: List<San>,
+    /// More names and addresses for the certificate that other members see.
+    #[serde(rename = "peerSANs", skip_serializing_if = "List::is_empty")]
+    peer_sans: List<San>,
     extra_args: Args,
     extra_volumes: Vec<Volume>,
 });
@@ -172,6 +197,9 @@ section!(Konnectivity {
 });
 
 section!(Certificates {
+    /// kubeadm's certificatesDir. /etc/kubernetes/pki becomes a link to it.
+    #[serde(skip_serializing_if = "is_usual_pki")]
+    directory: HostPath = HostPath(paths::PKI.into()),
     key_algorithm: KeyAlgorithm = KeyAlgorithm::Rsa2048,
     validity: Span = seconds(365 * DAY),
     ca_validity: Span = seconds(3_650 * DAY),

@@ -21,7 +21,9 @@ pub struct Identity {
     pub node: Option<String>,
     /// `--role`: for a host that is not listed, which is otherwise a control plane.
     pub role: Option<Role>,
-    /// The addresses of the default routes, for a host whose entry has none.
+    /// The name of the Node that this host already is. It outlasts a change of the host name.
+    pub registered: Option<String>,
+    /// For a host whose entry has no address: those that it already serves at, or else those of the default routes.
     pub ipv4: Option<IpAddr>,
     pub ipv6: Option<IpAddr>,
 }
@@ -67,7 +69,9 @@ impl Identity {
             |is_it: &dyn Fn(&str) -> bool| layers.nodes.iter().find(|it| is_it(&it.hostname) || is_it(it.name()));
         // With no `domain` to say otherwise, cp1.example.org is cp1.
         let short = wanted.split('.').next().filter(|_| file.domain.is_none());
-        let entry = find(&|name| name == wanted)
+        let registered = self.registered.as_deref().filter(|_| self.node.is_none());
+        let entry = (layers.nodes.iter().find(|it| Some(it.name()) == registered))
+            .or_else(|| find(&|name| name == wanted))
             .or_else(|| find(&|name| completed(name, file) == completed(&wanted, file) || Some(name) == short));
         if entry.is_none() && self.node.is_some() {
             let names: Vec<_> = layers.nodes.iter().map(|entry| &*entry.key).collect();
@@ -90,9 +94,9 @@ impl Identity {
         let file = entry.and_then(|entry| entry.file.as_deref()).unwrap_or(layers.of_role(role));
 
         let hostname = DnsName::try_from(self.hostname.clone()).map(|name| name.0);
-        let name = match (entry, &hostname) {
+        let name = match (entry, self.registered.as_ref().map_or(hostname.as_ref(), Ok)) {
             (Some(entry), _) => entry.name().to_owned(),
-            (None, Ok(hostname)) => hostname.clone(),
+            (None, Ok(name)) => name.clone(),
             (None, Err(why)) => {
                 let message = format!("the host name cannot name a Node: {why}; add an entry and pass --node");
                 return Err(Fault::at(&["nodes"], message));

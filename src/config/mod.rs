@@ -4,6 +4,7 @@ pub mod addons;
 mod check;
 mod compose;
 mod error;
+mod etcd_mounts;
 pub mod facts;
 mod file;
 mod identity;
@@ -105,6 +106,13 @@ impl Config {
         Some(Backup { variables: self.kubezero.clone().unwrap_or_default(), ..resolve::backup(&self.layers.cluster)? })
     }
 
+    /// `kubelet.config` as each role and each listed node has it.
+    pub fn kubelet_configs(&self) -> impl Iterator<Item = &Object> {
+        let Layers { control_plane, worker, nodes, .. } = &self.layers;
+        let files = [control_plane, worker].into_iter().chain(nodes.iter().filter_map(|entry| entry.file.as_deref()));
+        files.map(|file| &file.kubelet.config)
+    }
+
     pub fn is_kubezeros(&self) -> bool {
         self.kubezero.is_some()
     }
@@ -136,10 +144,12 @@ impl Config {
             feature_gates: file.feature_gates.iter().map(|(name, on)| (name.0.clone(), *on)).collect(),
             external_cloud_provider: file.cloud_provider.is_some(),
             profiling: file.profiling,
+            hardening: file.hardening,
+            status_port: file.status_port.0,
+            retired: Retired::default(),
             addons: resolve::addons(file)?,
             kube_proxy_config: file.kube_proxy.config.clone(),
             shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),
-            // Hosts of different releases compare this, so a new key must not be serialized while it has its default.
             digest: sha256(json!([self.layers, images.kubernetes_tag]).to_string().as_bytes()),
             images,
         })

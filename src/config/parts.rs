@@ -18,6 +18,12 @@ pub type Args = BTreeMap<Flag, List<Text>>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct List<T>(pub Vec<T>);
 
+impl<T> List<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 impl<T> Default for List<T> {
     fn default() -> Self {
         Self(Vec::new())

@@ -9,6 +9,8 @@ pub const PARKED: &str = "/etc/kubernetes/manifests.stopped";
 pub const PARKED_OTHERS: &str = "/etc/kubernetes/manifests.stopped-others";
 pub const PKI: &str = "/etc/kubernetes/pki";
 pub const CA_CERT: &str = "/etc/kubernetes/pki/ca.crt";
+/// Where `ca.crt` is a bundle: only the certificate that signs.
+pub const SIGNING_CERT: &str = "/etc/kubernetes/pki/ca-signing.crt";
 pub const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";
 pub const ETCD_CA_CERT: &str = "/etc/kubernetes/pki/etcd/ca.crt";
 /// An `EncryptionConfiguration`. It lies with the other keys, so whatever saves or removes them covers it too.
@@ -46,6 +48,16 @@ pub const AWS_IAM_ADMIN_CONF: &str = "/etc/kubernetes/admin-aws-iam.yaml";
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+/// Where distributions and operators put the kubelet's flags. A later one wins.
+pub const KUBELET_FLAG_FILES: [&str; 7] = [
+    "/etc/systemd/system/kubelet.service",
+    "/etc/systemd/system/kubelet.service.d",
+    KUBELET_FLAGS,
+    "/etc/kubernetes/kubelet.env",
+    "/etc/conf.d/kubelet",
+    "/etc/sysconfig/kubelet",
+    "/etc/default/kubelet",
+];
 /// A symlink that the kubelet moves each time it rotates; the certificate and its key are in one file.
 pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const KUBELET_SERVING_CERT: &str = "/var/lib/kubelet/pki/kubelet.crt";

@@ -7,10 +7,11 @@ use ipnet::{IpNet, Ipv4Net};
 use super::{
     addons::{self, Addon},
     error::{Fault, require},
+    etcd_mounts::on_host,
     file::File,
     parts::*,
     settings::*,
-    values::{Release, Repository, Subnets, Text},
+    values::{Release, Repository, San, Subnets, Text},
     version::Version,
 };
 
@@ -113,8 +114,15 @@ pub fn tuning(file: &File) -> Tuning {
 }
 
 pub fn etcd(file: &File) -> Etcd {
+    let in_pod = &file.etcd.data_dir.0;
+    let wal_dir = file.etcd.extra_args.iter().find(|(flag, _)| flag.0 == "wal-dir").and_then(|(_, it)| it.0.last());
+    let names = |list: &List<San>| list.0.iter().map(|name| name.0.clone()).collect();
     Etcd {
-        data_dir: file.etcd.data_dir.0.clone(),
+        data_dir: on_host(file, in_pod).unwrap_or(in_pod.clone()),
+        data_dir_in_pod: in_pod.clone(),
+        wal_dir: wal_dir.and_then(|dir| on_host(file, dir.0.as_ref())),
+        server_sans: names(&file.etcd.server_sans),
+        peer_sans: names(&file.etcd.peer_sans),
         volume: file.etcd.volume.clone().map(|volume| volume.0),
         image_tag: file.etcd.image_tag.as_ref().or(file.images.tag.as_ref()).map(|tag| tag.0.clone()),
         data_guard: file.etcd.data_guard,
@@ -140,6 +148,7 @@ pub fn api_server(file: &File) -> ApiServer {
 
 pub fn certificates(File { certificates, .. }: &File) -> Certificates {
     Certificates {
+        directory: certificates.directory.0.clone(),
         key_algorithm: certificates.key_algorithm,
         validity: certificates.validity.0,
         ca_validity: certificates.ca_validity.0,

@@ -33,12 +33,31 @@ pub struct Settings {
     pub feature_gates: BTreeMap<String, bool>,
     pub external_cloud_provider: bool,
     pub profiling: bool,
+    pub hardening: Option<Hardening>,
+    pub status_port: Option<u16>,
+    pub retired: Retired,
     /// In the order in which they apply.
     pub addons: Vec<Addon>,
     pub kube_proxy_config: Object,
     /// The cluster layer's alone, since workers download it too.
     pub shared_kubelet_config: Object,
     pub(super) digest: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardening {
+    Cis,
+}
+
+/// What the host's applied config has and these settings lack. Any other name that is in a certificate and not in the
+/// settings was added by hand, and stays.
+#[derive(Clone, Debug, Default)]
+pub struct Retired {
+    pub api_names: Vec<String>,
+    pub etcd_server_names: Vec<String>,
+    pub etcd_peer_names: Vec<String>,
+    pub endpoint: Option<Endpoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -175,7 +194,14 @@ pub enum Source {
 
 #[derive(Clone, Debug)]
 pub struct Etcd {
+    /// On the host.
     pub data_dir: PathBuf,
+    /// The same folder as etcd sees it, which differs if a volume maps it.
+    pub data_dir_in_pod: PathBuf,
+    /// On the host, if `--wal-dir` keeps the write-ahead log outside the data folder.
+    pub wal_dir: Option<PathBuf>,
+    pub server_sans: Vec<String>,
+    pub peer_sans: Vec<String>,
     /// A mount point that holds `data_dir`. While nothing is mounted there the host is not taken for blank.
     pub volume: Option<PathBuf>,
     pub image_tag: Option<String>,
@@ -202,10 +228,12 @@ pub struct ApiServer {
 
 #[derive(Clone, Debug)]
 pub struct Certificates {
+    /// Where the PKI really is. The agent always reaches it as `paths::PKI`.
+    pub directory: PathBuf,
     pub key_algorithm: KeyAlgorithm,
     pub validity: Duration,
     pub ca_validity: Duration,
-    /// Whether control-plane hosts run `certs approve --watch` as a service.
+    /// Whether control-plane hosts approve the kubelets' serving certificates.
     pub approver: bool,
 }
 
@@ -288,6 +316,19 @@ impl Settings {
     /// A hash of what the config means and of the version in use. It is the same on every host.
     pub fn shared_digest(&self) -> String {
         self.digest.clone()
+    }
+
+    /// These settings as the successor of those that the host has.
+    pub fn succeeding(mut self, old: &Self) -> Self {
+        let gone = |old: &[String], new: &[String]| old.iter().filter(|it| !new.contains(it)).cloned().collect();
+        let api_names = |it: &Self| [&it.api_server.extra_sans[..], std::slice::from_ref(&it.endpoint.host)].concat();
+        self.retired = Retired {
+            api_names: gone(&api_names(old), &api_names(&self)),
+            etcd_server_names: gone(&old.etcd.server_sans, &self.etcd.server_sans),
+            etcd_peer_names: gone(&old.etcd.peer_sans, &self.etcd.peer_sans),
+            endpoint: (old.endpoint != self.endpoint).then(|| old.endpoint.clone()),
+        };
+        self
     }
 
     /// This host's own API server.

@@ -135,6 +135,7 @@ macro_rules! value {
 value!(Text(String), |text| Ok(text.into()));
 value!(Span(Duration), parse_duration);
 value!(SpanOrOff(Option<Duration>), |text| if text == "off" { Ok(None) } else { parse_duration(text).map(Some) });
+value!(PortOrOff(Option<u16>), |text| if text == "off" { Ok(None) } else { parse_port(text).map(Some) });
 value!(Release((Version, String)), release);
 value!(HostPort((String, u16)), |text| text.parse().map(|Endpoint { host, port }| (host, port)));
 value!(DnsName(String), "a DNS name of letters, digits, `-` and `.`", dns_name);

@@ -31,8 +31,9 @@ pub fn parse_foreign<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>> {
     Ok(serde_saphyr::from_bytes_multiple_with_options(bytes, options)?)
 }
 
+/// A long value stays on its line, as in kubeadm's files: scripts read those with `grep` and `awk`.
 pub fn to_string(value: &impl Serialize) -> Result<String> {
-    Ok(serde_saphyr::to_string(value)?)
+    Ok(serde_saphyr::to_string_with_options(value, serde_saphyr::ser_options! { folded_wrap_chars: usize::MAX })?)
 }
 
 /// The one document of a text, with aliases and merge keys resolved.

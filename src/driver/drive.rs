@@ -11,7 +11,7 @@ use super::{
     runner::{self, Recorder},
 };
 use crate::{
-    base::{clock, events, signals, within},
+    base::{Refusal, clock, events, first_line, signals, within},
     config::sha256,
     fleet::Session,
     host::Host,
@@ -26,6 +26,10 @@ pub async fn drive(
     propose: impl AsyncFn(Admission) -> Result<Proposal>,
 ) -> Result<Report> {
     let driving = async {
+        if !agent.options.dry_run {
+            // The host may be read-only.
+            let _ = agent.host.adjust_reserve();
+        }
         if command != Command::Backup {
             agent.claim_host()?;
         }
@@ -65,6 +69,7 @@ async fn execute(Change { plan, mut work, record, conclusion, .. }: Change, admi
         let recorder = record.map(|record| recorder(work.session.host(), &plan, record, admission)).transpose()?;
         signals::ignore_hangup();
         result = runner::run(&plan, &work, recorder).await;
+        let _ = work.session.host().adjust_reserve();
         announce(&work.session, plan.operation, result.as_ref().err()).await;
     }
     let backup = work.backups.borrow().first().map(|entry| entry.id.clone());
@@ -84,12 +89,12 @@ fn recorder(host: &Host, plan: &Plan, Record { subject, config }: Record, admiss
 async fn announce(session: &Session, operation: &str, error: Option<&anyhow::Error>) {
     let (reason, message) = match error {
         None => ("OperationDone", format!("agent {operation} is done")),
-        Some(error) => (
-            "OperationFailed",
-            format!("agent {operation} failed: {}", format!("{error:#}").lines().next().unwrap_or_default()),
-        ),
+        Some(error) if error.is::<Refusal>() && !session.agent.has_changed() => {
+            ("OperationRefused", format!("agent {operation} was refused: {}", first_line(error)))
+        }
+        Some(error) => ("OperationFailed", format!("agent {operation} failed: {}", first_line(error))),
     };
     let node = &session.settings.node.name;
-    let tell = async { session.any_api().await?.announce(node, reason, &message, error.is_some()).await };
+    let tell = async { session.any_api().await?.announce(node, reason, &message, reason == "OperationFailed").await };
     let _ = within(Duration::from_secs(2), tell).await;
 }

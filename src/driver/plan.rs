@@ -49,6 +49,14 @@ impl Step {
         Self { name, description: description.into(), recovery, action }
     }
 
+    /// So that the plan says what the owner might not expect of this step.
+    pub fn with_effects(mut self, effects: &[String]) -> Self {
+        if !effects.is_empty() {
+            self.description += &format!("; this {}", effects.join("; it "));
+        }
+        self
+    }
+
     pub async fn perform(&self, work: &Work) -> Result<()> {
         (self.action)(work).await
     }

@@ -25,11 +25,17 @@ pub struct Work {
     pub has_begun: Cell<bool>,
     /// This cluster's backups, newest first, once a step has taken one.
     pub backups: RefCell<Vec<Entry>>,
+    pub is_listing_complete: Cell<bool>,
 }
 
 impl Work {
     pub fn new(session: Session) -> Result<Self> {
-        let staging = session.host().stage()?;
+        Self::with_room(session, 0)
+    }
+
+    /// For a plan that stages that much, and runs no program of the host on it.
+    pub fn with_room(session: Session, bytes: u64) -> Result<Self> {
+        let staging = session.host().stage_with_room(bytes)?;
         Ok(Self {
             session,
             staging,
@@ -37,6 +43,7 @@ impl Work {
             began: clock::now(),
             has_begun: false.into(),
             backups: RefCell::default(),
+            is_listing_complete: false.into(),
         })
     }
 
@@ -49,6 +56,7 @@ impl Work {
             began: clock::now(),
             has_begun: false.into(),
             backups: RefCell::default(),
+            is_listing_complete: false.into(),
         }
     }
 

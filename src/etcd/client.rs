@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{
     AlarmAction, AlarmOptions, AlarmType, Certificate, Client, CompactionOptions, Compare, CompareOp, ConnectOptions,
-    DeleteOptions, Identity, MemberAddOptions, PutOptions, TlsOptions, Txn, TxnOp,
+    DeleteOptions, GetOptions, Identity, MemberAddOptions, PutOptions, TlsOptions, Txn, TxnOp,
 };
 use secrecy::ExposeSecret;
 
@@ -53,10 +53,11 @@ impl Etcd {
         request: impl FnOnce(Client) -> F,
     ) -> Result<T> {
         let options = ConnectOptions::new().with_connect_timeout(Duration::from_secs(2)).with_tls(self.tls.clone());
-        within(limit, async {
+        // Boxed, or a caller that makes several requests at once would overflow its stack.
+        let exchange = Box::pin(async {
             request(Client::connect([url], Some(options)).await.map_err(plain)?).await.map_err(plain)
-        })
-        .await
+        });
+        within(limit, exchange).await
     }
 
     /// Streams a member's snapshot into a file, checking its digest on the way.
@@ -90,6 +91,10 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
             let stored = answer.kvs().first().map(|kv| Stored { value: kv.value().into(), lease: kv.lease() });
             return Ok(Reply::Value(stored));
         }
+        Request::List(prefix) => {
+            let answer = client.get(prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
+            return Ok(Reply::Values(answer.kvs().iter().map(|kv| kv.value().into()).collect()));
+        }
         Request::Put { key, stored, only_if } => {
             let compare = only_if.as_ref().map(|condition| match condition {
                 Condition::Absent => Compare::version(key.as_str(), CompareOp::Equal, 0),
@@ -122,12 +127,11 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
             client.compact(*revision, Some(CompactionOptions::new().with_physical())).await?;
         }
         Request::Defragment => _ = client.defragment().await?,
-        Request::DisarmNoSpace => {
-            for alarm in client.alarm(AlarmAction::Get, AlarmType::Nospace, None).await?.alarms() {
-                let mut options = AlarmOptions::new();
-                options.with_member(alarm.member_id());
-                client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await?;
-            }
+        Request::Disarm(alarm) => {
+            let mut options = AlarmOptions::new();
+            options.with_member(alarm.member);
+            let kind = if alarm.is_corruption { AlarmType::Corrupt } else { AlarmType::Nospace };
+            client.alarm(AlarmAction::Deactivate, kind, Some(options)).await?;
         }
     }
     Ok(Reply::Done)

@@ -29,7 +29,7 @@ pub struct ClusterLock {
 }
 
 pub(super) fn lost() -> Hopeless {
-    Hopeless("the cluster lock was lost, so another host may be at work; run the command again".into())
+    Hopeless("the cluster lock was lost, so another host may be making changes; run the command again".into())
 }
 
 impl Store {

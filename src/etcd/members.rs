@@ -1,5 +1,7 @@
 //! A cluster as it was seen at one moment, and the arithmetic of quorum.
 
+use std::collections::BTreeSet;
+
 use crate::config::Version;
 
 #[derive(Clone, Debug)]
@@ -36,6 +38,23 @@ pub struct MemberStatus {
     pub size: u64,
     pub size_in_use: u64,
     pub alarms: Vec<String>,
+}
+
+/// While one is raised, etcd grants no lease and takes no write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Alarm {
+    /// It may have been removed since. 0 if etcd could not tell which member is corrupt.
+    pub member: u64,
+    /// CORRUPT, or else NOSPACE.
+    pub is_corruption: bool,
+}
+
+impl Alarm {
+    /// As in `memberID:1 alarm:NOSPACE`. An ID of 0 is left out.
+    fn parse(text: &str) -> Self {
+        let member = text.split_whitespace().find_map(|word| word.strip_prefix("memberID:")?.parse().ok());
+        Self { member: member.unwrap_or(0), is_corruption: !text.contains("NOSPACE") }
+    }
 }
 
 pub fn quorum(voters: usize) -> usize {
@@ -97,8 +116,25 @@ impl Cluster {
         self.statuses().map(|status| status.revision).max().unwrap_or(0)
     }
 
+    /// Every member reports the alarms of all.
+    pub fn alarms(&self) -> BTreeSet<Alarm> {
+        self.statuses().flat_map(|status| &status.alarms).map(|text| Alarm::parse(text)).collect()
+    }
+
+    pub fn has_alarm(&self) -> bool {
+        !self.alarms().is_empty()
+    }
+
     pub fn is_out_of_space(&self) -> bool {
-        self.statuses().any(|status| status.alarms.iter().any(|alarm| alarm.contains("NOSPACE")))
+        self.alarms().iter().any(|alarm| !alarm.is_corruption)
+    }
+
+    pub fn is_corrupt(&self, member: u64) -> bool {
+        self.alarms().contains(&Alarm { member, is_corruption: true })
+    }
+
+    pub fn largest_database(&self) -> u64 {
+        self.statuses().map(|status| status.size).max().unwrap_or(0)
     }
 
     /// The labels of the members that do not serve.

@@ -1,6 +1,6 @@
 //! What the hosts tell each other, kept in etcd beside Kubernetes' own keys so that it needs no API server.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -9,7 +9,7 @@ use super::{
     request::{Condition, Reply, Request, Stored},
 };
 use crate::{
-    base::{clock, versioned},
+    base::{clock, first_line, versioned},
     config::{Settings, Version},
 };
 
@@ -66,8 +66,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn of(settings: &Settings, error: &anyhow::Error) -> Self {
-        let reason = format!("{error:#}").lines().next().unwrap_or_default().to_owned();
-        Self { node: settings.node.name.clone(), time: clock::now(), reason }
+        Self { node: settings.node.name.clone(), time: clock::now(), reason: first_line(error) }
     }
 }
 
@@ -100,12 +99,42 @@ impl Record for ClusterRecord {
     const KIND: &str = "clusters";
 }
 
-/// Named [`FAILED_DRILL`].
+/// A host that has been a member and is none now. Named after the member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FormerMember {
+    pub member: String,
+    pub until: Timestamp,
+}
+
+impl Record for FormerMember {
+    const KIND: &str = "former-members";
+}
+
+/// The progress of turning encryption at rest on. Named [`ENCRYPTION`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EncryptionRecord {
+    /// In hex, sealed with a key that only control-plane hosts have.
+    pub sealed_key: String,
+    /// The members whose API server encrypts what it writes.
+    pub writers: Vec<String>,
+    /// Every Secret has been written again.
+    pub is_finished: bool,
+}
+
+pub const ENCRYPTION: &str = "secrets";
+
+impl Record for EncryptionRecord {
+    const KIND: &str = "encryption";
+}
+
+/// Named [`FAILED_DRILL`] or [`FAILED_BACKUP`].
 impl Record for Failure {
     const KIND: &str = "failures";
 }
 
 pub const FAILED_DRILL: &str = "drill";
+pub const FAILED_BACKUP: &str = "backup";
 
 impl Record for HostRecord {
     const KIND: &str = "hosts";
@@ -140,6 +169,12 @@ impl Store {
         Ok(self.value(key).await?.map(|stored| versioned::read(key, &stored.value, FORMAT)).transpose()?)
     }
 
+    pub async fn all<R: Record>(&self) -> Result<Vec<R>> {
+        let prefix = key::<R>("");
+        let Reply::Values(values) = self.call(Request::List(prefix.clone())).await? else { bail!("etcd gave no list") };
+        values.iter().map(|value| Ok(versioned::read(&prefix, value, FORMAT)?)).collect()
+    }
+
     pub async fn put<R: Record>(&self, name: &str, record: &R) -> Result<()> {
         let put = Request::Put { key: key::<R>(name), stored: stored(record)?, only_if: self.fence.clone() };
         ensure!(self.call(put).await? == Reply::Done, lock::lost());
@@ -154,6 +189,10 @@ impl Store {
         let put = Request::Put { key: key::<R>(name), stored: stored(record)?, only_if: Some(Condition::Absent) };
         self.call(put).await?;
         self.get(name).await?.context("the record was deleted at once")
+    }
+
+    pub async fn note_former_member(&self, name: &str) -> Result<()> {
+        self.put(name, &FormerMember { member: name.into(), until: clock::now() }).await
     }
 
     /// Deletes what a restored snapshot says of lost hosts: our records, and the API servers' own addresses.

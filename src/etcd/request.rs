@@ -4,9 +4,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::members::Alarm;
+
 #[derive(Clone, Debug)]
 pub enum Request {
     Get(String),
+    /// The values under a prefix.
+    List(String),
     Put {
         key: String,
         stored: Stored,
@@ -29,8 +33,7 @@ pub enum Request {
     Compact(i64),
     /// Blocks the member until it is done.
     Defragment,
-    /// Clears NOSPACE, and no other alarm.
-    DisarmNoSpace,
+    Disarm(Alarm),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -60,6 +63,7 @@ pub enum Reply {
     /// The condition does not hold, or the lease has ended.
     Rejected,
     Value(Option<Stored>),
+    Values(Vec<Vec<u8>>),
     Lease(i64),
 }
 

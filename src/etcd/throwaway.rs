@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
 use tokio::process::Child;
 
-use super::data::member_dir;
+use super::data::{Dirs, member_dir};
 use crate::{
     base::simulated,
     host::{File, Host, process},
@@ -121,19 +121,19 @@ impl Throwaway {
 }
 
 /// Writes a snapshot of a stopped member's data. Its database lags behind its log, so a copy of both is started.
-pub async fn replay(program: PathBuf, data_dir: &Path, scratch: &Path, snapshot: &Path) -> Result<()> {
-    simulated!(replay(data_dir, snapshot));
+pub async fn replay(program: PathBuf, host: &Host, dirs: Dirs<'_>, scratch: &Path, snapshot: &Path) -> Result<()> {
+    simulated!(replay(&host.locate(dirs.data)?, snapshot));
     let mut etcd = Throwaway::prepare(program, scratch)?;
-    let original = member_dir(data_dir);
-    for entry in walkdir::WalkDir::new(&original) {
-        let entry = entry?;
-        let to = member_dir(&etcd.data_dir()).join(entry.path().strip_prefix(&original)?);
-        if entry.file_type().is_dir() {
-            std::fs::create_dir_all(to)
-        } else {
-            std::fs::copy(entry.path(), to).map(drop)
+    for (name, original) in [("snap", member_dir(dirs.data).join("snap")), ("wal", dirs.log())] {
+        let copy = member_dir(&etcd.data_dir()).join(name);
+        fs::create_dir_all(&copy)?;
+        for file in host.list(&original)? {
+            let source = host.locate(&file)?;
+            if source.is_file() {
+                fs::copy(source, copy.join(file.strip_prefix(&original)?))
+                    .with_context(|| format!("cannot copy {}", file.display()))?;
+            }
         }
-        .with_context(|| format!("cannot copy {}", entry.path().display()))?;
     }
     etcd.start(&["--force-new-cluster"]).await?;
     etcd.credentials().save_snapshot(&etcd.client_url(), snapshot).await?;

@@ -8,7 +8,10 @@ use anyhow::{Context, Result};
 use prost::Message;
 use serde_json::Value;
 
-use super::{data::member_dir, wal};
+use super::{
+    data::{Dirs, member_dir},
+    wal,
+};
 use crate::host::Host;
 
 /// Users' keys are below this one. etcd keeps its members below `/0`.
@@ -51,8 +54,8 @@ struct V2Request {
 }
 
 /// In the member's last raft snapshot, or in its log since then, which etcd replays when it starts.
-pub fn has_data(host: &Host, data_dir: &Path) -> Result<bool> {
-    let files = host.list(member_dir(data_dir).join("snap"))?;
+pub fn has_data(host: &Host, dirs: Dirs) -> Result<bool> {
+    let files = host.list(member_dir(dirs.data).join("snap"))?;
     let mut since = 0;
     if let Some(path) = files.iter().rfind(|path| path.extension().is_some_and(|extension| extension == "snap")) {
         let unreadable = || format!("cannot look for v2 data in {}", path.display());
@@ -64,7 +67,7 @@ pub fn has_data(host: &Host, data_dir: &Path) -> Result<bool> {
         }
         since = snapshot.metadata.unwrap_or_default().index;
     }
-    for path in wal::files(host, &member_dir(data_dir))? {
+    for path in wal::files(host, &dirs.log())? {
         let log = fs::File::open(host.locate(&path)?).with_context(|| format!("cannot read {}", path.display()))?;
         let records = wal::records(BufReader::new(log)).filter(|record| record.kind == wal::ENTRY);
         let entries = records.filter_map(|record| Entry::decode(record.data.as_slice()).ok());

@@ -22,8 +22,8 @@ pub struct Record {
 }
 
 /// Oldest first.
-pub fn files(host: &Host, member_dir: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = host.list(member_dir.join("wal"))?;
+pub fn files(host: &Host, dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = host.list(dir)?;
     files.retain(|path| path.extension().is_some_and(|extension| extension == "wal"));
     Ok(files)
 }

@@ -12,7 +12,7 @@ use crate::{
         minor,
         static_pod::{API_SERVER, ETCD},
     },
-    node::{Agent, Applied, Wanted, running},
+    node::{Agent, Applied, Wanted, identity, running},
     pki,
 };
 
@@ -50,6 +50,7 @@ fn deduce(agent: &Agent) -> Result<Settings> {
     let (ipv4, _) = network::default_addresses();
     let identity = Identity {
         hostname: host.hostname()?,
+        registered: identity::registered_name(host)?,
         role: Some(if api_server.is_some() || etcd.is_some() { Role::ControlPlane } else { Role::Worker }),
         // The default config is for IPv4, which the host need not have.
         ipv4: ipv4.or(Some(std::net::Ipv4Addr::LOCALHOST.into())),
@@ -61,7 +62,7 @@ fn deduce(agent: &Agent) -> Result<Settings> {
     node.etcd_host = etcd_flag("advertise-client-urls").and_then(url_host).unwrap_or(node.address.to_string());
     node.etcd_name = etcd_flag("name").unwrap_or(&node.name).to_owned();
     settings.api_server.port = api_flag("secure-port").and_then(|text| text.parse().ok()).unwrap_or(6443);
-    settings.etcd.data_dir = etcd_flag("data-dir").map_or(settings.etcd.data_dir, Into::into);
+    settings.etcd = running::etcd_folders(host, &settings.etcd)?;
     Ok(settings)
 }
 

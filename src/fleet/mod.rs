@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod lock;
+pub mod peers;
 mod permit;
 pub mod probes;
 mod quorum;
@@ -12,7 +13,7 @@ mod session;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};
 pub use diagnosis::Diagnosis;
-pub use permit::{Disruption, DisruptionPermit, may_restart};
+pub use permit::{Disruption, DisruptionPermit, may_restart, outage};
 pub use quorum::Quorum;
 pub use rollout::Rollout;
 pub use session::Session;

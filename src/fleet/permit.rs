@@ -30,6 +30,15 @@ pub fn may_restart(cluster: &Cluster, id: u64) -> bool {
     others_serve || cluster.survives_stopping(id)
 }
 
+/// The warning for a cluster that is too small to serve while this host restarts these.
+pub fn outage(cluster: &Cluster, restarts_etcd: bool, restarts_api: bool) -> Option<&'static str> {
+    match cluster.voters().count() {
+        1 if restarts_api || restarts_etcd => Some("this is the only control-plane host, so the API is down meanwhile"),
+        2 if restarts_etcd => Some("with two etcd members, the API is down on both hosts while either of them pauses"),
+        _ => None,
+    }
+}
+
 impl Session {
     pub async fn permit(&self, disruption: Disruption) -> Result<DisruptionPermit> {
         if disruption == Disruption::Accepted || self.is_own_member_down().await {
@@ -56,9 +65,7 @@ impl Session {
             }
         }
         // Last, so that the look at the members lies within the time for which the lock was held.
-        if self.holds_lock() || !cluster.is_out_of_space() {
-            self.confirm_lock().await?;
-        }
+        self.confirm_lock_in(cluster).await?;
         Ok(DisruptionPermit(()))
     }
 }

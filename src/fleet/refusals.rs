@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::{
     base::Refusal,
     config::Version,
-    etcd::{Cluster, versions},
+    etcd::{Cluster, Member, members::Alarm, versions},
 };
 
 fn are(members: &[String]) -> String {
@@ -20,7 +20,7 @@ pub fn no_cluster(why: impl Display) -> Refusal {
 
 pub fn no_quorum(cluster: &Cluster) -> Refusal {
     Refusal::temporary(format!(
-        "the cluster has no quorum: {} not serving. Start them with `agent up`, or if they are gone for good run \
+        "the cluster has no quorum: {} not serving. Start them with `agent up`, or if they are permanently lost run \
          `agent etcd recover` on a survivor",
         are(&cluster.unhealthy_members())
     ))
@@ -28,9 +28,38 @@ pub fn no_quorum(cluster: &Cluster) -> Refusal {
 
 pub fn not_serving(members: &[String]) -> Refusal {
     Refusal::temporary(format!(
-        "{} not serving; bring that back first, or take it out with `agent etcd remove NAME`",
+        "{} not serving; start it first with `agent up` on its host, or remove it with `agent etcd remove NAME`",
         are(members)
     ))
+}
+
+/// What an alarm of etcd means, and what to do about it.
+pub fn explain_alarm(cluster: &Cluster, alarm: Alarm) -> (String, String) {
+    const DISARM: &str = "`agent debug-shell -- etcdctl alarm disarm`";
+    if !alarm.is_corruption {
+        let problem = "etcd is over its quota (alarm NOSPACE) and rejects writes";
+        return (problem.into(), "run `agent etcd defrag`".into());
+    }
+    let (which, remedy) = match cluster.member(alarm.member).map(Member::label) {
+        Some(name) if cluster.voters().count() > 1 => {
+            (format!("the member {name}"), format!("on {name}: run `agent leave`, then `agent join`"))
+        }
+        Some(_) => ("its only member".into(), "run `agent restore --replace`".into()),
+        None if alarm.member != 0 => ("a member that has been removed".into(), format!("run {DISARM}")),
+        None => (
+            "an unknown member".into(),
+            format!(
+                "`agent debug-shell -- etcdctl endpoint hashkv --cluster` shows which member differs. Run `agent leave` \
+                 on its host, then {DISARM} on another, then `agent join`"
+            ),
+        ),
+    };
+    (format!("etcd has raised the alarm CORRUPT for {which}, and rejects writes"), remedy)
+}
+
+pub fn alarm(cluster: &Cluster) -> Option<Refusal> {
+    let (problem, remedy) = explain_alarm(cluster, cluster.alarms().pop_last()?);
+    Some(Refusal::new(format!("{problem}; {remedy}")))
 }
 
 pub fn would_lose_quorum(member: &str, remedy: &str) -> Refusal {

@@ -54,7 +54,7 @@ impl Rollout {
 
     /// Edits the record, starting a new one if the last was of another config.
     pub async fn update(session: &Session, edit: impl Fn(&mut RolloutRecord)) -> Result<()> {
-        retry("etcd to take the record", async || {
+        retry("etcd to accept the record", async || {
             let store = session.store().await?;
             let mut record = RolloutRecord::of(&session.settings, store.get(ROLLOUT).await?);
             edit(&mut record);
@@ -65,6 +65,6 @@ impl Rollout {
 
     pub async fn record_host(session: &Session) -> Result<()> {
         let (name, record) = (&session.settings.node.etcd_name, HostRecord::of(&session.settings));
-        retry("etcd to take the record", async || session.store().await?.put(name, &record).await).await
+        retry("etcd to accept the record", async || session.store().await?.put(name, &record).await).await
     }
 }

@@ -2,19 +2,21 @@
 
 use std::{
     collections::BTreeMap,
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
-use jiff::Timestamp;
-use serde::Serialize;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster::nodes::NodeFacts,
-    config::Version,
+    config::{ListedNode, Version},
     etcd::{
-        Cluster, Survey,
-        records::{BackupRecord, Failure, HostRecord, RolloutRecord},
+        Cluster, Member, Survey,
+        records::{BackupRecord, EncryptionRecord, Failure, HostRecord, RolloutRecord},
     },
+    host::Disk,
     pki,
 };
 
@@ -31,7 +33,8 @@ pub enum Standing {
     Left,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Health {
     Healthy,
     Unhealthy(String),
@@ -40,8 +43,83 @@ pub enum Health {
 }
 
 impl Health {
+    pub fn of<T>(result: anyhow::Result<T>) -> Self {
+        result.map_or_else(|error| Self::Unhealthy(format!("{error:#}")), |_| Self::Healthy)
+    }
+
     pub fn is_healthy(&self) -> Option<bool> {
         (*self != Self::Unknown).then_some(*self == Self::Healthy)
+    }
+}
+
+/// The container runtime, the kubelet or a static pod.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Component {
+    pub name: String,
+    pub health: Health,
+    pub restarts: Option<u32>,
+    /// It runs, and failed soon after its start within the last minutes.
+    pub has_just_crashed: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    /// For programs; the other two are for people.
+    pub kind: String,
+    pub problem: String,
+    pub remedy: String,
+}
+
+/// Hashes of the keys that all control-plane hosts must share.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Keys {
+    pub files: BTreeMap<PathBuf, String>,
+    /// The API server's encryption config, the keys that it reads with, and those that it writes with.
+    pub encryption: Option<(PathBuf, Vec<String>, Vec<String>)>,
+}
+
+/// What a control-plane host says of itself at its status port.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostReport {
+    pub version: u32,
+    pub time: Timestamp,
+    pub faults: Vec<Finding>,
+    pub warnings: Vec<Finding>,
+    pub components: Vec<Component>,
+    pub disks: Vec<Disk>,
+    pub keys: Keys,
+    /// Of its config file.
+    pub digest: Option<String>,
+}
+
+/// Another member's host.
+#[derive(Debug)]
+pub struct Peer {
+    pub name: String,
+    /// The error says why there is none.
+    pub report: Result<HostReport, String>,
+    /// From its report, or else as far as they can be seen from outside.
+    pub components: Vec<Component>,
+    /// How far its clock is ahead of this host's.
+    pub clock_skew: SignedDuration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum RepositoryState {
+    #[default]
+    NotConfigured,
+    Opens,
+    Absent(String),
+    Fails(String),
+    Slow,
+    Unchecked(String),
+}
+
+impl RepositoryState {
+    pub fn opens(&self) -> Option<bool> {
+        matches!(self, Self::Opens | Self::Absent(_) | Self::Fails(_)).then_some(*self == Self::Opens)
     }
 }
 
@@ -61,7 +139,11 @@ pub struct Operation {
 pub struct Records {
     pub backup: Option<BackupRecord>,
     pub drill: Option<BackupRecord>,
+    pub failed_backup: Option<Failure>,
     pub failed_drill: Option<Failure>,
+    pub encryption: Option<EncryptionRecord>,
+    /// The names of hosts that have been members.
+    pub former: Vec<String>,
     pub rollout: Option<RolloutRecord>,
     /// By member.
     pub hosts: BTreeMap<String, HostRecord>,
@@ -78,7 +160,9 @@ pub struct Facts {
     pub config_error: Option<String>,
     /// Of the config as `upgrade` would apply it.
     pub digest: Option<String>,
-    pub has_repository: bool,
+    pub repository: RepositoryState,
+    /// The control-plane hosts under `nodes`.
+    pub listed: Vec<ListedNode>,
     /// Errors in reading what should be readable.
     pub unreadable: Vec<String>,
     pub operation: Option<Operation>,
@@ -86,8 +170,29 @@ pub struct Facts {
     /// Files that are no longer as the agent wrote them.
     pub edited: Vec<PathBuf>,
     pub certificates: Vec<pki::Report>,
-    /// The container runtime, the kubelet and the static pods.
-    pub components: Vec<(String, Health)>,
+    /// What the API server's certificate names and the config does not.
+    pub unlisted_names: Vec<String>,
+    /// Files that a component reads and the host lacks.
+    pub missing_inputs: Vec<PathBuf>,
+    pub keys: Keys,
+    /// Its address in the cluster, if the host no longer has it.
+    pub lost_address: Option<IpAddr>,
+    /// The host name, if the kubelet would take it in place of its Node's name.
+    pub new_hostname: Option<String>,
+    /// Why etcd cannot start on this host's data.
+    pub damaged_data: Option<String>,
+    pub disks: Vec<Disk>,
+    /// The devices among them that hold etcd's files.
+    pub etcd_devices: Vec<u64>,
+    pub components: Vec<Component>,
+    /// The command that starts the container runtime.
+    pub runtime_start: Option<String>,
+    pub is_service_stopped: bool,
+    pub peers: Vec<Peer>,
+    /// ConfigMaps that the cluster must have and lacks.
+    pub missing_records: Vec<String>,
+    /// What could not be looked at, and why.
+    pub unchecked: Vec<String>,
     pub endpoint: Health,
     pub nodes: Option<Vec<NodeFacts>>,
 
@@ -102,9 +207,36 @@ pub struct Facts {
     pub records: Option<Records>,
 }
 
+fn latest<'a>(failure: &'a Option<Failure>, success: &Option<BackupRecord>) -> Option<&'a Failure> {
+    failure.as_ref().filter(|failure| success.as_ref().is_none_or(|success| success.time < failure.time))
+}
+
 impl Facts {
     pub fn cluster(&self) -> Option<&Cluster> {
         self.survey.as_ref()?.cluster(self.cluster_id?)
+    }
+
+    /// Listed control-plane hosts that are no members, each with whether it has been one.
+    pub fn absent_hosts(&self) -> Vec<(&ListedNode, bool)> {
+        let Some((cluster, records)) = self.cluster().zip(self.records.as_ref()) else { return Vec::new() };
+        let is_absent = |host: &&ListedNode| {
+            let is_it = |member: &Member| member.name == host.etcd_name || member.hosts().contains(&host.etcd_host);
+            host.name != self.node && !cluster.members.iter().any(is_it)
+        };
+        let was_member = |host: &ListedNode| {
+            records.former.contains(&host.etcd_name)
+                || self.nodes.iter().flatten().any(|node| node.control_plane && node.name == host.name)
+        };
+        self.listed.iter().filter(is_absent).map(|host| (host, was_member(host))).collect()
+    }
+
+    /// The failure of the last backup or drill, unless one has succeeded since.
+    pub fn failed_backup(&self) -> Option<&Failure> {
+        self.records.as_ref().and_then(|records| latest(&records.failed_backup, &records.backup))
+    }
+
+    pub fn failed_drill(&self) -> Option<&Failure> {
+        self.records.as_ref().and_then(|records| latest(&records.failed_drill, &records.drill))
     }
 
     pub fn nearest_expiry(&self) -> Option<(&Path, Timestamp)> {

@@ -1,12 +1,15 @@
 //! What is healthy, what is not, and what to do about it. It only reads.
 
+mod components;
 mod facts;
 mod findings;
 mod observe;
+mod on_disk;
+mod peers;
 mod status;
 #[cfg(test)]
 mod tests;
 
-pub use facts::{Facts, Standing};
-pub use findings::Finding;
-pub use status::Status;
+pub use components::failing_pods;
+pub use facts::{Component, Facts, Finding, Standing};
+pub use status::{Status, report};

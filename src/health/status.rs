@@ -3,27 +3,45 @@
 use serde_json::{Value, json};
 
 use super::{
-    facts::{Facts, Health},
-    findings::{self, Finding},
-    observe,
+    facts::{Component, Facts, Finding, HostReport},
+    findings, observe,
 };
-use crate::{etcd::Member, fleet::Diagnosis};
+use crate::{
+    base::clock,
+    etcd::Member,
+    fleet::{Diagnosis, peers},
+};
 
 pub struct Status {
     pub facts: Facts,
     /// Causes come before their effects.
     pub faults: Vec<Finding>,
     pub warnings: Vec<Finding>,
+    /// What could not be looked at, and why.
+    pub unchecked: Vec<String>,
+}
+
+/// What this host tells the others of itself.
+pub async fn report(diagnosis: &Diagnosis) -> HostReport {
+    let facts = Box::pin(observe::host(diagnosis)).await;
+    let findings::Findings { faults, warnings, .. } = findings::judge_host(&facts);
+    let Facts { components, disks, keys, digest, .. } = facts;
+    HostReport { version: peers::FORMAT, time: clock::now(), faults, warnings, components, disks, keys, digest }
 }
 
 impl Status {
     pub async fn look(diagnosis: &Diagnosis) -> Self {
-        Self::of(Box::pin(observe::observe(diagnosis)).await)
+        Self::of(Box::pin(observe::all(diagnosis, true)).await)
+    }
+
+    /// Without opening the repository, which takes much CPU time.
+    pub async fn glance(diagnosis: &Diagnosis) -> Self {
+        Self::of(Box::pin(observe::all(diagnosis, false)).await)
     }
 
     pub fn of(facts: Facts) -> Self {
-        let findings::Findings { faults, warnings } = findings::judge(&facts);
-        Self { facts, faults, warnings }
+        let findings::Findings { faults, warnings, unchecked } = findings::judge(&facts);
+        Self { facts, faults, warnings, unchecked }
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -47,7 +65,13 @@ impl Status {
                 "members": Vec::from_iter(cluster.members.iter().map(member)),
             })
         });
-        let component = |(name, health): &(String, Health)| json!({"name": name, "healthy": health.is_healthy()});
+        let component =
+            |it: &Component| json!({"name": it.name, "healthy": it.health.is_healthy(), "restarts": it.restarts});
+        let peers = facts.peers.iter().map(|peer| {
+            let (components, disks) =
+                (peer.components.iter().map(component), peer.report.as_ref().ok().map(|it| &it.disks));
+            json!({"node": peer.name, "components": Vec::from_iter(components), "disks": disks})
+        });
         let records = facts.records.as_ref();
         json!({
             "healthy": self.is_healthy(), "faults": self.faults, "warnings": self.warnings,
@@ -55,6 +79,9 @@ impl Status {
             "kubernetesVersion": facts.version, "components": Vec::from_iter(facts.components.iter().map(component)),
             "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
+            "unchecked": self.unchecked, "disks": facts.disks, "otherHosts": Vec::from_iter(peers),
+            "repositoryOpens": facts.repository.opens(),
+            "failedBackup": facts.failed_backup(), "failedDrill": facts.failed_drill(),
             "lastBackup": records.map(|records| &records.backup), "lastDrill": records.map(|records| &records.drill),
         })
     }

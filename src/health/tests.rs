@@ -3,13 +3,13 @@ use jiff::{SignedDuration, Timestamp};
 use super::{facts::*, *};
 use crate::{
     cluster::nodes::NodeFacts,
-    config::{Version, paths},
+    config::{Settings, Version, paths},
     etcd::{
         Cluster, Survey,
         records::{BackupRecord, Failure, HostRecord, RolloutRecord},
     },
     fleet::Diagnosis,
-    host::{File, Host},
+    host::{Disk, File, Host},
     node::{Agent, Intent},
     pki::{self, State},
 };
@@ -44,9 +44,9 @@ impl Facts {
             standing: Standing::ControlPlane,
             node: "cp1".into(),
             digest: Some("a".into()),
-            has_repository: true,
+            repository: RepositoryState::Opens,
             certificates: vec![certificate(paths::CA_CERT, true, 3000), certificate(paths::ADMIN_CONF, false, 300)],
-            components: vec![("kubelet".into(), Health::Healthy)],
+            components: vec![Component::new("kubelet", Health::Healthy)],
             endpoint: Health::Healthy,
             nodes: Some(["cp1", "cp2", "cp3", "w6"].map(node).into()),
             survey: Some(Survey { clusters: vec![Cluster::sketch("Lss")], ..Survey::default() }),
@@ -83,6 +83,26 @@ impl Facts {
         self.edited.push(paths::KUBELET_CONFIG.into());
     }
 
+    fn list(&mut self, count: usize) {
+        let nodes = Vec::from_iter((1..=count).map(|n| format!("cp{n}: {{address: 10.0.0.{n}}}"))).join(", ");
+        self.listed = Settings::for_tests(&format!("{{clusterName: a, endpoint: a, nodes: {{{nodes}}}}}"), "cp1").nodes;
+    }
+
+    /// A letter for each key of a host, the one that it writes with first.
+    fn encrypt_with(&mut self, hosts: [&str; 3]) {
+        let [own, others @ ..] = hosts.map(|letters| {
+            let reads = Vec::from_iter(letters.chars().map(String::from));
+            Keys { encryption: Some(("/key".into(), reads.clone(), reads[..1].into())), ..Keys::default() }
+        });
+        let peer = |(keys, name): (Keys, &str)| Peer {
+            name: name.into(),
+            report: Ok(HostReport { keys, ..HostReport::default() }),
+            components: Vec::new(),
+            clock_skew: SignedDuration::ZERO,
+        };
+        (self.keys, self.peers) = (own, others.into_iter().zip(["cp2", "cp3"]).map(peer).collect());
+    }
+
     /// That many seconds after one that passed.
     fn fail_drill(&mut self, seconds: i64) {
         let time = self.now + SignedDuration::from_secs(seconds);
@@ -96,8 +116,12 @@ impl Facts {
     }
 }
 
+fn disk(free_mebibytes: u64, free_inodes: u64) -> Disk {
+    Disk { bytes: 10 << 30, free_bytes: free_mebibytes << 20, inodes: 2000, free_inodes, ..Disk::default() }
+}
+
 fn kinds(findings: &[Finding]) -> String {
-    findings.iter().map(|finding| finding.kind).collect::<Vec<_>>().join(" ")
+    findings.iter().map(|finding| finding.kind.as_str()).collect::<Vec<_>>().join(" ")
 }
 
 #[test]
@@ -106,7 +130,7 @@ fn each_fault_is_named_with_its_remedy() {
     // What is wrong, the faults, the warnings, and a part of the first remedy.
     let cases: &[Case] = &[
         (|_| {}, "", "", ""),
-        (|f| (f.nodes, f.records, f.components[0].1) = (None, None, Health::Unknown), "", "", ""),
+        (|f| (f.nodes, f.records, f.components[0].health) = (None, None, Health::Unknown), "", "", ""),
         (|f| f.config_error = Some("line 3".into()), "config", "", "agent config check"),
         (|f| f.unreadable.push("the journal is damaged".into()), "unreadable", "", "that file"),
         (|f| f.missing_volume = Some("/data".into()), "volume", "", "mount it"),
@@ -129,11 +153,11 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| (f.cluster_id, ()) = (Some(2), f.see(&["ddL", "add"])), "two-clusters", "", "agent stop --lose-quorum"),
         (|f| f.cluster_id = Some(2), "two-clusters", "", "`agent join` here"),
         (|f| f.status().alarms.push("memberID:1 alarm:NOSPACE".into()), "alarm", "", "agent etcd defrag"),
-        (|f| f.status().alarms.push("memberID:1 alarm:CORRUPT".into()), "alarm", "", "agent leave"),
+        (|f| f.status().alarms.push("memberID:1 alarm:CORRUPT".into()), "alarm", "", "on cp1: run `agent leave`"),
         (|f| f.status().size = 801, "", "quota", "agent etcd defrag"),
-        (|f| f.components[0].1 = Health::Unhealthy("down".into()), "component", "", "agent up"),
+        (|f| f.components[0].health = Health::Unhealthy("down".into()), "component", "", "agent up"),
         (|f| f.endpoint = Health::Unhealthy("refused".into()), "endpoint", "", "load balancer"),
-        (|f| f.nodes = Some(Vec::new()), "node", "", "restart the kubelet"),
+        (|f| f.nodes = Some(Vec::new()), "node", "", "agent up"),
         (|f| f.nodes.as_mut().unwrap()[1].ready = false, "node", "", "describe node cp2"),
         (|f| f.nodes.as_mut().unwrap()[3].ready = false, "", "node", "agent status"),
         (|f| f.edited.push(paths::KUBELET_CONFIG.into()), "edited", "", "agent upgrade"),
@@ -144,10 +168,41 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.now += SignedDuration::from_hours(25), "", "", ""),
         (|f| f.now += SignedDuration::from_hours(27), "backup", "", "agent backup"),
         (|f| f.workers_error = Some("too slow".into()), "", "node", "kubectl get nodes"),
+        (|f| f.repository = RepositoryState::Fails("wrong password".into()), "repository", "", "agent backup"),
+        (|f| f.repository = RepositoryState::Absent("none".into()), "repository", "", "agent backup"),
+        (|f| f.repository = RepositoryState::Slow, "", "repository", "agent backup list"),
+        (|f| f.disks = vec![disk(79, 1000)], "disk", "", "agent up"),
+        (|f| f.disks = vec![disk(900, 1000)], "", "disk", "enlarge"),
+        (|f| f.disks = vec![disk(5000, 9)], "disk", "", "delete files"),
+        (|f| f.disks = vec![disk(5000, 1000)], "", "", ""),
+        (|f| f.lost_address = "10.0.0.1".parse().ok(), "address", "", "agent join"),
+        (|f| f.new_hostname = Some("other".into()), "", "name", "agent upgrade"),
+        (|f| f.damaged_data = Some("damaged".into()), "data", "", "agent leave"),
+        (|f| f.missing_records.push("kubeadm-config".into()), "object", "", "agent upgrade"),
+        (|f| f.nodes.as_mut().unwrap()[0].control_plane = false, "node", "", "agent up"),
+        (|f| f.list(4), "", "not-joined", "on cp4: run `agent join`"),
+        (|f| ((), ()) = (f.list(4), f.record().former.push("cp4".into())), "member-gone", "", "on cp4"),
+        (|f| f.list(2), "", "not-listed", "agent leave"),
+        (|f| f.encrypt_with(["a", "a", "a"]), "", "", ""),
+        (
+            |f| f.encrypt_with(["a", "b", "a"]),
+            "keys-differ",
+            "",
+            "on cp2: keep a copy of /key, replace it with that of cp1",
+        ),
+        (|f| f.encrypt_with(["b", "a", "a"]), "keys-differ", "", "on cp1: keep a copy"),
+        (|f| f.encrypt_with(["a", "b", "c"]), "keys-differ", "", "find the host"),
+        (|f| f.encrypt_with(["a", "ab", "a"]), "", "", ""),
+        (|f| f.encrypt_with(["a", "ba", "ab"]), "keys-differ", "", "keep a copy"),
         (|f| f.fail_drill(1), "drill", "", "agent backup verify"),
         (|f| f.fail_drill(-1), "", "", ""),
         (|f| f.record().backup = None, "", "backup", "agent backup"),
-        (|f| (f.has_repository, f.record().backup) = (false, None), "", "backup", "backup.repository"),
+        (
+            |f| (f.repository, f.record().backup) = (RepositoryState::NotConfigured, None),
+            "",
+            "backup",
+            "backup.repository",
+        ),
     ];
     for (row, (damage, faults, warnings, remedy)) in cases.iter().enumerate() {
         let mut facts = Facts::healthy();

@@ -3,14 +3,14 @@
 use std::{
     collections::BTreeMap,
     fmt, fs,
-    io::{self, ErrorKind, Read, Seek},
+    io::{self, Read, Seek},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 
-use super::Host;
+use super::{Host, Permissions, found};
 use crate::base::simulated;
 
 /// Files by their path on the host.
@@ -46,6 +46,10 @@ pub struct Draft {
 }
 
 impl Draft {
+    pub fn set(&self, permissions: Permissions) -> Result<()> {
+        permissions.apply(&self.partial).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
     pub fn place(self) -> Result<()> {
         let placed = fs::rename(&self.partial, &self.target).and_then(|()| sync_parent(&self.target));
         placed.with_context(|| format!("cannot write {}", self.path.display()))
@@ -55,14 +59,6 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.partial);
-    }
-}
-
-/// Only "no such file" is absence; any other error stays one.
-fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }
 
@@ -138,12 +134,13 @@ impl Host {
         Ok(files)
     }
 
-    /// Takes from each file the permissions that the host's own copy lacks, so that hardened files stay hardened.
-    pub fn keep_strict_modes<'a>(&self, files: impl Iterator<Item = (&'a PathBuf, &'a mut File)>) -> Result<()> {
+    /// Gives each file the mode that the host's own copy has. Only access for everybody is not carried over to a
+    /// file that is private by default.
+    pub fn keep_modes<'a>(&self, files: impl Iterator<Item = (&'a PathBuf, &'a mut File)>) -> Result<()> {
         for (path, file) in files {
-            let old =
-                found(fs::metadata(self.locate(path)?)).with_context(|| format!("cannot read {}", path.display()))?;
-            file.mode &= old.map_or(0o777, |old| old.mode() | 0o400);
+            if let Some(old) = self.permissions(path)? {
+                file.mode = old.mode & (0o770 | file.mode) | 0o400;
+            }
         }
         Ok(())
     }
@@ -220,6 +217,11 @@ impl Host {
         make().with_context(|| format!("cannot link {}", path.display()))
     }
 
+    /// Whether the two paths lead to one place.
+    pub fn is_same(&self, one: impl AsRef<Path>, other: impl AsRef<Path>) -> Result<bool> {
+        Ok(self.locate(one)? == self.locate(other)?)
+    }
+
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         let (from, to) = (from.as_ref(), to.as_ref());
         let (source, target) = (self.locate_entry(from)?, self.locate_entry(to)?);
@@ -241,16 +243,6 @@ impl Host {
             sync_parent(&entry)
         };
         found(remove()).map(drop).with_context(|| format!("cannot remove {}", path.display()))
-    }
-
-    /// Free bytes on the file system that holds, or would hold, a path.
-    pub fn free_space(&self, path: impl AsRef<Path>) -> Result<u64> {
-        simulated!(free_space());
-        let located = self.locate(&path)?;
-        let existing = located.ancestors().find(|dir| dir.exists()).unwrap_or(&self.root);
-        let space = nix::sys::statvfs::statvfs(existing)
-            .with_context(|| format!("cannot read the free space at {}", path.as_ref().display()))?;
-        Ok(space.blocks_available() * space.fragment_size())
     }
 
     pub fn is_mount_point(&self, path: impl AsRef<Path>) -> Result<bool> {
@@ -305,7 +297,7 @@ mod tests {
         let owner = if nix::unistd::geteuid().is_root() { 1234 } else { nix::unistd::geteuid().as_raw() };
         std::os::unix::fs::chown(root.path().join("hardened"), Some(owner), None).unwrap();
         let mut files = FileSet::from(["/hardened", "/new"].map(|path| (path.into(), File::public("new"))));
-        host.keep_strict_modes(files.iter_mut()).unwrap();
+        host.keep_modes(files.iter_mut()).unwrap();
         host.write_all(&files).unwrap();
         assert_eq!(host.read("/hardened").unwrap(), Some(File::private("new")));
         assert_eq!(host.read("/new").unwrap(), Some(File::public("new")));

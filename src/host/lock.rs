@@ -2,13 +2,13 @@
 
 use std::{
     fs::{self, TryLockError},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::Host;
+use super::{Disk, Host};
 use crate::config::paths;
 
 /// Held until dropped.
@@ -40,7 +40,9 @@ impl Staging {
 
     /// The same folder as the host's programs see it.
     pub fn host_path(&self) -> Result<&Path> {
-        self.host_path.as_deref().with_context(|| format!("{} is read-only; mount the host read-write", paths::STATE))
+        self.host_path.as_deref().with_context(|| {
+            format!("{} is read-only or full; mount the host read-write, or free some space", paths::STATE)
+        })
     }
 }
 
@@ -64,25 +66,37 @@ impl Host {
 
     /// On the host's disk. A backup may have the host read-only, and then stages in its own temporary folder.
     pub fn stage(&self) -> Result<Staging> {
+        self.stage_with_room(0)
+    }
+
+    /// For work that the host's programs need not see. If the host's disk lacks the room, a temporary folder will do.
+    pub fn stage_with_room(&self, bytes: u64) -> Result<Staging> {
         let on_host = Path::new(paths::STATE).join("staging");
         let located = self.locate(&on_host)?;
         let existing = located.ancestors().find(|dir| dir.exists()).unwrap_or(&located);
-        let writable = nix::unistd::access(existing, nix::unistd::AccessFlags::W_OK).is_ok();
-        let parent = match writable {
-            true => located,
-            false => std::env::temp_dir().join(format!("controlplane-agent-{}", nix::unistd::geteuid())),
-        };
+        let is_writable = nix::unistd::access(existing, nix::unistd::AccessFlags::W_OK).is_ok();
+        let has_room = |dir: &Path, bytes| Disk::at(dir).is_ok_and(|disk| disk.usable_bytes() > bytes);
+        let [temporary, memory] = [std::env::temp_dir(), "/dev/shm".into()]
+            .map(|dir| dir.join(format!("controlplane-agent-{}", nix::unistd::geteuid())));
+        // Memory is the last choice, and must keep most of its room: the control plane runs in it.
+        let places = [(&located, bytes), (&temporary, bytes), (&memory, bytes.saturating_mul(4))];
+        let places = &places[usize::from(!is_writable)..];
+        let parent = places.iter().find(|(dir, bytes)| has_room(dir, *bytes)).unwrap_or(&places[0]).0;
         let mut private = fs::DirBuilder::new();
         private
             .recursive(true)
             .mode(0o700)
-            .create(&parent)
+            .create(parent)
             .with_context(|| format!("cannot create {}", parent.display()))?;
 
+        // Anybody can make a folder of that name in /tmp.
+        let is_own = fs::symlink_metadata(parent)?.uid() == nix::unistd::geteuid().as_raw();
+        ensure!(is_own || *parent == located, "{} belongs to another user; delete it", parent.display());
+
         // Under the parent's lock no folder exists without its own, so an unlocked one is a dead run's.
-        let turn = fs::File::open(&parent)?;
+        let turn = fs::File::open(parent)?;
         turn.lock()?;
-        for entry in fs::read_dir(&parent)? {
+        for entry in fs::read_dir(parent)? {
             let path = entry?.path();
             if let Ok(Some(_abandoned)) = try_lock(&path) {
                 fs::remove_dir_all(&path).with_context(|| format!("cannot clear {}", path.display()))?;
@@ -92,7 +106,7 @@ impl Host {
         let dir = parent.join(&name);
         private.create(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let lock = try_lock(&dir)?.context("another process took the new staging folder")?;
-        Ok(Staging { dir, host_path: writable.then(|| on_host.join(name)), _lock: lock })
+        Ok(Staging { dir, host_path: (*parent == located).then(|| on_host.join(name)), _lock: lock })
     }
 }
 

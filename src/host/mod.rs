@@ -6,20 +6,25 @@ mod lock;
 mod namespaces;
 pub mod network;
 pub mod output;
+mod permissions;
 pub mod process;
 mod runtime;
 pub mod services;
 #[cfg(all(test, feature = "real-programs"))]
 mod services_tests;
+mod space;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 pub use files::{Draft, File, FileSet};
 pub use lock::{FileLock, Staging};
-#[cfg(test)]
-pub use runtime::Container;
-pub use runtime::Runtime;
+pub use permissions::Permissions;
+pub use runtime::{Container, Runtime};
+pub use space::Disk;
 
 /// A host, seen through its root folder: `/`, or `/host` from a container.
 #[derive(Clone, Debug)]
@@ -48,5 +53,13 @@ impl Host {
     pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
         safe_path::scoped_join(&self.root, path).with_context(|| format!("cannot resolve {}", path.display()))
+    }
+}
+
+/// Only "no such file" is absence; any other error stays one.
+fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }

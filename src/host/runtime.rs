@@ -3,6 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 use k8s_cri::v1::{
     self as cri, image_service_client::ImageServiceClient, runtime_service_client::RuntimeServiceClient,
 };
@@ -30,6 +31,10 @@ pub struct Container {
     pub running: bool,
     pub exited: bool,
     pub image: String,
+    pub created: Timestamp,
+    pub restarts: u32,
+    /// The container before it failed within its first minute.
+    pub follows_crash: bool,
 }
 
 fn failed(status: tonic::Status) -> anyhow::Error {
@@ -50,9 +55,14 @@ impl Host {
         let endpoint = Endpoint::from_shared(format!("unix://{}", self.locate(socket)?.display()))?;
         let channel =
             endpoint.connect_timeout(Duration::from_secs(5)).timeout(Duration::from_secs(900)).connect().await;
-        let channel = channel.with_context(|| {
-            format!("no container runtime answers at {}; start it, or set criSocket in the config", socket.display())
-        })?;
+        let channel = channel
+            .map_err(|error| anyhow::anyhow!("{}", anyhow::Error::from(error).root_cause()))
+            .with_context(|| {
+                format!(
+                    "no container runtime answers at {}; start it, or set criSocket in the config",
+                    socket.display()
+                )
+            })?;
         Ok(Runtime { channel, host: self.clone(), node: node.to_owned() })
     }
 }
@@ -89,11 +99,24 @@ impl Runtime {
 
     pub async fn container(&self, pod: &str) -> Result<Option<Container>> {
         simulated!(container(pod).await);
-        let newest = self.containers(pod).await?.into_iter().max_by_key(|container| container.created_at);
-        Ok(newest.map(|container| Container {
+        let mut containers = self.containers(pod).await?;
+        containers.sort_by_key(|container| container.created_at);
+        let Some(container) = containers.pop() else { return Ok(None) };
+        let name = |container: &cri::Container| container.metadata.clone().map(|metadata| metadata.name);
+        let mut follows_crash = false;
+        // The kubelet may remove the earlier one at any moment.
+        if let Some(earlier) = containers.iter().rfind(|earlier| name(earlier) == name(&container))
+            && let Ok(earlier) = self.status(&earlier.id).await
+        {
+            follows_crash = earlier.exit_code != 0 && earlier.finished_at - earlier.created_at < 60_000_000_000;
+        }
+        Ok(Some(Container {
             running: container.state() == cri::ContainerState::ContainerRunning,
             exited: container.state() == cri::ContainerState::ContainerExited,
             image: container.image.map(|image| image.user_specified_image).unwrap_or_default(),
+            created: Timestamp::from_nanosecond(container.created_at.into())?,
+            restarts: container.metadata.map_or(0, |metadata| metadata.attempt),
+            follows_crash,
             id: container.id,
         }))
     }

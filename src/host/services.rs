@@ -9,6 +9,8 @@ use crate::config::paths;
 
 const LIMIT: Duration = Duration::from_secs(120);
 pub const KUBELET: &str = "kubelet";
+/// Runs `agent serve`.
+pub const SERVE: &str = "agent-serve";
 const GUARD: &str = "agent-kubelet-guard";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +104,18 @@ impl Services<'_> {
         match self.init {
             Init::Systemd => format!("/etc/systemd/system/{name}.service"),
             Init::OpenRc => format!("/etc/init.d/{name}"),
+        }
+    }
+
+    pub fn is_installed(&self, name: &str) -> Result<bool> {
+        self.host.exists(self.definition(name))
+    }
+
+    /// The command that starts it, for a message.
+    pub fn start_command(&self, name: &str) -> String {
+        match self.init {
+            Init::Systemd => format!("systemctl start {name}"),
+            Init::OpenRc => format!("rc-service {name} start"),
         }
     }
 

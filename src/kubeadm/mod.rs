@@ -6,6 +6,6 @@ mod program;
 pub mod render;
 pub mod spelling;
 pub mod static_pod;
-mod unknown_keys;
+pub mod unknown_keys;
 
 pub use program::{Input, Kubeadm, SYSTEM_VERIFICATION};

@@ -131,14 +131,16 @@ impl Kubeadm {
         let apart = Input { dir: input.dir.join("without-pki") };
         let empty = apart.dir.join("pki").display().to_string();
         let mut documents: Vec<Value> = yaml::parse_all(&self.host.require(input.dir.join("own.yaml"))?)?;
+        let mut real = paths::PKI.to_owned();
         for document in documents.iter_mut().filter(|document| document["kind"] == "ClusterConfiguration") {
+            real = document["certificatesDir"].as_str().map_or(real, String::from);
             document["certificatesDir"] = empty.as_str().into();
         }
         let texts = documents.iter().map(yaml::to_string).collect::<Result<Vec<_>>>()?;
         self.host.write(apart.dir.join("own.yaml"), &File::private(texts.join("---\n")))?;
         let mut files = self.generate(&apart, role).await?;
         for file in files.values_mut() {
-            file.content = String::from_utf8_lossy(&file.content).replace(&empty, paths::PKI).into();
+            file.content = String::from_utf8_lossy(&file.content).replace(&empty, &real).into();
         }
         Ok(files)
     }
@@ -155,7 +157,7 @@ impl Kubeadm {
             let errors: Vec<String> = tagged("[ERROR");
             let errors = if errors.is_empty() { process::tail(&output.stderr, 15) } else { errors.join("\n") };
             anyhow::bail!(
-                "kubeadm's preflight checks failed:\n{errors}\nMend that, or list the check under ignorePreflightErrors"
+                "kubeadm's preflight checks failed:\n{errors}\nCorrect that, or list the check under ignorePreflightErrors"
             );
         }
         let mut warnings: Vec<String> = tagged("[WARNING");

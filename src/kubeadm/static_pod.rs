@@ -67,11 +67,14 @@ impl StaticPod {
         }
     }
 
-    /// The value of `--name=`; the last one counts, as it does for the program.
+    /// The value of `--name=value` or `--name value`; the last one counts, as it does for the program.
     pub fn flag(&self, name: &str) -> Option<&str> {
-        let prefix = format!("--{name}=");
         let words = ["command", "args"].into_iter().flat_map(|key| self.main()[key].as_array().into_iter().flatten());
-        words.filter_map(|word| word.as_str()?.strip_prefix(&prefix)).next_back()
+        let words = Vec::from_iter(words.filter_map(Value::as_str));
+        words.iter().enumerate().rev().find_map(|(index, word)| match word.strip_prefix("--")?.strip_prefix(name)? {
+            "" => words.get(index + 1).copied().filter(|next| !next.starts_with('-')),
+            rest => rest.strip_prefix('='),
+        })
     }
 
     /// Sets or removes a flag, keeping kubeadm's alphabetical order.
@@ -98,6 +101,15 @@ impl StaticPod {
         let server = Endpoint::new(get["host"].as_str().unwrap_or("127.0.0.1"), port);
         (self.0["spec"]["hostNetwork"] == true)
             .then(|| (format!("{scheme}://{server}"), get["path"].as_str().unwrap_or("/").into()))
+    }
+
+    /// The user that its main container runs as and all its groups, unless that is root.
+    pub fn user(&self) -> Option<(u32, Vec<u32>)> {
+        let (pod, number) = (&self.0["spec"]["securityContext"], |value: &Value| u32::try_from(value.as_u64()?).ok());
+        let id = |key| number(&self.main()["securityContext"][key]).or(number(&pod[key]));
+        let more = pod["supplementalGroups"].as_array().into_iter().flatten().filter_map(number);
+        let groups = more.chain([id("runAsGroup").unwrap_or(0)]).collect();
+        id("runAsUser").filter(|user| *user != 0).map(|user| (user, groups))
     }
 
     /// Whether it could hold a virtual IP, as kube-vip and keepalived do.

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::config::nearest;
+use crate::config::{Object, nearest};
 
 /// Only for suggestions: kubeadm decides what is unknown. A line for each kind, with the names of its keys at any depth.
 const KEYS: &str = include_str!("config-keys.txt");
@@ -28,6 +28,17 @@ pub fn warnings(stderr: &str) -> Vec<String> {
         }
     }
     warnings
+}
+
+/// The same without kubeadm, for `config check`. Only the top level is judged: deeper keys may be the operator's own.
+pub fn suspected(kubelet_config: &Object) -> Vec<String> {
+    let known = KEYS.lines().filter_map(|line| line.strip_prefix("KubeletConfiguration"));
+    let known = Vec::from_iter(known.flat_map(str::split_whitespace).chain(["apiVersion", "kind"]));
+    let warning = |key: &String| {
+        let remedy = nearest(key, &known).map_or("check its spelling".into(), |it| format!("did you mean `{it}`?"));
+        format!("kubelet.config.{key} is not a known setting of the kubelet; {remedy}")
+    };
+    kubelet_config.keys().filter(|key| !known.contains(&key.as_str())).map(warning).collect()
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures::future::LocalBoxFuture;
 
-use super::{running, state::HostState};
+use super::{identity, running, state::HostState};
 use crate::{
     base::{Refusal, Usage, refuse_unless},
     config::{Config, Identity, Role, Settings, Version, paths},
@@ -72,13 +72,17 @@ impl Agent {
         // Rendering needs no root, and only root can read what was remembered. What changes files refuses a damaged one.
         let remembered = HostState::load(&self.host).unwrap_or_default();
         let (ipv4, ipv6) = network::default_addresses();
-        Ok(Identity {
+        let mut identity = Identity {
+            registered: None,
             hostname: self.host.hostname()?,
             node: self.options.node.clone().or(remembered.node),
             role: self.options.role.or(remembered.role),
             ipv4,
             ipv6,
-        })
+        };
+        // Nor can anybody else read the manifests.
+        let _ = identity::keep(&self.host, &mut identity);
+        Ok(identity)
     }
 
     pub fn settings(&self, config: &Config, version: Version) -> Result<Settings> {
@@ -121,7 +125,7 @@ impl Agent {
         // `status` holds the lock for an instant, to see whether it is free.
         let pause = |tries| std::thread::sleep(Duration::from_millis(20) * tries);
         let lock = (0..5).map(pause).find_map(|()| self.host.try_lock(paths::STATE).transpose());
-        let lock = lock.ok_or_else(|| Refusal::new("another agent is at work on this host; wait for it to end"))??;
+        let lock = lock.ok_or_else(|| Refusal::new("another agent is running on this host; wait for it to end"))??;
         self.run.host_lock.get_or_init(|| lock);
         Ok(())
     }
@@ -131,7 +135,7 @@ impl Agent {
     }
 
     pub async fn ask(&self, question: &str) -> Result<(), Refusal> {
-        refuse_unless!((self.run.ask)(question.into()).await, "{question} Pass --yes to go on.");
+        refuse_unless!((self.run.ask)(question.into()).await, "{question} Pass --yes to continue.");
         Ok(())
     }
 

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::{Agent, Wanted, running};
+use super::{Agent, Wanted, identity, running};
 use crate::{
     base::Refusal,
     config::{Certificates, Config, Settings, paths},
@@ -70,11 +70,23 @@ impl Applied {
         };
         if let Some(Settings { backup, recovery, certificates, mut nodes, .. }) = of_file {
             (settings.backup, settings.recovery) = (backup, recovery);
-            settings.certificates = Certificates { approver: settings.certificates.approver, ..certificates };
+            settings.certificates = Certificates {
+                key_algorithm: certificates.key_algorithm,
+                validity: certificates.validity,
+                ca_validity: certificates.ca_validity,
+                ..settings.certificates
+            };
             nodes.retain(|new| settings.nodes.iter().all(|known| known.name != new.name));
             settings.nodes.extend(nodes);
         }
-        settings.etcd.data_dir = running::data_dir(&agent.host)?.unwrap_or(settings.etcd.data_dir);
+        settings.etcd = running::etcd_folders(&agent.host, &settings.etcd)?;
+        let node = &mut settings.node;
+        if let Some(address) = identity::advertised(&agent.host)?.filter(|address| *address != node.address) {
+            if node.etcd_host == node.address.to_string() {
+                node.etcd_host = address.to_string();
+            }
+            node.address = address;
+        }
         Ok(settings)
     }
 
@@ -84,6 +96,12 @@ impl Applied {
         let config = self.config.with_keys_of(file, &["backup", "recovery"])?;
         // A new entry may have the address of an applied one, after a host was renamed.
         Ok(config.with_new_nodes_of(file).unwrap_or(config))
+    }
+
+    /// With the operator's new addresses, and no other edit.
+    pub fn with_new_addresses(&self) -> Result<Wanted> {
+        let file = self.file.as_ref().ok_or_else(Wanted::missing)?;
+        Ok(file.replaced_by(self.config.with_keys_of(file, &["nodes", "endpoint", "backup", "recovery"])?))
     }
 
     /// After `agent addons`.

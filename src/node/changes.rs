@@ -17,7 +17,7 @@ use crate::{
     backup,
     base::secrets::Secrets,
     config::{paths, yaml},
-    host::{File, FileSet, Host, services::KUBELET},
+    host::{File, FileSet, Host, Permissions, services::KUBELET},
     kubeadm::{
         spelling,
         static_pod::{API_SERVER, ETCD, StaticPod},
@@ -39,6 +39,8 @@ pub struct Changes {
     pub edited: Vec<PathBuf>,
     /// The hashes to remember afterwards, where the changes come from the config.
     pub remember: Option<BTreeMap<PathBuf, String>>,
+    /// For the files and folders that are new on this host.
+    pub permissions: BTreeMap<PathBuf, Permissions>,
 }
 
 /// A manifest or the kubelet's config as data, so that another spelling is no change.
@@ -75,7 +77,7 @@ impl Changes {
             let staying = if changes.files.contains_key(path) { None } else { host.read(path)? };
             remember.insert(path.clone(), pki::sha256_hex(&staying.as_ref().unwrap_or(file).content));
         }
-        changes.remember = Some(remember);
+        (changes.remember, changes.permissions) = (Some(remember), target.permissions.clone());
         Ok(changes)
     }
 
@@ -110,7 +112,7 @@ impl Changes {
         let names = Vec::from_iter(edited.iter().map(|path| path.display().to_string())).join(", ");
         (!edited.is_empty()).then(|| {
             (
-                format!("these files were edited by hand, and the config would change them so:\n{}", undone.diff()),
+                format!("these files were edited by hand, and the config would make these changes:\n{}", undone.diff()),
                 format!("Edits by hand in {names} would be set aside; to keep them, put them in the config."),
             )
         })

@@ -9,6 +9,7 @@ use super::target::Target;
 use crate::{
     base::{Refusal, refuse_unless},
     config::{Endpoint, paths, yaml},
+    host::FileSet,
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
 };
 
@@ -20,10 +21,11 @@ const OF_THE_DATA: [(&str, &str, &str); 3] = [
     ("networking.serviceSubnet", API_SERVER, "service-cluster-ip-range"),
     ("networking.podSubnet", CONTROLLER_MANAGER, "cluster-cidr"),
 ];
-const OF_THE_MEMBER: [(&str, &str, &str); 4] = [
+const OF_THE_MEMBER: [(&str, &str, &str); 5] = [
     ("the etcd member's name", ETCD, "name"),
     ("the etcd member's URL", ETCD, "initial-advertise-peer-urls"),
     ("etcd.dataDir", ETCD, "data-dir"),
+    ("wal-dir under etcd.extraArgs", ETCD, "wal-dir"),
     ("the node's address", API_SERVER, "advertise-address"),
 ];
 
@@ -38,6 +40,11 @@ fn unchanged(setting: &'static str, running: Option<&str>, wanted: Option<&str>)
     Ok(())
 }
 
+/// An upgrade does that in two rounds. A restore and a join leave it off.
+fn is_turned_on(running: Option<&str>, wanted: Option<&str>) -> bool {
+    (running, wanted) == (None, Some(paths::ENCRYPTION_CONFIG))
+}
+
 fn same_flags(
     flags: &[(&'static str, &str, &str)],
     running: impl Fn(&str) -> Result<Option<StaticPod>>,
@@ -45,7 +52,10 @@ fn same_flags(
 ) -> Result<()> {
     for (setting, pod, flag) in flags {
         if let Some(old) = running(pod)? {
-            unchanged(setting, old.flag(flag), target.pod(pod)?.flag(flag))?;
+            let new = target.pod(pod)?;
+            if !(*setting == ENCRYPTION && is_turned_on(old.flag(flag), new.flag(flag))) {
+                unchanged(setting, old.flag(flag), new.flag(flag))?;
+            }
         }
     }
     Ok(())
@@ -61,12 +71,32 @@ pub fn check_member(running: impl Fn(&str) -> Result<Option<StaticPod>>, target:
     same_flags(&[&OF_THE_DATA[..], &OF_THE_MEMBER].concat(), running, target)
 }
 
+/// What kubeadm uploads, out of a host's files.
+pub fn uploads(files: &FileSet) -> Vec<Value> {
+    let shared = files.get(Path::new(paths::KUBEADM_SHARED_CONFIG));
+    let mut documents: Vec<Value> = shared.and_then(|file| yaml::parse_all(&file.content).ok()).unwrap_or_default();
+    documents.retain(|document| document["kind"] != "InitConfiguration");
+    documents
+}
+
+pub fn cluster_configuration(files: &FileSet) -> Option<Value> {
+    uploads(files).into_iter().find(|document| document["kind"] == "ClusterConfiguration")
+}
+
 /// Against the ClusterConfiguration that the cluster holds.
 pub fn check_cluster(uploaded: &Value, target: &Target) -> Result<()> {
-    let shared = target.files.get(Path::new(paths::KUBEADM_SHARED_CONFIG)).context("no shared config was rendered")?;
-    let documents: Vec<Value> = yaml::parse_all(&shared.content)?;
-    let own = documents.iter().find(|document| document["kind"] == "ClusterConfiguration");
-    Ok(compare(uploaded, own.context("no ClusterConfiguration was rendered")?)?)
+    Ok(compare(uploaded, &cluster_configuration(&target.files).context("no ClusterConfiguration was rendered")?)?)
+}
+
+/// The API server's, in a ClusterConfiguration. Before v1beta4 they were a map.
+fn arguments<'v>(config: &'v Value, name: &str) -> Vec<&'v str> {
+    let all = &config["apiServer"]["extraArgs"];
+    let listed = all.as_array().into_iter().flatten().filter(|argument| argument["name"] == name);
+    listed.map(|argument| &argument["value"]).chain(all.get(name)).filter_map(Value::as_str).collect()
+}
+
+pub fn is_encrypted(uploaded: &Value) -> bool {
+    !arguments(uploaded, "encryption-provider-config").is_empty()
 }
 
 fn compare(uploaded: &Value, own: &Value) -> Result<(), Refusal> {
@@ -78,12 +108,10 @@ fn compare(uploaded: &Value, own: &Value) -> Result<(), Refusal> {
         let [running, wanted] = [uploaded, own].map(|config| config.pointer(pointer).and_then(Value::as_str));
         unchanged(setting, running, wanted)?;
     }
-    fn arguments<'v>(config: &'v Value, name: &str) -> Vec<&'v str> {
-        let all = config["apiServer"]["extraArgs"].as_array().into_iter().flatten();
-        all.filter(|argument| argument["name"] == name).filter_map(|argument| argument["value"].as_str()).collect()
-    }
     let [running, wanted] = [uploaded, own].map(|config| arguments(config, "encryption-provider-config").pop());
-    unchanged(ENCRYPTION, running, wanted)?;
+    if !is_turned_on(running, wanted) {
+        unchanged(ENCRYPTION, running, wanted)?;
+    }
 
     // Workers go on dialling the old endpoint, so a new one is safe only while the certificates still name the old.
     let [running, wanted] = [uploaded, own].map(|config| config["controlPlaneEndpoint"].as_str());
@@ -123,6 +151,7 @@ mod tests {
         for (change, allowed) in [
             (flag("event-ttl", "2h"), true),
             (flag("encryption-provider-config", "/key"), false),
+            (flag("encryption-provider-config", paths::ENCRYPTION_CONFIG), true),
             (flag("service-account-issuer", "https://other"), false),
             (flag("service-account-issuer", "https://kubernetes.default.svc.cluster.local"), true),
             (json!({"networking": {"podSubnet": "10.0.0.0/8"}}), false),

@@ -99,7 +99,7 @@ impl Intent {
         let again = format!("run `agent {}` again", self.command());
         match self {
             Self::Restore { backup: Some(id), stage: Stage::Preparing } => format!(
-                "run `agent up` to go on with the data that the host has, or `agent restore --replace --snapshot {id:.8}`"
+                "run `agent up` to continue with the data that the host has, or `agent restore --replace --snapshot {id:.8}`"
             ),
             Self::Restore { backup: Some(id), .. } => format!("run `agent restore --snapshot {id:.8}`, or `agent up`"),
             Self::Recover { stage: Stage::Preparing } => {

@@ -13,16 +13,6 @@ use crate::{
     kubeadm::{flag_history, minor},
 };
 
-/// Where distributions and operators put the kubelet's flags. A later one wins.
-const FLAG_FILES: [&str; 6] = [
-    "/etc/systemd/system/kubelet.service",
-    "/etc/systemd/system/kubelet.service.d",
-    paths::KUBELET_FLAGS,
-    "/etc/conf.d/kubelet",
-    "/etc/sysconfig/kubelet",
-    "/etc/default/kubelet",
-];
-
 struct Flag {
     file: PathBuf,
     name: String,
@@ -31,7 +21,7 @@ struct Flag {
 
 fn flags(host: &Host, target: &Target) -> Result<Vec<Flag>> {
     let mut flags = Vec::new();
-    for place in FLAG_FILES {
+    for place in paths::KUBELET_FLAG_FILES {
         let mut files: FileSet = host.read_tree(place)?;
         files.retain(|path, _| path == Path::new(place) || path.extension().is_some_and(|it| it == "conf"));
         files.extend(target.files.clone().into_iter().filter(|(path, _)| path.starts_with(place)));
@@ -67,6 +57,16 @@ pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<
         Some(file) => yaml::parse(&file.content)?,
         None => Value::Null,
     };
+    let read = flags.iter().rfind(|flag| flag.name == "config").and_then(|flag| flag.value.as_deref());
+    if let Some(read) =
+        read.filter(|read| read.starts_with('/') && !host.is_same(read, paths::KUBELET_CONFIG).unwrap_or(true))
+    {
+        events::warn(format!(
+            "the kubelet reads {read}, which is not in the backups, and `kubelet` in the config has no effect on it; \
+             to change that, start it with --config={}",
+            paths::KUBELET_CONFIG
+        ));
+    }
     let cgroup_v1 = has_cgroup_v1(host)?;
     let starts = |version| -> Result<(), Refusal> {
         let fails = flags.iter().rfind(|flag| flag.name == "fail-cgroupv1");

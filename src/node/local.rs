@@ -8,7 +8,7 @@ use super::{Intent, Lifecycle, Stage, running};
 use crate::{
     base::{Refusal, refuse, refuse_unless},
     config::Settings,
-    etcd::data::{self, Data, Owner},
+    etcd::data::{self, Data, Dirs, Owner},
     host::Host,
 };
 
@@ -31,10 +31,14 @@ impl Local {
         if let Some(volume) = &settings.etcd.volume {
             missing_volume = (!host.is_mount_point(volume)?).then(|| volume.clone());
         }
-        let mut other_data_dir = running::data_dir(host)?.filter(|dir| *dir != settings.etcd.data_dir);
-        let mut found = other_data_dir.as_ref().map_or(Ok(Data::None), |dir| data::inspect(host, dir))?;
+        let (in_use, wanted) = (running::etcd_folders(host, &settings.etcd)?, Dirs::from(&settings.etcd));
+        let in_use = Dirs::from(&in_use);
+        let mut other_data_dir = [(in_use.data.to_owned(), wanted.data.to_owned()), (in_use.log(), wanted.log())]
+            .into_iter()
+            .find_map(|(in_use, wanted)| (!host.is_same(&in_use, wanted).unwrap_or(false)).then_some(in_use));
+        let mut found = if other_data_dir.is_some() { data::inspect(host, in_use)? } else { Data::None };
         if found == Data::None {
-            (found, other_data_dir) = (data::inspect(host, &settings.etcd.data_dir)?, None);
+            (found, other_data_dir) = (data::inspect(host, wanted)?, None);
         }
         let (started, parked) = (running::is_started(host)?, running::is_parked(host)?);
         Ok(Self { lifecycle: Lifecycle::read(host)?, data: found, other_data_dir, started, parked, missing_volume })
@@ -70,7 +74,7 @@ impl Local {
         }
         if let Some(dir) = &self.other_data_dir {
             refuse!(
-                "this host's etcd data is in {}, and etcd.dataDir names another folder; set it back",
+                "this host's etcd data is in {}, and the config names another folder; set etcd.dataDir, its volume or the flag wal-dir back",
                 dir.display()
             );
         }
@@ -84,7 +88,7 @@ pub fn require_room(host: &Host, path: impl AsRef<Path>, bytes: u64) -> Result<(
     let path = path.as_ref().display();
     refuse_unless!(
         free >= needed,
-        "{path} has {} MiB free and {} MiB are needed; make room first",
+        "{path} has {} MiB free and {} MiB are needed; free some space first",
         free >> 20,
         needed >> 20
     );

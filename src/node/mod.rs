@@ -3,8 +3,11 @@
 pub mod adopted;
 mod agent;
 mod applied;
+pub mod as_stored;
 pub mod changes;
 pub mod fixed;
+pub mod history;
+pub mod identity;
 mod intent;
 pub mod journal;
 pub mod kubelet;

@@ -1,45 +1,63 @@
 //! What the host is set to run, read from its manifests and programs and never from a config.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::{
-    config::{Version, paths},
+    config::{self, Version, paths},
     host::{Host, process},
-    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
 };
 
 pub const DEFAULT_QUOTA: u64 = 2 << 30;
 
-/// One of the host's static pods, running or parked.
+/// One of the host's static pods, running or parked. The kubelet ignores a manifest that is not valid, and so does this.
 pub fn pod(host: &Host, name: &str) -> Result<Option<StaticPod>> {
     for dir in [paths::MANIFESTS, paths::PARKED] {
         let path = Path::new(dir).join(format!("{name}.yaml"));
         if let Some(file) = host.read(&path)? {
-            return StaticPod::parse(&file).map(Some).with_context(|| format!("{} is not valid YAML", path.display()));
+            return Ok(StaticPod::parse(&file).ok().filter(|pod| pod.images().next().is_some()));
         }
     }
     Ok(None)
 }
 
+pub fn quota_of(etcd: &StaticPod) -> u64 {
+    let set = etcd.flag("quota-backend-bytes").and_then(|bytes| bytes.parse().ok());
+    set.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_QUOTA)
+}
+
 pub fn etcd_quota(host: &Host) -> Result<u64> {
-    let set = pod(host, ETCD)?.and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok());
-    Ok(set.filter(|&bytes| bytes > 0).unwrap_or(DEFAULT_QUOTA))
+    Ok(pod(host, ETCD)?.as_ref().map_or(DEFAULT_QUOTA, quota_of))
 }
 
 pub async fn kubelet_version(host: &Host) -> Result<Version> {
     process::version(host.command("kubelet")?.arg("--version")).await
 }
 
-/// Of this host's API server.
+/// Of this host's API server, or if that has lost its manifest, of what runs beside it.
 pub fn version(host: &Host) -> Result<Option<Version>> {
-    Ok(pod(host, API_SERVER)?.and_then(|pod| pod.version()))
+    for name in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
+        if let Some(pod) = pod(host, name)? {
+            return Ok(pod.version());
+        }
+    }
+    Ok(None)
 }
 
-/// Where on the host its etcd keeps its data.
-pub fn data_dir(host: &Host) -> Result<Option<PathBuf>> {
-    Ok(pod(host, ETCD)?.and_then(|pod| crate::backup::named_by(&pod.0, "data-dir")))
+/// These settings with the folders that a manifest of etcd really uses.
+pub fn with_folders_of(etcd: &StaticPod, settings: &config::Etcd) -> config::Etcd {
+    let (mut found, on_host) = (settings.clone(), |flag| crate::backup::named_by(&etcd.0, flag));
+    if let Some((in_pod, data)) = etcd.flag("data-dir").zip(on_host("data-dir")) {
+        (found.data_dir_in_pod, found.data_dir, found.wal_dir) = (in_pod.into(), data, on_host("wal-dir"));
+    }
+    found
+}
+
+/// The same for this host's own etcd, if it has one.
+pub fn etcd_folders(host: &Host, settings: &config::Etcd) -> Result<config::Etcd> {
+    Ok(pod(host, ETCD)?.map_or_else(|| settings.clone(), |etcd| with_folders_of(&etcd, settings)))
 }
 
 /// Whether some manifest of the control plane is where the kubelet runs it.

@@ -1,19 +1,22 @@
 //! What a host should have, worked out in staging before anything on it changes.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
 
 use super::{
-    Agent, Wanted,
+    Agent, Applied, Wanted, identity,
     running::{self, pod_name},
 };
 use crate::{
     backup,
     base::{Refusal, clock, events, refuse, refuse_unless, task},
-    config::{Component, PullPolicy, Role, Settings, paths},
-    host::{FileSet, Host, Staging, network},
+    config::{Component, List, PullPolicy, Role, Settings, paths, values},
+    host::{File, FileSet, Host, Permissions, Staging, network},
     kubeadm::{
         Input, Kubeadm, flag_history, minor, render, spelling,
         static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
@@ -33,6 +36,8 @@ pub struct Target {
     pub material: FileSet,
     /// Those that are not on the host yet, each with its checked copy.
     pub components: Vec<(Component, PathBuf)>,
+    /// From a backup, for the files and folders that are new on this host.
+    pub permissions: BTreeMap<PathBuf, Permissions>,
 }
 
 impl Target {
@@ -54,9 +59,15 @@ impl Target {
             network::is_own_address(address),
             "{address} is not an address of this host; correct its entry under `nodes`, or name the right one with --node"
         );
-        if let Some(warning) = minor::warning(settings.kubernetes_version) {
-            events::warn(warning);
+        minor::warning(version).into_iter().chain(render::overridden_hardening(settings)).for_each(events::warn);
+        require_one_pki(&agent.host, &settings.certificates.directory)?;
+        let mut settings = settings.clone();
+        if let Ok(applied) = Applied::read(agent).and_then(|applied| applied.settings(agent)) {
+            settings = settings.succeeding(&applied);
         }
+        identity::pin_name(&agent.host, &mut settings)?;
+        let signing = use_signing_certificate(&mut settings, credentials);
+        let settings = &settings;
         let issuing = {
             let (settings, credentials) = (settings.clone(), credentials.clone());
             task::blocking(move || pki::issue(&settings, &credentials, scope, clock::now()))
@@ -73,16 +84,18 @@ impl Target {
         };
         let mut material = credentials.clone();
         material.extend(issuing.await??);
-        files.extend(generated?);
+        files.extend(generated?.into_iter().chain(signing));
         material.retain(|path, _| !files.contains_key(path));
         let has_no_set_mode =
             |(path, _): &(&PathBuf, _)| settings.tuning.files.get(*path).is_none_or(|it| it.mode.is_none());
-        agent.host.keep_strict_modes(files.iter_mut().chain(&mut material).filter(has_no_set_mode))?;
-        let mut target = Self { kubeadm, input, files, material, components };
-        if settings.node.role == Role::ControlPlane
-            && let Some(installed) = running::pod(&agent.host, ETCD)?
-        {
-            target.edit(ETCD, |pod| FIRST_START.iter().for_each(|flag| pod.set_flag(flag, installed.flag(flag))))?;
+        agent.host.keep_modes(files.iter_mut().chain(&mut material).filter(has_no_set_mode))?;
+        let mut target = Self { kubeadm, input, files, material, components, permissions: BTreeMap::new() };
+        if settings.node.role == Role::ControlPlane {
+            require_known_folders(&target.pod(ETCD)?, settings, &agent.host)?;
+            if let Some(installed) = running::pod(&agent.host, ETCD)? {
+                target
+                    .edit(ETCD, |pod| FIRST_START.iter().for_each(|flag| pod.set_flag(flag, installed.flag(flag))))?;
+            }
         }
         Ok(target)
     }
@@ -164,6 +177,61 @@ impl Target {
         );
         Ok(())
     }
+}
+
+/// The controller manager signs only with a file of one certificate, and exits on a bundle. Returns that file.
+fn use_signing_certificate(settings: &mut Settings, credentials: &FileSet) -> Option<(PathBuf, File)> {
+    let flags = &mut settings.tuning.controller_manager.extra_args;
+    let is_chosen = flags.keys().any(|flag| flag.0.starts_with("cluster-signing-") && flag.0.ends_with("cert-file"));
+    let certificate = pki::signing_certificate(credentials).filter(|_| !is_chosen)?;
+    let in_pod = settings.certificates.directory.join(Path::new(paths::SIGNING_CERT).file_name()?);
+    flags.insert(values::Flag("cluster-signing-cert-file".into()), List(vec![values::Text(in_pod.to_str()?.into())]));
+    Some((paths::SIGNING_CERT.into(), File::public(certificate)))
+}
+
+/// The usual folder becomes a link to the real one, which must not hide keys in either.
+pub fn require_one_pki(host: &Host, real: &Path) -> Result<()> {
+    let (usual, shown) = (paths::PKI, real.display());
+    if host.is_same(usual, real)? {
+        return Ok(());
+    }
+    refuse_unless!(
+        host.read_tree(usual)?.is_empty(),
+        "the PKI belongs in {shown} (certificates.directory, kubeadm's certificatesDir), and {usual} has files too. \
+         If those are the PKI, run `ln -s {usual} {shown}`; if not, move {usual} away"
+    );
+    Ok(())
+}
+
+/// Makes the usual folder lead to the real one.
+pub fn link_pki(host: &Host, real: &Path) -> Result<()> {
+    if host.is_same(paths::PKI, real)? {
+        return Ok(());
+    }
+    require_one_pki(host, real)?;
+    host.remove(paths::PKI)?;
+    std::fs::create_dir_all(host.locate(real)?).with_context(|| format!("cannot create {}", real.display()))?;
+    // A relative link also works for a program that sees the host's root at /host.
+    let beside = real.strip_prefix(paths::KUBERNETES).unwrap_or(real);
+    host.ensure_link(paths::PKI, &beside.to_string_lossy())
+}
+
+/// The agent would otherwise guard, restore and set aside a folder that etcd does not use.
+fn require_known_folders(etcd: &StaticPod, settings: &Settings, host: &Host) -> Result<()> {
+    let (used, known) = (running::with_folders_of(etcd, &settings.etcd), &settings.etcd);
+    refuse_unless!(
+        etcd.flag("wal-dir").is_none_or(str::is_empty) || used.wal_dir.is_some(),
+        "etcd's wal-dir is on no folder of the host, so each restart would lose its log; add one under etcd.extraVolumes"
+    );
+    let [used, known] = [&used, known].map(crate::etcd::data::Dirs::from);
+    refuse_unless!(
+        host.is_same(used.data, known.data)? && host.is_same(used.log(), known.log())?,
+        "a patch moves etcd's data to {} and its log to {}, and the agent cannot follow that patch; say the same with \
+         etcd.dataDir, etcd.extraArgs and etcd.extraVolumes",
+        used.data.display(),
+        used.log().display()
+    );
+    Ok(())
 }
 
 pub fn missing_image(image: &str) -> Refusal {

@@ -20,6 +20,8 @@ pub struct Wanted {
     config: Config,
     /// It is not from the host's own file, so the host gets a copy.
     is_given: bool,
+    /// The operator's text, where `config` has been adjusted.
+    original: Option<Vec<u8>>,
 }
 
 impl std::ops::Deref for Wanted {
@@ -48,7 +50,16 @@ impl Wanted {
 
     /// From a backup, a ticket or `adopt`.
     pub fn given(config: Config) -> Self {
-        Self { config, is_given: true }
+        Self { config, is_given: true, original: None }
+    }
+
+    /// These keys are applied in place of the operator's, whose own file stays as it is.
+    pub(super) fn adjusted(self, keys: &serde_json::Value) -> Result<Self> {
+        Ok(self.replaced_by(self.config.overlaid(keys)?))
+    }
+
+    pub(super) fn replaced_by(&self, config: Config) -> Self {
+        Self { config, is_given: self.is_given, original: self.original.clone().or(Some(self.config.text().into())) }
     }
 
     pub fn read(agent: &Agent) -> Result<Self> {
@@ -62,14 +73,14 @@ impl Wanted {
     /// `None` when the host has no config and none was named.
     pub fn if_any(agent: &Agent) -> Result<Option<Self>> {
         if let Some(config) = Self::in_our_format(agent)? {
-            return Ok(Some(Self { config, is_given: agent.options.config.is_some() }));
+            return Ok(Some(Self { config, is_given: agent.options.config.is_some(), original: None }));
         }
         let host = &agent.host;
         for path in kubezero::FILES {
             if host.exists(path)? {
                 let site = Site { hostname: Some(host.hostname()?), ..site(host) };
                 let config = kubezero::read(path, &read_config(path.as_ref(), &host.locate(path)?)?, &site)?;
-                return Ok(Some(Self { config, is_given: false }));
+                return Ok(Some(Self { config, is_given: false, original: None }));
             }
         }
         Ok(None)
@@ -109,14 +120,15 @@ impl Wanted {
         events::note("the config has been edited since; `agent upgrade` applies that edit afterwards");
         let config =
             Config::parse(Self::OF_INTENT, &copy.content)?.with_keys_of(file, &["backup", "recovery", "addons"])?;
-        Ok(Some(Self { config, is_given: false }))
+        Ok(Some(Self { config, is_given: false, original: None }))
     }
 
     /// The files in which the host keeps this config once it is applied.
     pub fn files(&self, host: &Host) -> Result<FileSet> {
         let mut files = FileSet::from([(paths::APPLIED_CONFIG.into(), File::private(self.text()))]);
-        if self.is_given && host.read(paths::CONFIG)?.is_none_or(|own| own.content != self.text()) {
-            files.insert(paths::CONFIG.into(), File::private(self.text()));
+        let given = self.original.as_deref().unwrap_or(self.text());
+        if self.is_given && host.read(paths::CONFIG)?.is_none_or(|own| own.content != given) {
+            files.insert(paths::CONFIG.into(), File::private(given));
         }
         Ok(files)
     }

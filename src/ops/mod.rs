@@ -9,6 +9,7 @@ pub mod debug_shell;
 pub mod defrag;
 pub mod join;
 pub mod leave;
+pub mod log;
 pub mod metrics;
 pub mod recover;
 pub mod render;

@@ -83,6 +83,12 @@ pub fn check_authorities(files: &FileSet, now: Timestamp) -> Result<()> {
     Ok(())
 }
 
+/// If the cluster's CA is a bundle, the one certificate in it that signs. The controller manager takes no bundle.
+pub fn signing_certificate(files: &FileSet) -> Option<String> {
+    let authority = Authority::load(Ca::Cluster, files).ok()?;
+    (authority.bundle.all().len() > 1 && !authority.is_external()).then(|| authority.cert.pem())
+}
+
 /// The hash of the CA's public key, as kubeadm's `--discovery-token-ca-cert-hash` takes it.
 pub fn ca_pin(ca_pem: &[u8]) -> Result<String> {
     let bundle = Chain::parse(ca_pem).map_err(|error| Problem::unusable(Ca::Cluster.cert(), error))?;

@@ -59,14 +59,39 @@ fn open_cbc(key: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
     [&b"k8s\0"[..], b"{\"", b"\xd9\xd9\xf7"].iter().any(|magic| plain.starts_with(magic)).then_some(plain)
 }
 
-/// `aescbc`, because `aesgcm` needs a new key every 200,000 writes. `identity` reads what was stored in the clear.
-pub fn new_encryption_config() -> Result<String> {
-    let keys = json!([{"name": "key1", "secret": BASE64_STANDARD.encode(random(32))}]);
+/// An `EncryptionConfiguration` that reads Secrets both in the clear and under this key. It writes with the key only if
+/// `encrypts`. The provider is `aescbc`, because `aesgcm` needs a new key every 200,000 writes.
+pub fn encryption_config(key: &[u8], encrypts: bool) -> Result<String> {
+    let keys = json!([{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]);
+    let mut providers = [json!({"aescbc": {"keys": keys}}), json!({"identity": {}})];
+    if !encrypts {
+        providers.reverse();
+    }
     yaml::to_string(&json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
-        "resources": [{"resources": ["secrets"], "providers": [{"aescbc": {"keys": keys}}, {"identity": {}}]}],
+        "resources": [{"resources": ["secrets"], "providers": providers}],
     }))
+}
+
+pub fn new_encryption_config() -> Result<String> {
+    encryption_config(&random(32), true)
+}
+
+/// A hash of each key in an `EncryptionConfiguration`, and of the one that it writes with, if any. A KMS counts by its name.
+pub fn encryption_keys(encryption_config: &[u8]) -> Option<(Vec<String>, Vec<String>)> {
+    let config: Value = yaml::parse(encryption_config).ok()?;
+    let of_provider = |provider: &Value| -> Vec<String> {
+        let entries = provider.as_object().into_iter().flatten().flat_map(|(kind, own)| {
+            let keys = items(&own["keys"]).map(move |key| json!([kind, key["name"], key["secret"]]));
+            keys.chain(own.get("name").map(|name| json!([kind, name])))
+        });
+        entries.map(|entry| sha256_hex(entry.to_string().as_bytes())).collect()
+    };
+    let resources = || items(&config["resources"]);
+    let reads = resources().flat_map(|resource| items(&resource["providers"])).flat_map(of_provider).collect();
+    let writes = resources().filter_map(|resource| of_provider(&resource["providers"][0]).into_iter().next()).collect();
+    Some((reads, writes))
 }
 
 /// The object in a value that the API server stored under `etcd_key`. One stored in the clear comes back as it is;

@@ -10,9 +10,9 @@ use super::{
     authority::Authority,
     kubeconfig::Kubeconfig,
     layout::{content, key_of},
-    leaves::{API_SERVER_CERT, Leaf, MASTERS},
+    leaves::{Leaf, MASTERS},
     sign::BACKDATE,
-    x509::{Cert, Chain, list, parse_key},
+    x509::{Cert, Chain, Name, list, parse_key},
 };
 use crate::{
     config::{Endpoint, Settings, paths},
@@ -139,11 +139,18 @@ impl Examiner<'_> {
                 .is_some_and(|chain| authority.is_none_or(|authority| authority.issued(&chain)))
     }
 
-    /// Whether a kubeconfig's URL is the cluster's endpoint or this host's API server.
+    /// Whether a kubeconfig's URL leads to this cluster. Its owner may have chosen loopback, or any name of the API.
     pub fn is_own_server(&self, url: &str) -> bool {
-        let url = url.trim_end_matches('/').to_ascii_lowercase();
-        let own = [self.settings.endpoint.clone(), self.settings.local_api()];
-        own.iter().map(Endpoint::url).any(|own| [&url, &format!("{url}:443")].contains(&&own.to_ascii_lowercase()))
+        let Ok(uri) = url.parse::<http::Uri>() else { return false };
+        let (settings, host) = (self.settings, uri.host().unwrap_or_default().trim_matches(['[', ']']));
+        let server = Endpoint::new(host.to_ascii_lowercase(), uri.port_u16().unwrap_or(443));
+        let is_loopback = host == "localhost" || host.parse().is_ok_and(|it: std::net::IpAddr| it.is_loopback());
+        let mut other_names = settings.api_server.extra_sans.iter().chain(&settings.node.dns_names);
+        let is_chosen = server.host != settings.endpoint.host
+            && settings.retired.endpoint.as_ref() != Some(&server)
+            && (is_loopback || other_names.any(|name| Name::new(name).covers(&Name::new(host))));
+        uri.scheme_str() == Some("https")
+            && (is_chosen || [&settings.endpoint, &settings.local_api()].contains(&&server))
     }
 
     fn check_links(&self, held: &Held, authority: Option<&Authority>) -> Result<()> {
@@ -156,7 +163,10 @@ impl Examiner<'_> {
             }
         }
         if let Some(server) = held.kubeconfig.as_ref().map(Kubeconfig::server) {
-            ensure!(self.is_own_server(server), "its server {server} is neither the endpoint nor this host");
+            ensure!(
+                self.is_own_server(server),
+                "its server {server} is neither the endpoint, nor this host, nor under apiServer.extraSANs"
+            );
         }
         Ok(())
     }
@@ -175,11 +185,7 @@ fn check_profile(cert: &Cert, leaf: &Leaf) -> Result<()> {
 
     let lacking: Vec<_> = wanted.names.iter().filter(|name| !cert.names.iter().any(|has| has.covers(name))).collect();
     ensure!(lacking.is_empty(), "it lacks {}", list(lacking));
-    // Only the API server's names are all in the config; etcd's may have some from whoever made the cluster.
-    if leaf.is(API_SERVER_CERT) {
-        let allowed = leaf.full_profile().names;
-        let surplus: Vec<_> = cert.names.difference(&allowed).collect();
-        ensure!(surplus.is_empty(), "it names {}, which the config does not", list(surplus));
-    }
+    let retired: Vec<_> = cert.names.intersection(&leaf.retired_names).collect();
+    ensure!(retired.is_empty(), "it names {}, which the config no longer does", list(retired));
     Ok(())
 }

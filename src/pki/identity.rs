@@ -12,9 +12,9 @@ use super::{
     fitness::Held,
     kubeconfig::{Credentials, Kubeconfig, render},
     layout::{Ca, content},
-    leaves::{ADMIN, ETCD_CLIENT_OF_API_SERVER, MASTERS},
+    leaves::{ADMIN, ETCD_CLIENT_OF_API_SERVER, ETCD_SERVER_CERT, MASTERS, NODE_PREFIX},
     sign::{DAY, Period, Profile, Usage, new_key},
-    x509::{Chain, key_block},
+    x509::{Chain, Name, key_block},
 };
 use crate::{
     config::{KeyAlgorithm, Settings, paths},
@@ -44,6 +44,22 @@ pub fn etcd_identity(files: &FileSet, now: Timestamp) -> Result<Identity> {
     }
     let path = Path::new(ETCD_CLIENT_OF_API_SERVER);
     borrowed(&authority, &Held::pair(files, path).map_err(|error| Problem::unusable(path, error))?)
+}
+
+/// For the status port. It is of etcd's CA, whose certificates only control-plane hosts have.
+pub fn status_identity(settings: &Settings, files: &FileSet, now: Timestamp) -> Result<Identity> {
+    let authority = Authority::load(Ca::Etcd, files)?;
+    if !authority.is_external() {
+        let names = [Name::ip(settings.node.address), Name::new(&settings.node.etcd_host)];
+        return fresh(&authority, &Profile::new(Usage::Server, AGENT).names(names), now);
+    }
+    let path = Path::new(ETCD_SERVER_CERT);
+    borrowed(&authority, &Held::pair(files, path).map_err(|error| Problem::unusable(path, error))?)
+}
+
+/// The name of the Node in a kubelet's client certificate.
+pub fn node_name(kubelet_client: &[u8]) -> Option<String> {
+    Chain::parse(kubelet_client).ok()?.first().common_name.strip_prefix(NODE_PREFIX).map(String::from)
 }
 
 pub fn api_identity(files: &FileSet, now: Timestamp) -> Result<Identity> {

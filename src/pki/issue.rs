@@ -15,7 +15,7 @@ use super::{
     leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
     shared::found_aws_iam,
     sign::{Period, Usage, new_keys},
-    x509::{Chain, list},
+    x509::{Chain, Name, list},
 };
 use crate::{
     config::{Role, Settings, paths},
@@ -88,6 +88,12 @@ pub fn without_admin_group(settings: &Settings, old: &FileSet, renewed: &FileSet
 fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -> Result<FileSet> {
     let Examiner { settings, files, now } = examiner;
     let mut profile = leaf.full_profile();
+    // Names that were added by hand stay, unless the old certificate is of another CA or of the host's former address.
+    let old = content(files, &leaf.path).and_then(|text| Chain::parse(text).ok());
+    let is_own = |old: &Chain| authority.issued(old) && old.first().names.contains(&Name::ip(settings.node.address));
+    if let Some(old) = old.filter(is_own) {
+        profile.names.extend(old.first().names.difference(&leaf.retired_names).cloned());
+    }
     if leaf.is(KUBELET_CLIENT_OF_API_SERVER) {
         // The cluster may let it into kubelets by nothing but its group.
         profile.groups = kubelet_client_groups(files);

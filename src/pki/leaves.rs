@@ -38,6 +38,8 @@ pub struct Leaf {
     pub profile: Profile,
     /// Names that a new certificate gets as well, but that kubeadm's own do without.
     pub courtesy_names: BTreeSet<Name>,
+    /// Names that have been taken out of the config, and so must go.
+    pub retired_names: BTreeSet<Name>,
     /// For a kubeconfig, the server that a new one names. Otherwise it is a certificate with its key beside it.
     pub server: Option<Endpoint>,
 }
@@ -45,7 +47,7 @@ pub struct Leaf {
 impl Leaf {
     fn pair(path: impl AsRef<Path>, ca: Ca, profile: Profile) -> Self {
         let path = Path::new(paths::PKI).join(path);
-        Self { path, ca, profile, courtesy_names: BTreeSet::new(), server: None }
+        Self { path, ca, profile, courtesy_names: BTreeSet::new(), retired_names: BTreeSet::new(), server: None }
     }
 
     fn kubeconfig(path: &str, server: Endpoint, profile: Profile) -> Self {
@@ -54,6 +56,10 @@ impl Leaf {
 
     fn also(self, names: &[Name]) -> Self {
         Self { courtesy_names: names.iter().cloned().collect(), ..self }
+    }
+
+    fn without(self, names: &[String]) -> Self {
+        Self { retired_names: &named(names).collect::<BTreeSet<_>>() - &self.full_profile().names, ..self }
     }
 
     pub fn is(&self, path: &str) -> bool {
@@ -67,6 +73,10 @@ impl Leaf {
     pub fn full_profile(&self) -> Profile {
         self.profile.clone().names(self.courtesy_names.iter().cloned())
     }
+}
+
+fn named(names: &[String]) -> impl Iterator<Item = Name> {
+    names.iter().map(|name| Name::new(name))
 }
 
 /// None on a worker, whose kubelet asks the cluster for its own.
@@ -86,12 +96,16 @@ pub fn leaves(settings: &Settings) -> Vec<Leaf> {
     let (endpoint, local) = (|| settings.endpoint.clone(), || settings.local_api());
 
     let mut leaves = vec![
-        Leaf::pair(API_SERVER_CERT, Ca::Cluster, api_server).also(&aliases),
+        Leaf::pair(API_SERVER_CERT, Ca::Cluster, api_server).also(&aliases).without(&settings.retired.api_names),
         Leaf::pair(KUBELET_CLIENT_OF_API_SERVER, Ca::Cluster, client("kube-apiserver-kubelet-client")),
         Leaf::pair(ETCD_CLIENT_OF_API_SERVER, Ca::Etcd, client("kube-apiserver-etcd-client")),
         Leaf::pair("front-proxy-client.crt", Ca::FrontProxy, client("front-proxy-client")),
-        Leaf::pair(ETCD_SERVER_CERT, Ca::Etcd, etcd.clone()).also(&aliases),
-        Leaf::pair(ETCD_PEER_CERT, Ca::Etcd, etcd).also(&aliases),
+        Leaf::pair(ETCD_SERVER_CERT, Ca::Etcd, etcd.clone().names(named(&settings.etcd.server_sans)))
+            .also(&aliases)
+            .without(&settings.retired.etcd_server_names),
+        Leaf::pair(ETCD_PEER_CERT, Ca::Etcd, etcd.names(named(&settings.etcd.peer_sans)))
+            .also(&aliases)
+            .without(&settings.retired.etcd_peer_names),
         Leaf::pair("etcd/healthcheck-client.crt", Ca::Etcd, client("kube-etcd-healthcheck-client")),
         Leaf::kubeconfig(paths::ADMIN_CONF, endpoint(), client(ADMIN).group(CLUSTER_ADMINS)),
         Leaf::kubeconfig(paths::SUPER_ADMIN_CONF, endpoint(), client("kubernetes-super-admin").group(MASTERS)),
@@ -126,10 +140,10 @@ pub fn api_names(settings: &Settings) -> Vec<Name> {
     names.chain(settings.networking.service_subnets.first().map(first_address).map(Name::ip)).collect()
 }
 
-/// What the API server's certificate names and the config does not.
-pub fn unlisted_api_names(settings: &Settings, files: &FileSet) -> Vec<String> {
-    let held = files.get(Path::new(API_SERVER_CERT)).and_then(|file| Chain::parse(&file.content).ok());
-    let leaf = leaves(settings).into_iter().find(|leaf| leaf.is(API_SERVER_CERT));
+/// What one of the host's certificates names and the config does not.
+pub fn unlisted_names(settings: &Settings, files: &FileSet, path: &str) -> Vec<String> {
+    let held = files.get(Path::new(path)).and_then(|file| Chain::parse(&file.content).ok());
+    let leaf = leaves(settings).into_iter().find(|leaf| leaf.is(path));
     let Some((held, leaf)) = held.zip(leaf) else { return Vec::new() };
     held.first().names.difference(&leaf.full_profile().names).map(Name::to_string).collect()
 }

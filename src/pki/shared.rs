@@ -1,6 +1,9 @@
 //! What all control-plane hosts have in common, and only the founding of a cluster makes.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -9,10 +12,10 @@ use rcgen::KeyPair;
 use super::{
     Problem,
     authority::check_authorities,
-    crypto::new_encryption_config,
+    crypto::{new_encryption_config, sha256_hex},
     layout::{Ca, SA_KEY, SA_PUB, content, key_of},
     sign::{DAY, Period, Profile, Usage, new_keys, sign},
-    x509::{Name, parse_key},
+    x509::{Chain, Name, parse_key},
 };
 use crate::{
     config::{Settings, paths},
@@ -59,6 +62,29 @@ pub fn found_aws_iam(settings: &Settings, files: &FileSet, now: Timestamp) -> Re
     add_self_signed(&mut all, cert, &profile, Period::new(now, DAY * 365 * 100))?;
     all.retain(|path, _| !files.contains_key(path));
     Ok(all)
+}
+
+/// A key that every control-plane host can work out, to seal what they pass to each other through etcd.
+pub fn sealing_key(files: &FileSet) -> Result<Vec<u8>> {
+    let input = [b"controlplane-agent sealing key\0", load_key(files, Path::new(SA_KEY))?.serialized_der()].concat();
+    Ok(hex::decode(sha256_hex(&input))?)
+}
+
+/// By path, a hash of the public part of each key that all control-plane hosts must share.
+pub fn fingerprints(files: &FileSet) -> BTreeMap<PathBuf, String> {
+    let of_ca = |ca: Ca| {
+        let bundle = Chain::parse(content(files, ca.cert())?).ok()?;
+        let keys = BTreeSet::from_iter(bundle.all().iter().map(|cert| cert.public_key.clone()));
+        Some((ca.cert().to_owned(), sha256_hex(&Vec::from_iter(keys).concat())))
+    };
+    let private = load_key(files, Path::new(SA_KEY)).ok().map(|key| key.public_key_pem().into_bytes());
+    let public = content(files, SA_PUB).map(<[u8]>::to_vec);
+    let of_keys = |(path, text): (&str, Option<Vec<u8>>)| {
+        let blocks = text.and_then(|text| pem::parse_many(text).ok()).unwrap_or_default();
+        let keys = BTreeSet::from_iter(blocks.into_iter().map(pem::Pem::into_contents));
+        (path.into(), sha256_hex(&Vec::from_iter(keys).concat()))
+    };
+    Ca::ALL.into_iter().filter_map(of_ca).chain([(SA_KEY, private), (SA_PUB, public)].map(of_keys)).collect()
 }
 
 fn add_keys(settings: &Settings, files: &mut FileSet, paths: impl Iterator<Item = PathBuf>) -> Result<()> {

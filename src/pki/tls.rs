@@ -7,15 +7,18 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use rustls::{
-    ClientConfig, DigitallySignedStruct, SignatureScheme,
+    ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, ServerName, UnixTime},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::WebPkiClientVerifier,
 };
+use secrecy::ExposeSecret;
 use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::TlsConnector;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{
+    Identity,
     layout::{API_SERVER, ETCD, KONNECTIVITY, KUBELET, content},
     leaves::{API_SERVER_CERT, ETCD_PEER_CERT, ETCD_SERVER_CERT, leaves},
     x509::Chain,
@@ -26,7 +29,7 @@ use crate::{
     host::FileSet,
 };
 
-const KUBELET_PORT: u16 = 10250;
+pub const KUBELET_PORT: u16 = 10250;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// For each serving certificate in the set that the agent issues: who serves it, where, and its DER.
@@ -46,6 +49,19 @@ pub fn served(settings: &Settings, files: &FileSet) -> Vec<(&'static str, Endpoi
             Some((consumer, Endpoint::new(settings.node.address, port), chain.first().der.clone()))
         })
         .collect()
+}
+
+/// A server that talks only to clients with a certificate of its own CA.
+pub fn acceptor(own: &Identity) -> Result<TlsAcceptor> {
+    let (provider, mut roots) = (Arc::new(aws_lc_rs::default_provider()), RootCertStore::empty());
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&own.ca).flatten());
+    let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
+    let chain = CertificateDer::pem_slice_iter(&own.cert).collect::<Result<_, _>>()?;
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(own.key.expose_secret().as_bytes())?)?;
+    Ok(Arc::new(config).into())
 }
 
 /// The DER of the certificate that a server shows, trusted or not. Nothing is sent over the connection.

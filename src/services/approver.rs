@@ -59,7 +59,7 @@ async fn round(session: &Session, api: &Api) -> Result<(Vec<Verdict>, String)> {
             // The one moment at which a control-plane host hears of a new worker.
             let node = request.spec.username.as_deref().and_then(|user| user.strip_prefix("system:node:"));
             steps::mark_workers(session, api, node).await?;
-            let condition = json!({"type": "Approved", "status": "True", "reason": "ControlPlaneAgent", "message": "Its names are its Node's"});
+            let condition = json!({"type": "Approved", "status": "True", "reason": "ControlPlaneAgent", "message": "It names only the addresses of its Node"});
             // The UID ties the approval to the request that was judged, should another take its name meanwhile.
             let patch = json!({"metadata": {"uid": request.metadata.uid}, "status": {"conditions": [condition]}});
             api.merge(&format!("{REQUESTS}/{name}/approval"), &patch).await?;

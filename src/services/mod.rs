@@ -1,3 +1,29 @@
-//! What runs for long.
+//! What runs for long, under `agent serve`.
 
 pub mod approver;
+mod status_port;
+
+use std::convert::Infallible;
+
+use anyhow::Result;
+use futures::future::pending;
+
+use crate::{fleet::Diagnosis, node::Agent, steps};
+
+/// An upgrade that changes which of them run restarts the service.
+pub async fn serve(agent: &Agent) -> Result<Infallible> {
+    let session = Diagnosis::find(agent)?.session;
+    session.require_control_plane("serve")?;
+    let settings = session.settings;
+    let approver = async { if steps::approves(&settings) { approver::watch(agent).await } else { pending().await } };
+    let status_port = async {
+        match settings.status_port {
+            Some(port) => status_port::serve(agent, settings.node.address, port).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        ended = approver => ended,
+        never = status_port => match never {},
+    }
+}

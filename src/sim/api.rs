@@ -7,6 +7,7 @@ use super::world::World;
 use crate::{cluster::nodes::NODES, etcd::request::Stored, kubeadm::static_pod::API_SERVER};
 
 const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/";
+const MIRROR_PODS: &str = "/api/v1/namespaces/kube-system/pods/";
 const KINDS: [(&str, bool); 5] =
     [("ConfigMap", true), ("Secret", true), ("Role", true), ("RoleBinding", true), ("ClusterRoleBinding", false)];
 
@@ -60,7 +61,7 @@ impl World {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
         let version = self.machines[machine].pods.get(API_SERVER).and_then(|pod| pod.manifest.version());
         let found = match (port, self.ready_api(machine)) {
-            (10257 | 10259, _) => Some(Value::Null),
+            (10257 | 10259, _) => Some("[+]some-controller ok".into()),
             (2381, _) if self.serving(machine).is_some() => Some(Value::Null),
             (6443, _) if path == "/version" => Some(json!({"gitVersion": version})),
             (6443, Some(cluster)) if method == Method::GET => self.get(cluster, path, query),
@@ -80,6 +81,11 @@ impl World {
                 json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {}, "spec": {"renewTime": heard}}),
             );
         }
+        if let Some((name, node)) = path.strip_prefix(MIRROR_PODS).and_then(|pod| pod.rsplit_once('-')) {
+            let is_running = self.machines.iter().find(|machine| machine.name == node)?.runs(name);
+            let state = if is_running { json!({"running": {"startedAt": "2020-01-01T00:00:00Z"}}) } else { json!({}) };
+            return Some(json!({"metadata": {}, "status": {"containerStatuses": [{"name": name, "state": state}]}}));
+        }
         match path {
             "/readyz" | "/livez" | "/api" => Some(Value::Null),
             "/api/v1" | "/apis/rbac.authorization.k8s.io/v1" => Some(json!({"resources": KINDS.map(resource)})),
@@ -98,6 +104,7 @@ impl World {
     fn change(&mut self, cluster: u64, method: &Method, path: &str, query: &str, body: Value) -> Option<Value> {
         let (mut path, mut object) = (path.to_owned(), self.object(cluster, path));
         match *method {
+            _ if query == "dryRun=All" => return object.or(Some(body)),
             Method::DELETE => {
                 self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(log.keys.remove(&path)));
                 return object;

@@ -55,6 +55,15 @@ fn up_finishes_an_operation_with_the_config_that_it_had() {
 }
 
 #[test]
+fn a_backup_after_half_a_swap_holds_the_config_that_ran() {
+    let start = cluster_of(1, 1);
+    for effect in 8..24 {
+        let killed = Disturbed(0, "upgrade", When::Effect(effect), Kill);
+        outcome(&start, &[edit(BadFlag), killed, Wait(2), Run(0, "backup")]).unwrap();
+    }
+}
+
+#[test]
 fn a_host_that_has_left_takes_no_backup() {
     check(2, &[Run(1, "leave"), Run(1, "backup")], 3);
 }

@@ -193,7 +193,7 @@ async fn api_script(api: &Api) -> Result<Vec<Value>> {
     answers.push(json!([api.get::<Value>(&path).await?, api.nodes().await?.len()]));
     api.create(NODES, &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "cp1"}})).await?;
     answers.push(json!([api.nodes().await?.len(), api.control_plane_nodes().await?.len()]));
-    api.mark_node(&Settings::for_tests("{clusterName: c, endpoint: api.test}", "cp1")).await?;
+    api.mark_node(&Settings::for_tests("{clusterName: c, endpoint: api.test}", "cp1"), &Default::default()).await?;
     answers.push(json!([api.control_plane_nodes().await?.len(), api.clock_skew().await?.as_mins()]));
     Ok(answers)
 }

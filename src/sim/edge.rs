@@ -36,7 +36,7 @@ use crate::{
         snapshot,
         survey::Sighting,
     },
-    host::{Container, Host, Runtime, network::Port},
+    host::{Container, Disk, Host, Runtime, network::Port},
     kubeadm::static_pod::API_SERVER,
 };
 
@@ -167,8 +167,13 @@ impl Edge {
         Ok(())
     }
 
-    pub fn free_space(self) -> Result<u64> {
-        Ok(self.with(|world, own| if world.machines[own].is_disk_full { 0 } else { 1 << 40 }))
+    pub fn disk(self) -> Result<Disk> {
+        let free_bytes = self.with(|world, own| if world.machines[own].is_disk_full { 0 } else { 1 << 40 });
+        Ok(Disk { bytes: 1 << 40, free_bytes, ..Disk::default() })
+    }
+
+    pub fn adjust_reserve(self) -> Result<()> {
+        Ok(())
     }
 
     // The network
@@ -275,7 +280,7 @@ impl Edge {
         let cluster = self.await_member(url, request.limit().min(Duration::from_secs(10)), World::serving).await?;
         let reply = with(|world| world.serve(cluster, request))?;
         match request {
-            Request::Get(_) | Request::RenewLease(_) => {}
+            Request::Get(_) | Request::List(_) | Request::RenewLease(_) => {}
             Request::GrantLease { .. } | Request::RevokeLease(_) => self.effect(false),
             Request::Put { key, .. } => self.effect(key != lock::KEY && reply == Reply::Done),
             _ => self.effect(true),
@@ -308,7 +313,7 @@ impl Edge {
     pub async fn api_request(self, url: &str, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
         let (machine, port) = self.dial(url).await.map_err(|error| anyhow!("{url}: {error}"))?;
         let (status, answer) = with(|world| world.answer(machine, port, method, path, body));
-        if method != Method::GET && status.is_success() && !path.ends_with("/events") {
+        if method != Method::GET && status.is_success() && !path.ends_with("/events") && !path.ends_with("dryRun=All") {
             self.effect(true);
         }
         let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&self.now()).ok();
@@ -328,6 +333,9 @@ impl Edge {
             running: pod.phase == Phase::Running,
             exited: pod.phase == Phase::Exited,
             image: pod.manifest.images().collect(),
+            created: pod.since,
+            restarts: 0,
+            follows_crash: false,
         }))
     }
 

@@ -190,6 +190,10 @@ impl World {
         };
         match request {
             Request::Get(key) => return Ok(Reply::Value(log.keys.get(key).cloned())),
+            Request::List(prefix) => {
+                let found = log.keys.iter().filter(|(key, _)| key.starts_with(prefix));
+                return Ok(Reply::Values(found.map(|(_, stored)| stored.value.clone()).collect()));
+            }
             Request::Put { key, stored, only_if } => {
                 let holds = match only_if {
                     None => true,
@@ -245,7 +249,7 @@ impl World {
                 ensure!(!peer(id)?.is_learner && in_touch.contains(id), "etcdserver: bad leader transferee");
                 raft.leader = Some(*id);
             }
-            Request::Compact(_) | Request::Defragment | Request::DisarmNoSpace => {}
+            Request::Compact(_) | Request::Defragment | Request::Disarm(_) => {}
         }
         self.replicate();
         Ok(Reply::Done)

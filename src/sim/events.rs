@@ -95,6 +95,7 @@ impl World {
             "coreDNS": {"enabled": false},
             "certificates": {"keyAlgorithm": "ECDSA-P256", "approver": false},
             "backup": {"repository": "rest:http://repository.test/", "passwordFile": "/password"},
+            "statusPort": "off",
             "recovery": {"patience": "5s"},
         });
         if has(Edit::Flags) {

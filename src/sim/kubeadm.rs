@@ -92,6 +92,9 @@ impl World {
                     let [_, uploaded] = config(machine, words)?;
                     let map = json!({"data": {"ClusterConfiguration": uploaded.to_string()}});
                     self.store(cluster, "/api/v1/namespaces/kube-system/configmaps/kubeadm-config", &map);
+                } else {
+                    let name = if phase == "addon" { words[3].clone() } else { format!("{}-config", words[3]) };
+                    self.store(cluster, &format!("/api/v1/namespaces/kube-system/configmaps/{name}"), &json!({}));
                 }
             }
         }

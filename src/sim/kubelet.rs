@@ -113,7 +113,7 @@ impl World {
         let Some(dir) = pod.manifest.flag("data-dir").map(PathBuf::from) else { return };
         let Some(owner) = self.machines[index].member.take() else { return };
         let machine = &self.machines[index];
-        if data::inspect(&machine.host, &dir).unwrap() == Data::Of(owner) {
+        if data::inspect(&machine.host, &*dir).unwrap() == Data::Of(owner) {
             disk::write_member(&machine.path(dir), owner, self.copy_of(owner).revision);
         } else {
             self.violate(format!("the data of {} was moved while its etcd ran", machine.name));

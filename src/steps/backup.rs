@@ -6,37 +6,51 @@ use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 
 use crate::{
-    backup::{self, Entry, Fault, Listing, Manifest, MemberRecord, Reason, Repository, SNAPSHOT_FILE},
+    backup::{self, Entry, Fault, Listing, Manifest, MemberRecord, Ownership, Reason, Repository, SNAPSHOT_FILE},
     base::{clock, events, refuse_unless, within},
-    config::paths,
+    config::{paths, sha256},
     driver::{Recovery, Step, Work},
     etcd::{
         Cluster, Member, MemberStatus, Store,
-        records::{BackupRecord, CLUSTER, ClusterRecord, LAST_BACKUP},
+        records::{BackupRecord, CLUSTER, ClusterRecord, FAILED_BACKUP, Failure, LAST_BACKUP},
         snapshot,
     },
     fleet::{Session, probes::PROBE},
-    host::{File, FileSet, Host},
+    host::{File, FileSet},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
-    node::{Applied, Intent, Lifecycle, rollback},
+    node::{Applied, Intent, Lifecycle, rollback, state::HostState},
     pki,
 };
 
 /// A follower, since streaming costs the member time that a leader needs; and this host's own if it is one. Without a
 /// quorum, the voter that has the most of the log.
 fn source(cluster: &Cluster, own: Option<u64>) -> Option<&MemberStatus> {
-    match cluster.serving().min_by_key(|member| (member.is_leader(), Some(member.id) != own)) {
+    match cluster
+        .serving()
+        .min_by_key(|member| (cluster.is_corrupt(member.id), member.is_leader(), Some(member.id) != own))
+    {
         Some(member) => member.status.as_ref(),
         None => cluster.voters().filter_map(|member| member.status.as_ref()).max_by_key(|it| it.raft_index),
     }
 }
 
-pub async fn is_control_plane_ready(host: &Host) -> bool {
+pub async fn is_control_plane_ready(session: &Session) -> bool {
     let probe = async |name| {
-        let (origin, path) = StaticPod::on_host(host, name)?.and_then(|pod| pod.probe()).context("it has no probe")?;
-        within(PROBE, crate::cluster::probe(&origin, &path)).await
+        let pod = StaticPod::on_host(session.host(), name)?.context("it has no manifest")?;
+        // A hardened API server answers no anonymous probe.
+        let Some((origin, path)) = pod.probe().filter(|_| name != API_SERVER) else { return Ok(()) };
+        within(PROBE, crate::cluster::probe(&origin, &path)).await.map(drop)
     };
-    try_join_all(CORE.map(probe)).await.is_ok()
+    try_join_all(CORE.map(probe)).await.is_ok() && session.is_api_ready().await
+}
+
+/// A swap places the config before the manifests, and records the hashes last. Until then the old pods can be ready.
+fn has_placed_every_file(session: &Session) -> bool {
+    let (Ok(state), Ok(config)) = (HostState::load(session.host()), session.host().require(paths::APPLIED_CONFIG))
+    else {
+        return false;
+    };
+    state.files.get(Path::new(paths::APPLIED_CONFIG)) == Some(&sha256(&config))
 }
 
 /// The host's files with the config that is in force, never with one that has not been seen to run.
@@ -46,7 +60,7 @@ async fn files(session: &Session) -> Result<FileSet> {
         (backup::collect(host, &session.settings.etcd.data_dir)?, Applied::read(&session.agent)?);
     let is_swapping = Lifecycle::read(host)?.intent() == Some(&Intent::Upgrade { is_swapping: true });
     if is_swapping
-        && !is_control_plane_ready(host).await
+        && !(has_placed_every_file(session) && is_control_plane_ready(session).await)
         && let Ok(before) = rollback::read(host)
     {
         for (path, file) in before.files.into_iter().filter_map(|(path, file)| Some((path, file?))) {
@@ -61,7 +75,13 @@ async fn files(session: &Session) -> Result<FileSet> {
 }
 
 /// Fills `dir` with a whole backup.
-async fn stage(session: &Session, cluster: &Cluster, dir: &Path, reason: Reason) -> Result<Manifest> {
+async fn stage(
+    session: &Session,
+    cluster: &Cluster,
+    dir: &Path,
+    reason: Reason,
+    label: Option<String>,
+) -> Result<Manifest> {
     let (host, settings) = (session.host(), &session.settings);
     let files = files(session).await?;
     let [api_server, etcd] = [API_SERVER, ETCD].map(|name| StaticPod::among(&files, name).ok());
@@ -94,6 +114,8 @@ async fn stage(session: &Session, cluster: &Cluster, dir: &Path, reason: Reason)
         reason,
         snapshot: digest,
         files: Default::default(),
+        label,
+        ownership: Ownership::read(host, &files, &settings.etcd.data_dir)?,
     };
     backup::stage(dir, &mut manifest, &files)?;
     Ok(manifest)
@@ -109,13 +131,13 @@ async fn list_or_create(session: &Session, cluster: &Cluster, repository: &Repos
     let last: Option<BackupRecord> = session.etcd()?.store(cluster).get(LAST_BACKUP).await?;
     if let Some(last) = last.filter(|last| last.repository == repository.to_string()) {
         bail!(
-            "the repository {repository} has vanished: it took a backup {} ago. Check its mounts and credentials, or \
+            "the repository {repository} no longer exists, although a backup was stored there {} ago. Check its mounts and credentials, or \
              start a new one with `agent backup init`",
             clock::age(last.time)
         );
     }
     // Two overlapping `restic init` would both succeed, and spoil the repository.
-    let own_turn = !session.holds_lock() && !cluster.is_out_of_space();
+    let own_turn = !session.holds_lock();
     if own_turn {
         session.lock(cluster, "backup").await?;
     }
@@ -127,15 +149,20 @@ async fn list_or_create(session: &Session, cluster: &Cluster, repository: &Repos
 }
 
 pub fn take_backup(reason: Reason) -> Step {
+    take_labelled_backup(reason, None)
+}
+
+pub fn take_labelled_backup(reason: Reason, label: Option<String>) -> Step {
     let (name, description) = match reason {
         Reason::BeforeUpgrade => ("backup-before", "take a backup, and check it"),
         _ => ("backup", "take a backup"),
     };
     Step::new(name, description, Recovery::Harmless, async move |work| {
-        let taken = take_into_repository(work, reason).await;
+        let taken = take_into_repository(work, reason, label.clone()).await;
         match (reason, taken) {
             // The operation itself has succeeded, perhaps from a repository that is read-only.
             (Reason::AfterRestore | Reason::AfterUpgrade, Err(error)) => {
+                note_failed_backup(&work.session, &error).await;
                 events::warn(format!("no backup was taken; run `agent backup` soon: {error:#}"));
                 Ok(())
             }
@@ -144,7 +171,7 @@ pub fn take_backup(reason: Reason) -> Step {
     })
 }
 
-async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
+async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>) -> Result<()> {
     let session = &work.session;
     let Some(repository) = work.repository().await? else { return Ok(()) };
     let cluster = match session.cluster().await {
@@ -152,9 +179,12 @@ async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
         _ => session.held_cluster().await?,
     };
     let dir = tempfile::tempdir_in(work.staging.path())?;
-    let (listing, manifest) =
-        tokio::try_join!(list_or_create(session, &cluster, &repository), stage(session, &cluster, dir.path(), reason))?;
+    let (listing, manifest) = tokio::try_join!(
+        list_or_create(session, &cluster, &repository),
+        stage(session, &cluster, dir.path(), reason, label)
+    )?;
     listing.gap().into_iter().for_each(events::warn);
+    work.is_listing_complete.set(listing.unreadable.is_empty());
     let (mut all, name) = (listing.entries, &manifest.cluster);
     let uid = manifest.cluster_uid.as_ref().unwrap_or(&manifest.ca_pin);
     refuse_unless!(
@@ -167,7 +197,7 @@ async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
     dir.close()?;
     if reason == Reason::BeforeUpgrade {
         let scratch = tempfile::tempdir_in(work.staging.path())?;
-        repository.fetch(&entry, scratch.path()).await.context("the backup does not read back")?;
+        repository.fetch(&entry, scratch.path()).await.context("the new backup cannot be read from the repository")?;
     }
     all.push(entry.clone());
     let mut own = backup::catalog::of_cluster(&all, name);
@@ -178,7 +208,7 @@ async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
         );
     }
     work.backups.replace(own);
-    if cluster.has_quorum() && !cluster.is_out_of_space() {
+    if cluster.has_quorum() && !cluster.has_alarm() {
         let store = session.etcd()?.store(&cluster);
         note_backup(&store, LAST_BACKUP, &entry.id, &repository).await;
         if let Err(error) = store.get_or_put(CLUSTER, &ClusterRecord { uid: uid.clone() }).await {
@@ -186,6 +216,13 @@ async fn take_into_repository(work: &Work, reason: Reason) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// For `status`. A failure to record it would only hide the failure itself.
+pub async fn note_failed_backup(session: &Session, error: &anyhow::Error) {
+    if let (Ok(store), false) = (session.store().await, session.agent.options.dry_run) {
+        let _ = store.put(FAILED_BACKUP, &Failure::of(&session.settings, error)).await;
+    }
 }
 
 pub async fn note_backup(store: &Store, name: &str, id: &str, repository: &Repository) {
@@ -207,7 +244,7 @@ pub fn local_snapshot() -> Step {
             let (staged, kept) =
                 (work.staging.host_path()?.join("backup"), Path::new(paths::STATE).join("before-upgrade"));
             let dir = host.make_private_dir(&staged)?;
-            stage(session, &session.held_cluster().await?, &dir, Reason::BeforeUpgrade).await?;
+            stage(session, &session.held_cluster().await?, &dir, Reason::BeforeUpgrade, None).await?;
             nix::unistd::syncfs(std::fs::File::open(&dir)?)?;
             host.remove(&kept)?;
             host.rename(staged, &kept)?;

@@ -1,75 +1,102 @@
 //! Steps that write to the Kubernetes API and to the agent's records.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use futures::future::try_join_all;
 
-use super::watch::{START, explain};
+use super::watch::START;
 use crate::{
     addons::core_dns,
-    base::{retry, wait_for},
-    cluster::{Api, records::Progress},
-    config::{Identity, Role, Version, paths},
+    base::{events, retry, wait_for},
+    cluster::{Api, is_blocked, objects::PUBLISHED, records::Progress},
+    config::{Version, paths},
     driver::{Recovery, Step, Work},
     fleet::{Rollout, Session},
     kubeadm::render,
-    node::Applied,
 };
-
-pub fn delete_node(name: String) -> Step {
-    Step::new(
-        "delete-node",
-        format!("delete the Node {name}"),
-        Recovery::Keep,
-        async move |Work { session, .. }| {
-            retry(&format!("an API server to delete {name}"), async || {
-                session.api_of(session.quorate_cluster().await?.serving()).await?.delete_node(&name).await
-            })
-            .await
-        },
-    )
-}
-
-pub fn mark_node() -> Step {
-    Step::new("mark-node", "wait for the Node, and mark it", Recovery::Keep, async move |work| {
-        let (api, settings) = (work.session.api().await?, &work.session.settings);
-        let marked = wait_for("the kubelet to register", START, async || {
-            // A Node from a backup, or from before a restart, says nothing of this kubelet.
-            let heard = api.last_heard(&settings.node.name).await?.context("there is no Node yet")?;
-            ensure!(heard.as_second() >= work.began.as_second(), "the kubelet has not reported yet");
-            api.mark_node(settings).await
-        });
-        explain(&work.session, None, marked.await).await
-    })
-}
 
 async fn run_phases(work: &Work, phases: &[&[&str]]) -> Result<()> {
     let (target, kubeconfig) = (work.target()?, work.kubeconfig()?);
     try_join_all(phases.iter().map(|phase| target.kubeadm.publish(&target.input, phase, &kubeconfig))).await.map(drop)
 }
 
+/// So that recovery does not depend on a webhook whose pods cannot run yet. `undone` says what is left, and its remedy.
+pub fn unless_blocked(result: Result<()>, undone: &str) -> Result<()> {
+    match result {
+        Err(error) if is_blocked(&error) => {
+            events::warn(format!("{undone}, when this admission check no longer blocks it: {error:#}"));
+            Ok(())
+        }
+        other => other,
+    }
+}
+
+async fn upload(work: &Work) -> Result<()> {
+    let (session, api) = (&work.session, work.session.api().await?);
+    let phases = run_phases(work, &[&["upload-config", "kubeadm"], &["upload-config", "kubelet"]]);
+    futures::try_join!(
+        phases,
+        retry("the API server to accept a role binding", async || api.bind_kubelet_client().await)
+    )?;
+    let ca = session.host().require(paths::CA_CERT)?;
+    retry("the API server to publish the endpoint", async || api.advertise(&session.settings.endpoint, &ca).await).await
+}
+
+const PUBLISH: &str = "write kubeadm's records to the cluster";
+
+/// For a cluster that has had them before. Access that its owner has taken away is not granted again.
 pub fn publish() -> Step {
-    Step::new("publish", "write kubeadm's records to the cluster", Recovery::Keep, async move |work| {
-        let (session, api) = (&work.session, work.session.api().await?);
-        let phases = run_phases(
-            work,
-            &[&["upload-config", "kubeadm"], &["upload-config", "kubelet"], &["bootstrap-token", "--skip-token-print"]],
-        );
-        let bindings = async || api.bind_admins().await.and(api.bind_kubelet_client().await);
-        futures::try_join!(phases, retry("the API server to take the role bindings", bindings))?;
-        let ca = session.host().require(paths::CA_CERT)?;
-        retry("the API server to publish the endpoint", async || api.advertise(&session.settings.endpoint, &ca).await)
-            .await
+    Step::new("publish", PUBLISH, Recovery::Keep, upload)
+}
+
+/// With the bindings for admins and for joining hosts.
+pub fn publish_first() -> Step {
+    Step::new("publish", PUBLISH, Recovery::Keep, async |work| {
+        let api = work.session.api().await?;
+        let admins = retry("the API server to accept a role binding", async || api.bind_admins().await);
+        futures::try_join!(run_phases(work, &[&["bootstrap-token", "--skip-token-print"]]), admins, upload(work))
+            .map(drop)
     })
 }
 
-pub fn bind_kubelet_client() -> Step {
+/// After a restore or a recovery. The cluster's records stay as they are, unless the config differs from theirs.
+pub fn republish(is_other_config: bool) -> Step {
+    Step::new("publish", PUBLISH, Recovery::Keep, async move |work| {
+        let (session, api) = (&work.session, work.session.api().await?);
+        let version = session.settings.kubernetes_version;
+        let (progress, mut is_published) = (Progress { reached: version, target: version }, false);
+        let publishing = async || {
+            let writing = async {
+                if is_other_config {
+                    // kubeadm would retry for a minute.
+                    api.try_writing(&PUBLISHED).await?;
+                    api.effects_of_writing(&PUBLISHED).await?.iter().for_each(|it| events::warn(format!("this {it}")));
+                    upload(work).await?;
+                }
+                if is_other_config || api.progress().await.ok() != Some(progress) {
+                    api.publish_progress(progress).await?;
+                }
+                is_published = true;
+                Ok(())
+            };
+            unless_blocked(writing.await, "kubeadm's records are still the backup's; run `agent upgrade`")
+        };
+        wait_for("the API server to accept the records", START, publishing).await?;
+        let is_finished = is_published && !is_other_config;
+        Rollout::update(session, |rollout| (rollout.published, rollout.finished) = (is_published, is_finished)).await
+    })
+}
+
+/// `is_needed` says that the API server is about to depend on it.
+pub fn bind_kubelet_client(is_needed: bool) -> Step {
     Step::new(
         "bind-kubelet-client",
         "let the API servers use the kubelet API",
         Recovery::Harmless,
         async move |Work { session, .. }| {
-            retry("an API server to take the role binding", async || {
-                session.api_of(session.quorate_cluster().await?.serving()).await?.bind_kubelet_client().await
+            retry("an API server to accept the role binding", async || {
+                let bound =
+                    session.api_of(session.quorate_cluster().await?.serving()).await?.bind_kubelet_client().await;
+                if is_needed { bound } else { unless_blocked(bound, "`kubectl logs` may fail; run `agent upgrade`") }
             })
             .await
         },
@@ -79,7 +106,7 @@ pub fn bind_kubelet_client() -> Step {
 pub fn core_addons() -> Step {
     Step::new(
         "core-addons",
-        "apply kube-proxy, CoreDNS and the like, where enabled",
+        "apply kube-proxy, CoreDNS and Konnectivity, where enabled",
         Recovery::Keep,
         async move |work| {
             let (session, api) = (&work.session, work.session.api().await?);
@@ -89,7 +116,7 @@ pub fn core_addons() -> Step {
             let dns = async { if tuning.core_dns { install_dns(work, &api).await } else { Ok(()) } };
             futures::try_join!(kube_proxy, dns)?;
             for object in render::objects_with_secrets(&session.settings, &work.target()?.material)? {
-                retry("the API server to take an object", async || api.apply(&object).await.map(drop)).await?;
+                retry("the API server to accept an object", async || api.apply(&object).await.map(drop)).await?;
             }
             fit_dns(session, false).await
         },
@@ -102,7 +129,7 @@ async fn install_dns(work: &Work, api: &Api) -> Result<()> {
     }
     let target = work.target()?;
     let objects = target.kubeadm.core_dns_objects(&target.input).await?;
-    retry("the API server to take CoreDNS", async || core_dns::install(api, &objects).await).await
+    retry("the API server to accept CoreDNS", async || core_dns::install(api, &objects).await).await
 }
 
 /// `joining` waits for this host's Node first.
@@ -114,11 +141,14 @@ async fn fit_dns(session: &Session, joining: bool) -> Result<()> {
     if joining {
         core_dns::await_node(&api, &session.settings.node.name).await?;
     }
-    retry("the API server to scale CoreDNS", async || core_dns::spread(&api, &session.settings).await).await
+    retry("the API server to scale CoreDNS", async || {
+        unless_blocked(core_dns::spread(&api, &session.settings).await, "CoreDNS is not scaled; run `agent addons`")
+    })
+    .await
 }
 
 pub fn spread_dns(joining: bool) -> Step {
-    let description = "fit CoreDNS to the number of hosts, where enabled";
+    let description = "scale CoreDNS to the number of hosts, where enabled";
     Step::new("spread-dns", description, Recovery::Keep, async move |work| fit_dns(&work.session, joining).await)
 }
 
@@ -136,26 +166,8 @@ pub fn progress(reached: Version, finished: bool) -> Step {
     };
     Step::new(name, description, Recovery::Keep, async move |Work { session, .. }| {
         let (api, target) = (session.api().await?, session.settings.kubernetes_version);
-        retry("the API server to take the record", async || api.publish_progress(Progress { reached, target }).await)
+        retry("the API server to accept the record", async || api.publish_progress(Progress { reached, target }).await)
             .await?;
         Rollout::update(session, |rollout| (rollout.published, rollout.finished) = (true, finished)).await
     })
-}
-
-/// From a control-plane host: a kubelet may set only some labels itself, and no taint once it has registered.
-pub async fn mark_workers(session: &Session, api: &Api, only: Option<&str>) -> Result<()> {
-    let (config, own) = (Applied::read(&session.agent)?.for_other_hosts()?, session.agent.identity()?);
-    let nodes = match only {
-        Some(name) => Vec::from_iter(api.node(name).await?),
-        None => api.nodes().await?,
-    };
-    for node in nodes.into_iter().filter(|node| !node.control_plane) {
-        let identity = Identity { hostname: node.name.clone(), node: None, role: Some(Role::Worker), ..own.clone() };
-        // It fails for a control-plane host that has not marked itself yet.
-        let Ok(settings) = config.settings(&identity, session.settings.kubernetes_version) else { continue };
-        if settings.node.name == node.name && !(settings.node.labels.is_empty() && settings.node.taints.is_empty()) {
-            api.mark_node(&settings).await?;
-        }
-    }
-    Ok(())
 }

@@ -2,14 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
-
 use crate::{
     backup::SNAPSHOT_FILE,
     base::{clock, events},
     driver::{Recovery, Step, Work},
     etcd::{
-        data::{self, Data, member_dir},
+        data::{self, Dirs, member_dir},
         snapshot::{self, Restore},
     },
     fleet::Session,
@@ -23,13 +21,15 @@ fn unpacked(session: &Session) -> PathBuf {
 /// The manifest insists on this folder, so that etcd never starts empty on a host whose volume is missing.
 pub fn prepare_data() -> Step {
     Step::new("prepare-data", "make etcd's folder", Recovery::Keep, async move |Work { session, .. }| {
-        session.host().make_private_dir(member_dir(&session.settings.etcd.data_dir)).map(drop)
+        let (host, dirs) = (session.host(), Dirs::from(&session.settings.etcd));
+        data::remove_leftover_log(host, dirs)?;
+        host.make_private_dir(member_dir(dirs.data)).map(drop)
     })
 }
 
 pub fn set_data_aside() -> Step {
     Step::new("set-data-aside", "set the old etcd data aside", Recovery::Keep, async move |Work { session, .. }| {
-        if let Some(aside) = data::set_aside(session.host(), &session.settings.etcd.data_dir)? {
+        if let Some(aside) = data::set_aside(session.host(), (&session.settings.etcd).into())? {
             events::note(format!("the old data is kept in {}", aside.display()));
         }
         Ok(())
@@ -39,6 +39,7 @@ pub fn set_data_aside() -> Step {
 pub fn unpack_snapshot(highest_revision: i64) -> Step {
     Step::new("unpack-snapshot", "turn the snapshot into a new cluster's data", Recovery::Harmless, async move |work| {
         let (session, file) = (&work.session, work.staging.path().join(SNAPSHOT_FILE));
+        data::remove_leftover_log(session.host(), (&session.settings.etcd).into())?;
         session.host().remove(unpacked(session))?;
         let restore = Restore {
             snapshot: &file,
@@ -54,14 +55,6 @@ pub fn unpack_snapshot(highest_revision: i64) -> Step {
 
 pub fn place_data() -> Step {
     Step::new("place-data", "put that data in place", Recovery::NoReturn, async move |Work { session, .. }| {
-        let (host, dir) = (session.host(), &session.settings.etcd.data_dir);
-        ensure!(
-            data::inspect(host, dir)? == Data::None,
-            "etcd data has appeared in {}; run the command again",
-            dir.display()
-        );
-        host.remove(member_dir(dir))?;
-        host.rename(member_dir(&unpacked(session)), member_dir(dir))?;
-        host.remove(unpacked(session))
+        data::place(session.host(), (&session.settings.etcd).into(), &unpacked(session))
     })
 }

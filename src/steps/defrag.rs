@@ -28,7 +28,7 @@ pub fn require_room_to_defragment(session: &Session, cluster: &Cluster) -> Resul
     let free = session.host().free_space(dir)?;
     refuse_unless!(
         free >= needed,
-        "{} has {} MiB free and {} MiB are needed; make room first",
+        "{} has {} MiB free and {} MiB are needed; free some space first",
         dir.display(),
         free >> 20,
         needed >> 20
@@ -51,10 +51,7 @@ fn defragment(who: MemberRef) -> Step {
                 Ok(cluster)
             })
             .await?;
-            // Over its quota etcd grants no lease, so there is no lock, and neither can anything else take one.
-            if !cluster.is_out_of_space() {
-                session.confirm_lock().await?;
-            }
+            session.confirm_lock_in(&cluster).await?;
             let member = cluster.member(who.id).with_context(|| format!("{} is no longer a member", who.label))?;
             let url = &member.status.as_ref().context("it does not answer")?.url;
             session.etcd()?.call(url, &Request::Defragment).await.map(drop)

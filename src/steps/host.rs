@@ -1,24 +1,19 @@
 //! Steps that prepare the host.
 
-use std::{path::Path, time::Duration};
-
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 
 use super::watch::{START, explain};
 use crate::{
-    base::{clock, events, task, wait_for},
+    base::{clock, events, wait_for},
     config::{PullPolicy, paths},
     driver::{Recovery, Step, Work},
     fleet::Session,
-    host::{File, Host, process::Run},
+    host::File,
     kubeadm::{SYSTEM_VERIFICATION, static_pod::CORE},
     node::{kubelet, running::kubelet_version, target::missing_image},
     pki,
 };
-
-pub const APPROVER: &str = "agent-approver";
-const APPROVER_PROGRAM: &str = "/opt/controlplane-agent/agent";
 
 pub fn put_components(work: &Work) -> Result<()> {
     work.target()?
@@ -113,44 +108,6 @@ pub fn root_kubeconfig() -> Step {
         }
         host.write(paths::ROOT_KUBECONFIG, &admin).map(drop)
     })
-}
-
-/// A service with its own copy of the agent: the one that runs now may be in a container that is about to end.
-pub fn approver() -> Step {
-    Step::new(
-        "approver",
-        "set up the approver of kubelet certificates",
-        Recovery::Keep,
-        async move |Work { session, .. }| {
-            let (host, settings) = (session.host(), &session.settings);
-            let services = host.services()?;
-            if !(settings.certificates.approver && settings.api_server.verify_kubelets) {
-                return services.uninstall(APPROVER).await;
-            }
-            let copying = {
-                let host = host.clone();
-                move || {
-                    let own = Host::open(Path::new("/"))?.sha256(std::env::current_exe()?)?;
-                    let outdated = host.sha256(APPROVER_PROGRAM)? != own;
-                    if outdated {
-                        host.write_from(APPROVER_PROGRAM, std::fs::File::open("/proc/self/exe")?, 0o755)?;
-                    }
-                    anyhow::Ok(outdated)
-                }
-            };
-            let replaced = task::blocking(copying).await??;
-            if let Err(error) = host.command(APPROVER_PROGRAM)?.arg("--version").run(Duration::from_secs(30)).await {
-                events::warn(format!(
-                    "this build of the agent does not run on the host, so nothing approves workers' certificates; \
-             use the chart's approver, and set certificates.approver to false: {error:#}"
-                ));
-                return Ok(());
-            }
-            let command = [APPROVER_PROGRAM, "certs", "approve", "--watch"];
-            let redefined = services.install(APPROVER, "Approves kubelets' serving certificates", &command).await?;
-            if replaced || redefined { services.restart(APPROVER).await } else { services.start(APPROVER).await }
-        },
-    )
 }
 
 /// Just after it has started.

@@ -2,7 +2,9 @@
 
 use super::{
     addons::{addon_names, then_addons},
-    host::{apply_sysctls, approver, install_components, preflight, pull_images, root_kubeconfig},
+    host::{apply_sysctls, install_components, preflight, pull_images, root_kubeconfig},
+    service::service,
+    stable::confirm_stable,
     swap::swap,
     watch::await_pods,
 };
@@ -63,7 +65,11 @@ impl Install {
 
     /// While the control plane starts.
     pub fn meanwhile(&self) -> [Step; 3] {
-        [await_pods(self.manifests.keys().filter_map(|path| pod_name(path))), root_kubeconfig(), approver()]
+        [await_pods(self.manifests.keys().filter_map(|path| pod_name(path))), root_kubeconfig(), service()]
+    }
+
+    pub fn confirm_stable(&self) -> Step {
+        confirm_stable(self.manifests.keys().filter_map(|path| pod_name(path)), false)
     }
 
     pub fn addons(&self, plan: Plan, only_missing: bool) -> Plan {

@@ -1,29 +1,31 @@
 //! What `restore` and `etcd recover` have in common: this host becomes a new cluster of one, on data from a snapshot.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{
     backup::take_backup,
-    cluster::{mark_node, progress, publish, record_host},
+    cluster::{record_host, republish, unless_blocked},
     data::{place_data, set_data_aside, unpack_snapshot},
     install::Install,
+    nodes::mark_node,
     pods::{park, remove_manifests},
     watch::{START, Watch, explain},
 };
 use crate::{
     backup::Reason,
-    base::{refuse, retry, wait_for},
-    config::{Version, image_tag},
+    base::{events, refuse, retry, wait_for},
+    cluster::Api,
+    config::image_tag,
     driver::{Plan, Recovery, Step, Work},
-    etcd::{data, snapshot},
+    etcd::{data, records::HostRecord, request::Request, snapshot},
     fleet::{
         Disruption, Session,
         probes::{answering, etcd_port},
         refusals,
     },
     host::{Staging, network::Port, services::KUBELET},
-    kubeadm::static_pod::ETCD,
-    node::{Local, target::Target},
+    kubeadm::static_pod::{CONTROLLER_MANAGER, ETCD, SCHEDULER},
+    node::{Local, running, target::Target},
     pki,
 };
 
@@ -66,12 +68,13 @@ pub enum Origin {
     Placed,
 }
 
+/// `is_other_config` says that kubeadm's records in the data are of another config.
 pub fn lone_member_plan(
     operation: &'static str,
     local: &Local,
     mut install: Install,
     origin: Origin,
-    version: Version,
+    is_other_config: bool,
 ) -> Plan {
     let (in_use, is_placed) = (!local.is_blank(), matches!(origin, Origin::Placed));
     let mut plan = match origin {
@@ -97,7 +100,13 @@ pub fn lone_member_plan(
     plan.then([install.start()])
         .then([seize_lock()].into_iter().chain(install.meanwhile()).chain([remove_manifests()]))
         .then([forget_lost_hosts()])
-        .then([mark_node(), publish(), record_host(), progress(version, true), take_backup(Reason::AfterRestore)])
+        .then([
+            mark_node(),
+            republish(is_other_config),
+            record_host(),
+            install.confirm_stable(),
+            take_backup(Reason::AfterRestore),
+        ])
 }
 
 /// Downloading, pulling and unpacking can take long enough for another host to come back.
@@ -119,6 +128,9 @@ fn seize_lock() -> Step {
         };
         let result = wait_for(ETCD, START, serving).await;
         explain(session, Some(ETCD), result).await?;
+        if session.held_cluster().await?.members.len() == 1 {
+            clear_alarms(session).await?;
+        }
         let cluster = session.held_cluster().await?;
         // Once another host has joined, a holder may be alive.
         let alone = cluster.members.len() == 1;
@@ -130,6 +142,31 @@ fn seize_lock() -> Step {
     })
 }
 
+/// A snapshot carries the alarms of the members that it was taken from, and the history that filled their quota.
+async fn clear_alarms(session: &Session) -> Result<()> {
+    let (mut cluster, quota) = (session.held_cluster().await?, running::etcd_quota(session.host())?);
+    let store = session.etcd()?.store(&cluster);
+    if cluster.is_out_of_space() || cluster.largest_database() > quota / 10 * 9 {
+        store.compact(cluster.revision()).await?;
+        store.call(Request::Defragment).await?;
+        cluster = session.held_cluster().await?;
+        ensure!(
+            cluster.largest_database() < quota,
+            "the data needs {} MiB and etcd's quota is {} MiB; raise quota-backend-bytes under etcd.extraArgs, and run \
+             the command again",
+            cluster.largest_database() >> 20,
+            quota >> 20
+        );
+    }
+    for alarm in cluster.alarms() {
+        if alarm.is_corruption {
+            events::warn("this data was taken while etcd's alarm CORRUPT was raised; check what it holds");
+        }
+        store.call(Request::Disarm(alarm)).await?;
+    }
+    Ok(())
+}
+
 /// After a restore the other control-plane hosts are no members, and this one may be a new machine under an old name.
 fn forget_lost_hosts() -> Step {
     Step::new(
@@ -137,31 +174,44 @@ fn forget_lost_hosts() -> Step {
         "delete the records of hosts that are gone",
         Recovery::Keep,
         async move |Work { session, .. }| {
-            let (api, own) = (session.api().await?, &session.settings.node);
-            let cluster = session.held_cluster().await?;
+            let (api, cluster) = (session.api().await?, session.held_cluster().await?);
             if cluster.members.len() > 1 {
                 // An earlier try got past this, or no host could have joined.
                 return Ok(());
             }
-            session.etcd()?.store(&cluster).forget_hosts().await?;
-            retry("the API server to drop them", async || {
-                api.free_leader_leases(&format!("{}_", session.host().hostname()?)).await?;
-                for node in api.nodes().await? {
-                    let replaced =
-                        node.name == own.name && own.provider_id.is_some() && node.provider_id != own.provider_id;
-                    if replaced {
-                        // A kubelet registers only when it starts. Paused, it starts again also if the agent dies here.
-                        let services = session.host().services()?;
-                        let _pause = services.pause_kubelet().await?;
-                        api.delete_node(&node.name).await?;
-                        services.start(KUBELET).await?;
-                    } else if node.control_plane && node.name != own.name {
-                        api.delete_node(&node.name).await?;
-                    }
+            let store = session.etcd()?.store(&cluster);
+            let nodes = retry("the API server to list them", async || api.control_plane_nodes().await).await?;
+            for listed in session.settings.control_planes().filter(|it| it.name != session.settings.node.name) {
+                let has_record = store.get::<HostRecord>(&listed.etcd_name).await?.is_some();
+                if has_record || nodes.iter().any(|node| node.name == listed.name) {
+                    store.note_former_member(&listed.etcd_name).await?;
                 }
-                Ok(())
-            })
-            .await
+            }
+            store.forget_hosts().await?;
+            let left = "the Nodes of the lost hosts are still there; delete them with kubectl";
+            retry("the API server to drop them", async || unless_blocked(drop_nodes(session, &api).await, left)).await
         },
     )
+}
+
+async fn drop_nodes(session: &Session, api: &Api) -> Result<()> {
+    let (own, hostname) = (&session.settings.node, session.host().hostname()?);
+    for node in api.nodes().await? {
+        let is_replaced = node.name == own.name && own.provider_id.is_some() && node.provider_id != own.provider_id;
+        if is_replaced {
+            // A kubelet registers only when it starts. Paused, it starts again also if the agent dies here.
+            let services = session.host().services()?;
+            let _pause = services.pause_kubelet().await?;
+            api.delete_node(&node.name).await?;
+            services.start(KUBELET).await?;
+        } else if node.control_plane && node.name != own.name {
+            api.delete_node(&node.name).await?;
+        }
+    }
+    for component in [CONTROLLER_MANAGER, SCHEDULER] {
+        if let Some(leader) = api.leader(component).await?.filter(|leader| !leader.is_on(&hostname)) {
+            api.depose(component, &leader).await?;
+        }
+    }
+    Ok(())
 }

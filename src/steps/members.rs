@@ -64,20 +64,26 @@ pub fn remove_member(who: MemberRef, regardless: bool) -> Step {
         async move |Work { session, .. }| {
             wait_for(&format!("etcd to remove {}", who.label), MEMBER_CHANGE, async || {
                 let cluster = session.quorate_cluster().await?;
-                let Some(member) = cluster.member(who.id) else { return Ok(()) };
-                let remedy = "a member has just stopped serving";
-                refuse_unless!(
-                    regardless || cluster.survives_removing(who.id),
-                    refusals::would_lose_quorum(&who.label, remedy)
-                );
-                session.confirm_lock().await?;
-                session
-                    .etcd()?
-                    .store(&cluster)
-                    .without(&member.client_urls)
-                    .call(Request::RemoveMember(who.id))
-                    .await
-                    .map(drop)
+                let mut store = session.etcd()?.store(&cluster);
+                if let Some(member) = cluster.member(who.id) {
+                    let remedy = "a member has just stopped serving";
+                    refuse_unless!(
+                        regardless || cluster.survives_removing(who.id),
+                        refusals::would_lose_quorum(&who.label, remedy)
+                    );
+                    session.confirm_lock_in(&cluster).await?;
+                    store = store.without(&member.client_urls);
+                    store.call(Request::RemoveMember(who.id)).await?;
+                }
+                // A member's alarms outlast it, and would go on blocking every write.
+                for alarm in cluster.alarms().into_iter().filter(|alarm| alarm.member == who.id) {
+                    store.call(Request::Disarm(alarm)).await?;
+                }
+                // Only `status` reads this, and the quorum may be gone now.
+                if cluster.member(who.id).is_some_and(|member| !member.learner) && !regardless {
+                    let _ = store.note_former_member(&who.label).await;
+                }
+                Ok(())
             })
             .await
         },

@@ -1,5 +1,6 @@
 //! The steps that several operations share. A step of one operation is in that operation's folder.
 
+mod access;
 mod addons;
 mod backup;
 mod cluster;
@@ -10,10 +11,14 @@ mod install;
 mod journal;
 mod lone_member;
 mod members;
+mod nodes;
 mod pods;
+mod service;
+mod stable;
 mod swap;
 mod watch;
 
+pub use access::*;
 pub use addons::*;
 pub use backup::*;
 pub use cluster::*;
@@ -24,6 +29,9 @@ pub use install::*;
 pub use journal::*;
 pub use lone_member::*;
 pub use members::*;
+pub use nodes::*;
 pub use pods::*;
+pub use service::*;
+pub use stable::*;
 pub use swap::*;
 pub use watch::*;

@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 
 use super::{
+    access::set_access,
     host::put_components,
     pods::{Shutdown, confirm_lock_for, unpark_from},
 };
@@ -16,9 +17,9 @@ use crate::{
     config::paths,
     driver::{Recovery, Step, Work},
     fleet::{Disruption, Session},
-    host::{Draft, File, services::KUBELET},
+    host::{Draft, File, Permissions, services::KUBELET},
     kubeadm::static_pod::API_SERVER,
-    node::{changes::Changes, running::pod_name, state::HostState},
+    node::{changes::Changes, running::pod_name, state::HostState, target::link_pki},
 };
 
 /// Stops what the changes restart, writes them, and starts it again.
@@ -57,6 +58,7 @@ fn draft<'a>(session: &Session, changes: &'a Changes) -> Result<Drafts<'a>> {
         replaced.iter().try_for_each(|(path, file)| host.write(format!("{dir}{}", path.display()), file).map(drop))?;
         events::note(format!("the files that were replaced are kept in {dir}"));
     }
+    link_pki(host, &session.settings.certificates.directory)?;
     if changes.files.contains_key(Path::new(paths::KUBELET_CLIENT)) {
         host.ensure_link(paths::KUBELET_CLIENT, "kubelet-client-issued.pem")?;
     }
@@ -70,13 +72,26 @@ fn draft<'a>(session: &Session, changes: &'a Changes) -> Result<Drafts<'a>> {
     };
     let mut files: Vec<_> = changes.files.iter().collect();
     files.sort_by_key(|(path, _)| turn(path));
-    let draft = |path, file: &File| host.draft(path, file.content.as_slice(), file.mode);
+    let draft = |path: &PathBuf, file: &File| {
+        let draft = host.draft(path, file.content.as_slice(), file.mode)?;
+        let has_set_mode = session.settings.tuning.files.get(path).is_some_and(|it| it.mode.is_some());
+        let inherited = changes.permissions.get(path).filter(|_| !changes.previous.contains_key(path) && !has_set_mode);
+        // As in `keep_modes`, a private file does not become readable for everybody.
+        let inherited = inherited.map(|it| Permissions { mode: it.mode & (0o770 | file.mode), ..*it });
+        inherited.map_or(Ok(()), |permissions| draft.set(permissions)).map(|()| draft)
+    };
     files.into_iter().map(|(path, file)| Ok((path, file.as_ref().map(|file| draft(path, file)).transpose()?))).collect()
 }
 
 fn place(session: &Session, changes: &Changes, drafts: Drafts) -> Result<()> {
     let host = session.host();
     drafts.into_iter().try_for_each(|(path, draft)| draft.map_or_else(|| host.remove(path), Draft::place))?;
+    for (path, permissions) in &changes.permissions {
+        if host.locate(path)?.is_dir() && host.permissions(path)?.is_some_and(|own| own.uid == 0) {
+            host.set_permissions(path, *permissions)?;
+        }
+    }
+    set_access(host, &session.settings)?;
     let Some(files) = changes.remember.clone() else { return Ok(()) };
     let mut state = HostState::load(host)?;
     let identity = session.agent.identity()?;

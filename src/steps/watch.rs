@@ -10,7 +10,7 @@ use crate::{
     config::{paths, yaml},
     driver::{Recovery, Step},
     fleet::Session,
-    host::{Runtime, services::KUBELET},
+    host::{Container, Runtime, services::KUBELET},
     kubeadm::static_pod::{API_SERVER, StaticPod},
     node::running::{is_core, pod_name},
 };
@@ -37,7 +37,7 @@ async fn await_pod(session: &Session, runtime: &Runtime, name: &str) -> Result<(
     let api = session.api().await?;
     let mut watch = Watch::new(runtime, pod.name());
     let ready = async || {
-        let image = watch.running().await?;
+        let image = watch.running().await?.image;
         ensure!(image.is_empty() || pod.images().any(|wanted| wanted == image), "it runs {image}");
         match (name, pod.probe()) {
             (API_SERVER, _) => {
@@ -46,7 +46,7 @@ async fn await_pod(session: &Session, runtime: &Runtime, name: &str) -> Result<(
                 ensure!(pod.version().is_none_or(|wanted| wanted == version), "it serves {version}");
                 Ok(())
             }
-            (_, Some((origin, path))) => crate::cluster::probe(&origin, &path).await,
+            (_, Some((origin, path))) => crate::cluster::probe(&origin, &path).await.map(drop),
             (_, None) => Ok(()),
         }
     };
@@ -66,8 +66,7 @@ impl<'a> Watch<'a> {
         Self { runtime, pod, crashed: BTreeSet::new() }
     }
 
-    /// The image that it runs now.
-    pub async fn running(&mut self) -> Result<String> {
+    pub async fn running(&mut self) -> Result<Container> {
         let container = self.runtime.container(self.pod).await?.context("the kubelet has not started it yet")?;
         if container.exited {
             self.crashed.insert(container.id);
@@ -75,7 +74,7 @@ impl<'a> Watch<'a> {
             bail!("it has exited");
         }
         ensure!(container.running, "it is starting");
-        Ok(container.image)
+        Ok(container)
     }
 }
 

@@ -88,7 +88,7 @@ def test_each_fault_of_the_repository_has_its_own_message_and_loses_nothing(cp1)
     cp1.configure({"backup": working})
 
     cp1.sh("mv /lab/share/repo /lab/share/elsewhere")
-    assert "vanished" in cp1.agent("backup", code=1).stderr
+    assert "no longer exists" in cp1.agent("backup", code=1).stderr
     cp1.sh("mv /lab/share/elsewhere /lab/share/repo")
     assert (listed(cp1), staging(cp1)) == (before, "")
 

@@ -86,7 +86,7 @@ def log_of(host, workload, text):
 def test_the_ctr_line_bootstraps(cp1):
     assert cp1.voters() == ["cp1"]
     eventually(lambda: cp1.ready_nodes() == ["cp1"], "the Node to be Ready")
-    assert cp1.sh("systemctl is-active agent-approver") == "active"
+    assert cp1.sh("systemctl is-active agent-serve") == "active"
 
 
 def test_the_compiled_agent_needs_nothing_of_the_host(cp1):
@@ -125,7 +125,7 @@ def test_the_debug_pod_reaches_the_repository_and_the_host(cp1, chart):
 
 
 def test_the_approver_pod_judges_requests(cp1, chart):
-    cp1.sh("systemctl stop agent-approver")
+    cp1.sh("systemctl stop agent-serve")
     pem = cp1.sh("openssl req -new -newkey ed25519 -nodes -keyout /root/key -subj /O=system:nodes/CN=system:node:cp1")
     spec = {
         "request": base64.b64encode(pem.encode()).decode(),

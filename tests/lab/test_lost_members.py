@@ -1,4 +1,4 @@
-"""Members that die at the worst moment, and a quorum that is gone for good."""
+"""Members that die at the worst moment, and a quorum that is permanently lost."""
 
 import pytest
 

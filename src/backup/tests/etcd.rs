@@ -138,11 +138,15 @@ async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
 async fn v2_data_is_found_in_the_log_and_in_a_raft_snapshot_until_it_is_gone_from_both() {
     let mut etcd = Etcd::empty().await;
     let (host, url) = (Host::open(etcd.dir.path()).unwrap(), etcd.server.client_url());
-    let has_data = || crate::etcd::v2store::has_data(&host, Path::new("/data")).unwrap();
+    let has_data = || crate::etcd::v2store::has_data(&host, Path::new("/data").into()).unwrap();
     let v2 = async |method: &str| {
         let mut curl = process::command("curl").unwrap();
         curl.current_dir(host.root()).args(["--fail", "--cacert", "tls.crt", "--cert", "tls.crt", "--key", "tls.key"]);
-        curl.args(["-X", method, "-d", "value=old", &format!("{url}/v2/keys/legacy")]).run(LIMIT).await.unwrap();
+        // This early, etcd resets some HTTP/2 streams of the v2 API.
+        curl.args(["--http1.1", "-X", method, "-d", "value=old", &format!("{url}/v2/keys/legacy")])
+            .run(LIMIT)
+            .await
+            .unwrap();
     };
     let restart = async |etcd: &mut Etcd, flags: &[&str]| {
         etcd.server.stop().await.unwrap();

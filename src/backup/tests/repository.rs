@@ -107,7 +107,7 @@ async fn an_incomplete_backup_fails_and_is_never_listed() {
     let (staged, manifest) = Etcd::empty().await.staged("lab", &new_pki()).await;
     fs::remove_file(staged.path().join(SNAPSHOT_FILE)).unwrap();
     let error = store.repository.upload(&staged, &manifest).await.unwrap_err();
-    assert!(error.to_string().contains("does not count"), "{error:#}");
+    assert!(error.to_string().contains("is incomplete"), "{error:#}");
     assert!(store.files_in("snapshots").is_empty());
 
     // What a run leaves that dies before it can forget the snapshot.

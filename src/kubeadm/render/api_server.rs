@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    aws_iam,
+    aws_iam, cis,
     flags::{Flags, go_duration},
     konnectivity, kubeconfig, merged,
 };
@@ -46,6 +46,7 @@ pub fn flags(settings: &Settings) -> Flags {
         flags.set("service-account-jwks-uri", format!("{}/openid/v1/jwks", issuer.0.trim_end_matches('/')));
     }
     flags.set_list("api-audiences", api.service_account.audiences.0.iter().map(|audience| &audience.0));
+    cis::api_server(settings, &mut flags);
     flags
 }
 
@@ -61,7 +62,7 @@ fn named_files(settings: &Settings) -> impl Iterator<Item = (&'static str, &'sta
         None => default_audit_policy(),
     });
     let frame = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration"});
-    let admission = api.admission.as_ref().map(|admission| merged(frame, admission));
+    let admission = cis::admission(settings).map(|admission| merged(frame, &admission));
     let token_webhook = api.token_webhook.clone().or_else(|| api.aws_iam.is_some().then(aws_iam::webhook));
     let files = [
         ("audit-policy-file", paths::AUDIT_POLICY, policy),
@@ -78,7 +79,7 @@ fn webhook(hook: &Webhook) -> Value {
     kubeconfig("webhook", cluster, json!({"client-certificate": hook.cert_file, "client-key": hook.key_file}))
 }
 
-/// MemberRef did what, never with a body, and without the control plane's own steady traffic.
+/// Who did what, never with a body, and without the control plane's own steady traffic.
 fn default_audit_policy() -> Value {
     let reads = ["get", "list", "watch"];
     json!({
@@ -133,6 +134,17 @@ pub fn volumes(settings: &Settings, tuning: &Tuning) -> Vec<Volume> {
                 mount(&format!("{purpose}-webhook-{part}"), &file.0, true, PathType::File);
             }
         }
+    }
+    let (real, hooks) = (&settings.certificates.directory, api.token_webhook.is_some() || api.audit.webhook.is_some());
+    // The agent's own flags name the usual folder, and kubeadm mounts only the real one.
+    if real != Path::new(paths::PKI) && (api.encrypt_secrets || api.verify_kubelets || api.aws_iam.is_some() || hooks) {
+        volumes.push(Volume {
+            name: ObjectName("usual-pki".into()),
+            host_path: HostPath(real.clone()),
+            mount_path: Some(HostPath(paths::PKI.into())),
+            read_only: true,
+            path_type: Some(PathType::Directory),
+        });
     }
     volumes
 }

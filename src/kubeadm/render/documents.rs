@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    api_server, compact,
+    api_server, cis, compact,
     flags::{Flags, comma_separated, go_duration},
     merged,
 };
@@ -107,9 +107,12 @@ fn cluster(settings: &Settings, tuning: &Tuning, etcd_flags: Flags) -> Value {
     if settings.external_cloud_provider {
         controller_flags.set("cloud-provider", "external");
     }
+    cis::controller_manager(settings, &mut controller_flags);
+    let unless_empty = |names: &[String]| (!names.is_empty()).then(|| json!(names));
     compact(json!({
         "apiVersion": KUBEADM_API,
         "kind": "ClusterConfiguration",
+        "certificatesDir": Some(&certificates.directory).filter(|directory| directory.as_os_str() != paths::PKI),
         "clusterName": settings.cluster_name,
         "kubernetesVersion": images.kubernetes_tag,
         "controlPlaneEndpoint": settings.endpoint.to_string(),
@@ -127,7 +130,9 @@ fn cluster(settings: &Settings, tuning: &Tuning, etcd_flags: Flags) -> Value {
         "scheduler": component(Flags::control_plane(settings), vec![], &tuning.scheduler),
         "etcd": {
             "local": {
-                "dataDir": settings.etcd.data_dir,
+                "dataDir": settings.etcd.data_dir_in_pod,
+                "serverCertSANs": unless_empty(&settings.etcd.server_sans),
+                "peerCertSANs": unless_empty(&settings.etcd.peer_sans),
                 "imageRepository": images.etcd_repository,
                 "imageTag": settings.etcd.image_tag,
                 "extraArgs": etcd_flags.with(&tuning.etcd.extra_args),
@@ -164,6 +169,7 @@ fn kubelet(settings: &Settings, config: &Object, requests_certificate: bool) -> 
     if requests_certificate && settings.api_server.verify_kubelets {
         base["serverTLSBootstrap"] = true.into();
     }
+    cis::kubelet(settings, &mut base, !requests_certificate && settings.api_server.verify_kubelets);
     merged(base, config)
 }
 

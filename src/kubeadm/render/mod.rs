@@ -2,6 +2,7 @@
 
 mod api_server;
 mod aws_iam;
+mod cis;
 mod documents;
 mod flags;
 mod konnectivity;
@@ -12,6 +13,7 @@ mod real_tests;
 mod tests;
 
 use anyhow::Result;
+pub use cis::overridden as overridden_hardening;
 pub use patches::core_dns_spread;
 use serde_json::{Value, json};
 

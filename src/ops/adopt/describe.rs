@@ -1,12 +1,13 @@
 //! From what a cluster has recorded of itself to the config's keys. Pure.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, path::Path};
 
 use serde_json::{Map, Value, json};
 
 use super::fit::{is_owned, items, set_values};
 use crate::{
-    config::{Endpoint, parse_duration},
+    backup::pki_dir,
+    config::{Endpoint, parse_duration, paths},
     etcd::{Member, members::url_host},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
 };
@@ -175,6 +176,8 @@ impl Records {
             "etcd": {
                 "dataDir": self.own_flag(ETCD, "data-dir").filter(|dir| *dir != "/var/lib/etcd"),
                 "dataGuard": false,
+                "serverSANs": kubeadm["etcd"]["local"]["serverCertSANs"],
+                "peerSANs": kubeadm["etcd"]["local"]["peerCertSANs"],
                 "imageRepository": text("/etcd/local/imageRepository").or(repository),
                 "imageTag": text("/etcd/local/imageTag"),
                 "extraArgs": arguments(ETCD, &kubeadm["etcd"]["local"]["extraArgs"]),
@@ -192,6 +195,7 @@ impl Records {
             },
             "certificates": {
                 "approver": false,
+                "directory": self.pod(&self.own, API_SERVER).and_then(|pod| pki_dir(&pod.0)).filter(|dir| *dir != Path::new(paths::PKI)),
                 "keyAlgorithm": text("/encryptionAlgorithm").filter(|algorithm| *algorithm != "RSA-2048"),
                 "validity": days("/certificateValidityPeriod", 365),
                 "caValidity": days("/caCertificateValidityPeriod", 3_650),

@@ -72,10 +72,19 @@ impl Drafter<'_> {
         if !records.kubeadm["controlPlaneEndpoint"].is_string() {
             events::warn("the cluster has no controlPlaneEndpoint, so this host's address is the endpoint");
         }
-        // A name that was added by hand would otherwise leave the certificate at its next renewal.
+        // A name that was added by hand would otherwise be missing on a restored or a new host.
         let settings = self.settings(&compose(&keys)?)?;
-        let names = [settings.api_server.extra_sans.clone(), pki::unlisted_api_names(&settings, self.credentials)];
-        keys["apiServer"]["extraSANs"] = json!(Some(names.concat()).filter(|names| !names.is_empty()));
+        for (section, key, listed, path) in [
+            ("apiServer", "extraSANs", &settings.api_server.extra_sans, pki::API_SERVER_CERT),
+            ("etcd", "serverSANs", &settings.etcd.server_sans, pki::ETCD_SERVER_CERT),
+            ("etcd", "peerSANs", &settings.etcd.peer_sans, pki::ETCD_PEER_CERT),
+        ] {
+            // Names that only this host's etcd has would make the other hosts' certificates due.
+            let is_shared = section == "apiServer" || records.control_planes().count() == 1;
+            let unlisted = pki::unlisted_names(&settings, self.credentials, path).into_iter().filter(|_| is_shared);
+            keys[section][key] =
+                json!(Some(Vec::from_iter(listed.iter().cloned().chain(unlisted))).filter(|it| !it.is_empty()));
+        }
 
         let stock = self.draft(compose(&keys)?).await?.target;
         let kubelet = stock.files.get(Path::new(paths::KUBELET_CONFIG)).context("kubeadm made no kubelet config")?;

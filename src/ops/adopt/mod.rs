@@ -16,18 +16,44 @@ use self::{
     observe::cannot_adopt,
 };
 use crate::{
+    backup,
     base::events,
     config::{Config, paths, sha256},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
-    fleet::Session,
+    fleet::{Diagnosis, Session},
     host::{File, Host},
-    kubeadm::static_pod::{CORE, ETCD, StaticPod},
-    node::{Agent, Command, Wanted, adopted::Edits, changes::Changes, fixed, running, state::HostState},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
+    node::{Agent, Command, Wanted, adopted::Edits, changes::Changes, fixed, running, state::HostState, target},
     pki,
 };
 
 pub async fn run(agent: &Agent) -> Result<Report> {
-    drive(agent, Command::Other("adopt"), async |_| propose(agent).await).await
+    let linked = drive(agent, Command::Other("adopt"), async |_| propose_link(agent)).await?;
+    if linked.dry_run {
+        return Ok(linked);
+    }
+    let mut report = drive(agent, Command::Other("adopt"), async |_| propose(agent).await).await?;
+    report.changed |= linked.changed;
+    report.steps.splice(..0, linked.steps);
+    Ok(report)
+}
+
+/// The agent reads the PKI at its usual path, so that must lead to kubeadm's `certificatesDir` first.
+fn propose_link(agent: &Agent) -> Result<Proposal> {
+    let (host, api_server) = (&agent.host, running::pod(&agent.host, API_SERVER)?);
+    let real = api_server.as_ref().and_then(|pod| backup::pki_dir(&pod.0)).unwrap_or(paths::PKI.as_ref()).to_owned();
+    if host.is_same(paths::PKI, &real)? {
+        return Ok(Proposal::idle("adopt", ""));
+    }
+    target::require_one_pki(host, &real)?;
+    let description = format!("link {} to {}, the cluster's certificatesDir", paths::PKI, real.display());
+    let link = Step::new("link-pki", description, Recovery::Keep, async move |work| {
+        target::link_pki(work.session.host(), &real)
+    });
+    let change = Proposal::unjournalled(Plan::new("adopt").then([link]), Work::new(Diagnosis::find(agent)?.session)?);
+    Ok(change.concluding(async |_, result| {
+        Ok(Report { summary: "Dry run: nothing was changed. The rest of the plan needs that link.".into(), ..result? })
+    }))
 }
 
 /// Turns a control plane of DaemonSets into static pods first, if it is one.
@@ -86,7 +112,7 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         let mut summary = vec![report.summary.clone(), outlook(&changes)];
         if has_more_hosts {
             summary.push(format!(
-                "Copy {} to the next control-plane host and run `agent adopt` there. Then give all hosts the last one's.",
+                "Copy {} to the next control-plane host and run `agent adopt` there. Then copy the last host's file to all hosts.",
                 paths::CONFIG
             ));
         }

@@ -80,9 +80,6 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
         async { api.list::<Value>(&format!("{SYSTEM}/pods?labelSelector=tier%3Dcontrol-plane")).await },
     )?;
     let kubeadm = kubeadm.unwrap_or_default();
-    if kubeadm["certificatesDir"].as_str().is_some_and(|dir| dir.trim_end_matches('/') != paths::PKI) {
-        return Err(cannot_adopt(format!("its certificatesDir is not {}; move the PKI there first", paths::PKI)));
-    }
     let Some(etcd) = StaticPod::on_host(host, ETCD)? else {
         return Err(cannot_adopt("etcd is not a static pod of this host, and the agent manages no external etcd"));
     };

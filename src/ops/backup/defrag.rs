@@ -3,8 +3,10 @@
 use anyhow::Result;
 
 use crate::{
+    base::events,
     driver::{Plan, Report, Work, run_unjournalled},
     etcd::{Cluster, Member},
+    fleet,
     node::running,
     steps,
 };
@@ -20,6 +22,9 @@ pub async fn if_worthwhile(work: &Work, cluster: &Cluster, report: &mut Report) 
     session.lock(cluster, "backup").await?;
     let cluster = session.held_cluster().await?;
     steps::require_room_to_defragment(session, &cluster)?;
+    if !worthwhile(&cluster, quota).is_empty() {
+        fleet::outage(&cluster, true, false).into_iter().for_each(events::warn);
+    }
     let plan = steps::defragment_each(Plan::new("defrag"), worthwhile(&cluster, quota));
     report.steps.extend(run_unjournalled(&plan, work).await?.steps);
     Ok(())

@@ -1,13 +1,14 @@
 //! `backup` and its subcommands.
 
 mod defrag;
+mod pin;
 mod retain;
 mod verify;
 
 use anyhow::Result;
 
 use crate::{
-    backup::{Entry, Reason},
+    backup::{Entry, Reason, Repository},
     base::{events, refuse_unless},
     driver::{Plan, Proposal, Report, Work, drive},
     etcd::Cluster,
@@ -16,19 +17,24 @@ use crate::{
     steps,
 };
 
+pub use pin::set_pinned;
 pub use verify::{Verified, verify};
 
-pub async fn run(agent: &Agent) -> Result<Report> {
-    drive(agent, Command::Backup, async |_| propose(agent).await).await
+pub async fn run(agent: &Agent, label: Option<String>) -> Result<Report> {
+    drive(agent, Command::Backup, async |_| propose(agent, label.clone()).await).await
 }
 
-async fn propose(agent: &Agent) -> Result<Proposal> {
+async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
     if let Err(error) = Wanted::if_any(agent) {
         events::warn(format!("the config cannot be used, so the applied one names the repository: {error:#}"));
     }
-    let work = Work::new(Session::on_control_plane(agent, "backup")?)?;
-    work.repository().await?.ok_or_else(fleet::no_repository)?;
-    let (session, local) = (&work.session, work.session.local()?);
+    let session = Session::on_control_plane(agent, "backup")?;
+    let opened = Repository::open(session.host(), session.settings.backup.as_ref()).await;
+    if let Err(error) = &opened {
+        steps::note_failed_backup(&session, error).await;
+    }
+    opened?.ok_or_else(fleet::no_repository)?;
+    let local = session.local()?;
     let elsewhere = "so its files may not fit the cluster's data; take backups on a member, or run `agent join` here";
     refuse_unless!(local.started || local.parked, "this host has no control plane, {elsewhere}");
     if let Some(
@@ -38,23 +44,35 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         | Intent::Recover { stage: Stage::Placing | Stage::Starting }),
     ) = local.intent()
     {
-        let is_proven = steps::is_control_plane_ready(session.host()).await;
-        refuse_unless!(is_proven, "this host's config has not been seen to run; first {}", intent.remedy());
+        let is_proven = steps::is_control_plane_ready(&session).await;
+        refuse_unless!(
+            is_proven,
+            "this host's control plane has not started with its config yet; first {}",
+            intent.remedy()
+        );
     }
     let quorum = session.quorum().await?;
     let answers = |cluster: &&Cluster| cluster.voters().any(|member| member.status.is_some());
     let cluster = quorum.cluster().filter(answers).map_or_else(|| quorum.held(), Ok)?.clone();
-    refuse_unless!(session.own_member(&cluster).is_some(), "this host is no member of etcd, {elsewhere}");
+    refuse_unless!(session.own_member(&cluster).is_some(), "this host is not a member of etcd, {elsewhere}");
     session.commit_to(&cluster);
     if !cluster.has_quorum() {
         events::warn("etcd has no quorum, so this backup is of one member and may lack the last writes");
     }
-    let plan =
-        Plan::new("backup").then([steps::take_backup(Reason::Regular)]).then(cluster.has_quorum().then(retain::retain));
+    // Backups of corrupt data must not push the good ones out.
+    let is_sound = cluster.has_quorum() && cluster.alarms().iter().all(|alarm| !alarm.is_corruption);
+    let plan = Plan::new("backup")
+        .then([steps::take_labelled_backup(Reason::Regular, label)])
+        .then(is_sound.then(retain::retain));
+    // The snapshot, and the parts of it that restic has packed and not sent yet.
+    let work = Work::with_room(session, cluster.largest_database() + cluster.largest_database().min(128 << 20))?;
     Ok(Proposal::unjournalled(plan, work).concluding(async move |work, result| {
+        if let Err(error) = &result {
+            steps::note_failed_backup(&work.session, error).await;
+        }
         let mut report = result?;
-        if cluster.is_out_of_space() {
-            events::warn("etcd is over its quota and takes no writes; run `agent etcd defrag`");
+        if let Some(alarm) = fleet::refusals::alarm(&cluster) {
+            events::warn(alarm.to_string());
         } else if let Err(error) = defrag::if_worthwhile(work, &cluster, &mut report).await {
             events::warn(format!("the backup is good, but defragmenting failed: {error:#}"));
         }

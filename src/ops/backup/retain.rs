@@ -30,6 +30,7 @@ pub fn retain() -> Step {
             if expired.is_empty() {
                 return Ok(());
             }
+            anyhow::ensure!(work.is_listing_complete.get(), "a snapshot that restic cannot read may pin one of them");
             repository.forget(&expired).await?;
             let store = session.store().await?;
             match store.get::<BackupRecord>(LAST_PRUNE).await? {

@@ -28,7 +28,7 @@ pub async fn verify(agent: &Agent, cluster: Option<&str>, choice: Choice) -> Res
     let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
     let drilling = async {
         let entry = catalog.choose(&choice)?.into_iter().next().context("there is no backup")?;
-        let staging = agent.host.stage()?;
+        let staging = agent.host.stage_with_room(entry.bytes.unwrap_or(0) * 2)?;
         let contents = catalog.repository.fetch(&entry, staging.path()).await?;
         let drill = drill::run(staging.path(), &contents, clock::now()).await?;
         anyhow::Ok(Verified { id: entry.id, time: entry.time, drill, seconds: began.elapsed().as_secs_f64() })

@@ -128,8 +128,9 @@ fn plan(local: &Local, install: &Install, version: Version, back_up: bool) -> Pl
         .then(install.meanwhile().into_iter().chain(local.parked.then(steps::remove_manifests)))
         .then([
             steps::mark_node(),
-            steps::publish(),
+            steps::publish_first(),
             steps::core_addons(),
+            install.confirm_stable(),
             steps::record_host(),
             steps::progress(version, true),
         ])

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use crate::{
     backup,
-    base::{Usage, clock, refuse_unless},
-    cluster::ticket::Ticket,
+    base::{Usage, clock, events, refuse_unless},
+    cluster::{objects::FOR_TICKETS, ticket::Ticket},
     config::{Role, paths, yaml},
     fleet::{Session, refusals},
     host::File,
@@ -47,6 +47,13 @@ pub async fn ticket(agent: &Agent, role: Role, ttl: Duration, secret: Option<(St
     let mut shared = inheritable(&backup::collect(&agent.host, &session.settings.etcd.data_dir)?);
     shared.insert(paths::CONFIG.into(), File::private(Applied::read(agent)?.for_other_hosts()?.text()));
     let api = session.api().await?;
+    for binding in api.missing(&FOR_TICKETS).await? {
+        events::warn(format!(
+            "{binding} is missing, so a host may be unable to join by this ticket; `kubeadm init phase bootstrap-token \
+             --config {}` grants that access again",
+            paths::KUBEADM_SHARED_CONFIG
+        ));
+    }
     let ticket = Ticket::issue(&api, &session.settings, role, ttl, &shared).await?;
     if let Some((namespace, name)) = secret {
         let metadata = json!({"namespace": namespace, "name": name});

@@ -78,7 +78,7 @@ async fn variables(agent: &Agent, staging: &Result<Staging>) -> Variables {
     let host = &agent.host;
     let diagnosis = or_warn("cannot read the host's cluster settings", Diagnosis::find(agent));
     if let Some(error) = diagnosis.as_ref().and_then(|diagnosis| diagnosis.config_error.as_ref()) {
-        events::warn(format!("going by what the host runs, as the config cannot be used: {error}"));
+        events::warn(format!("using the host's manifests, because the config cannot be used: {error}"));
     }
     let session = diagnosis.as_ref().map(|diagnosis| &diagnosis.session);
     let mut variables: Variables = env::vars_os().collect();

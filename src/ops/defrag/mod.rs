@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 
 use crate::{
-    base::refuse_unless,
+    base::{events, refuse_unless},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
     etcd::{Cluster, request::Request},
-    fleet::{Session, refusals},
+    fleet::{self, Session, refusals},
     node::{Agent, Command, running},
     steps,
 };
@@ -16,10 +16,12 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         let session = Session::on_control_plane(agent, "etcd defrag")?;
         let cluster = session.held_cluster().await?;
         session.commit_to(&cluster);
-        if !cluster.is_out_of_space() {
-            session.lock(&cluster, "defrag").await?;
-        }
+        session.lock(&cluster, "defrag").await?;
         let cluster = session.held_cluster().await?;
+        if cluster.alarms().iter().any(|alarm| alarm.is_corruption) {
+            refusals::alarm(&cluster).map_or(Ok(()), Err)?;
+        }
+        fleet::outage(&cluster, true, false).into_iter().for_each(events::warn);
         refuse_unless!(cluster.unhealthy_members().is_empty(), refusals::not_serving(&cluster.unhealthy_members()));
         steps::require_room_to_defragment(&session, &cluster)?;
         let full = cluster.is_out_of_space();
@@ -28,7 +30,7 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         let change = Proposal::unjournalled(plan.then(full.then(disarm)), Work::new(session)?);
         Ok(change.concluding(async move |work, result| {
             let (report, after) = (result?, work.session.cluster().await?);
-            let size = |cluster: &Cluster| cluster.statuses().map(|it| it.size).max().unwrap_or(0) >> 20;
+            let size = |cluster: &Cluster| cluster.largest_database() >> 20;
             Ok(report.saying(format!("etcd went from {} to {} MiB.", size(&cluster), size(&after)), ""))
         }))
     })
@@ -45,14 +47,16 @@ fn compact() -> Step {
 fn disarm() -> Step {
     Step::new("disarm", "clear the NOSPACE alarm", Recovery::Keep, async move |Work { session, .. }| {
         let cluster = session.held_cluster().await?;
-        let (size, quota) =
-            (cluster.statuses().map(|status| status.size).max().unwrap_or(0), running::etcd_quota(session.host())?);
+        let (size, quota) = (cluster.largest_database(), running::etcd_quota(session.host())?);
         ensure!(
             size < quota,
             "etcd still needs {} MiB of its quota of {} MiB; delete objects, or raise quota-backend-bytes in its manifest and the config",
             size >> 20,
             quota >> 20
         );
-        session.etcd()?.store(&cluster).call(Request::DisarmNoSpace).await.map(drop)
+        for alarm in cluster.alarms().into_iter().filter(|alarm| !alarm.is_corruption) {
+            session.etcd()?.store(&cluster).call(Request::Disarm(alarm)).await?;
+        }
+        Ok(())
     })
 }

@@ -30,7 +30,7 @@ pub fn add_learner() -> Step {
         "add this host as a learner",
         Recovery::Undo(abandon_join().into()),
         async move |Work { session, .. }| {
-            wait_for("etcd to take a learner", MEMBER_CHANGE, async || {
+            wait_for("etcd to accept a learner", MEMBER_CHANGE, async || {
                 let cluster = session.quorate_cluster().await?;
                 match own_entry(session, &cluster) {
                     Some(_) => Ok(()),
@@ -54,7 +54,7 @@ async fn await_visit(watch: &mut Watch<'_>) -> Result<()> {
         watch.running().await?;
         ensure!(
             network::has_visitor(ETCD_PEER_PORT)?,
-            "none has connected to its peer port {ETCD_PEER_PORT}; is a firewall in the way?"
+            "none has connected to its peer port {ETCD_PEER_PORT}; check the firewall"
         );
         Ok(())
     })
@@ -74,10 +74,7 @@ pub fn promote() -> Step {
                 let mut last_good = Instant::now();
                 wait_for("this host's member to catch up", CATCH_UP, async || {
                     watch.running().await?;
-                    ensure!(
-                        last_good.elapsed() < MEMBER_CHANGE,
-                        Hopeless("this host has lost touch with the cluster".into())
-                    );
+                    ensure!(last_good.elapsed() < MEMBER_CHANGE, Hopeless("this host cannot reach the cluster".into()));
                     let cluster = session.quorate_cluster().await?;
                     last_good = Instant::now();
                     let own = own_entry(session, &cluster).ok_or_else(|| Hopeless("the learner was removed".into()))?;
@@ -116,6 +113,6 @@ fn abandon_join() -> Step {
         let host = session.host();
         steps::park_pods(session, steps::own_pods(host), Disruption::Accepted).await?;
         host.remove(paths::PARKED)?;
-        data::set_aside(host, &session.settings.etcd.data_dir).map(drop)
+        data::set_aside(host, (&session.settings.etcd).into()).map(drop)
     })
 }

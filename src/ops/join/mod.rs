@@ -6,6 +6,8 @@ mod plan;
 mod source;
 mod worker;
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use self::source::Source;
@@ -16,9 +18,10 @@ use crate::{
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Survey, data, snapshot},
     fleet::{Session, refusals},
+    host::network,
     kubeadm::static_pod::ETCD,
     node::{
-        Admission, Agent, Applied, Command, Intent, Wanted, config_among, fixed,
+        Admission, Agent, Applied, Command, Intent, Wanted, as_stored, config_among, fixed,
         target::{Target, inherit},
     },
     pki,
@@ -35,8 +38,10 @@ pub async fn still_belongs(agent: &Agent) -> Result<bool> {
     let Some(applied) = Applied::if_any(agent)? else { return Ok(false) };
     let session = Session::new(agent, applied.settings(agent)?, pki::read(&agent.host)?)?;
     let local = session.local()?;
-    let installed =
-        (local.started || local.parked) && local.intent() != Some(&Intent::Join) && session.has_credentials();
+    let installed = (local.started || local.parked)
+        && local.intent() != Some(&Intent::Join)
+        && session.has_credentials()
+        && network::is_own_address(session.settings.node.address);
     let Some(owner) = local.owner().filter(|_| installed) else { return Ok(false) };
     session.discover().await;
     let survey = session.survey().await?;
@@ -59,7 +64,7 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
 
     let staging = agent.host.stage()?;
     let source = Source::fetch(agent, &staging, own_config.as_deref(), ticket).await?;
-    let config = own_config.map_or_else(|| config_among(&source.files), Ok)?;
+    let mut config = own_config.map_or_else(|| config_among(&source.files), Ok)?;
     let mut session = Session::new(agent, agent.current_settings(&config)?, inherit(agent, &source.files)?)?;
     refuse_unless!(
         session.settings.node.role == Role::ControlPlane,
@@ -75,6 +80,15 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
     observe::check_clock(&api).await?;
     check_own_data(&session, &survey, cluster).await?;
 
+    data::require_movable(&agent.host, (&session.settings.etcd).into())?;
+
+    let uploaded = api.kubeadm_config().await?.or_else(|| fixed::cluster_configuration(&source.files));
+    let uploaded = uploaded.ok_or_else(|| {
+        Refusal::new("the ConfigMap kubeadm-config is missing; `agent upgrade` on a control-plane host writes it again")
+    })?;
+    if !fixed::is_encrypted(&uploaded) && !source.files.contains_key(Path::new(paths::ENCRYPTION_CONFIG)) {
+        config = as_stored::without_encryption(agent, config)?;
+    }
     let running = api.version().await?;
     session.settings = agent.settings(&config, config.kubernetes_version().unwrap_or(running))?;
     check_version(&session, cluster, running).await?;
@@ -82,7 +96,8 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
         Target::prepare(agent, &staging, &session.settings, &session.credentials, pki::Scope::Unfit).await?;
     target.require_whole(agent)?;
     target.keep_config(&agent.host, &config)?;
-    fixed::check_cluster(&api.kubeadm_config().await?, &target)?;
+    fixed::check_cluster(&uploaded, &target)?;
+    target.permissions = source.permissions;
     check_etcd_version(cluster, target.pod(ETCD)?.version())?;
     session.credentials = target.material.clone();
 
@@ -112,7 +127,7 @@ async fn check_own_data(session: &Session, survey: &Survey, cluster: &Cluster) -
     let (agent, settings) = (&session.agent, &session.settings);
     let Some(owner) = session.local()?.owner().filter(|owner| owner.cluster != cluster.id) else { return Ok(()) };
     let own = Session::new(agent, settings.clone(), pki::read(&agent.host)?)?;
-    let ca = |session: &Session| session.credentials.get(std::path::Path::new(paths::ETCD_CA_CERT)).cloned();
+    let ca = |session: &Session| session.credentials.get(Path::new(paths::ETCD_CA_CERT)).cloned();
     let same_line = ca(&own) == ca(session);
     let survey = if same_line || !own.has_credentials() { survey.clone() } else { own.survey().await? };
     refuse_unless!(

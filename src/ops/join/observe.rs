@@ -51,7 +51,7 @@ pub async fn facts(session: &Session) -> Result<Facts> {
 /// to finish. This host's own earlier self needs no wait: it had this very address.
 async fn settle(session: &Session, joiner: &Joiner) -> Result<Cluster> {
     let mut last_answer = Instant::now();
-    let settled = wait_for("the members to settle", OTHER_LEARNER, async || {
+    let settled = wait_for("the member list to stop changing", OTHER_LEARNER, async || {
         let cluster = session.quorate_cluster().await?;
         let elsewhere = |member: &&Member| !member.peer_urls.contains(&joiner.peer_url);
         let suspects =
@@ -60,7 +60,7 @@ async fn settle(session: &Session, joiner: &Joiner) -> Result<Cluster> {
             last_answer = Instant::now();
             ensure!(!answering.learner, "the learner {} is catching up", answering.label());
         } else if let Some(silent) = suspects.first() {
-            ensure!(last_answer.elapsed() >= SILENCE, "{} is silent, and will be taken for dead", silent.label());
+            ensure!(last_answer.elapsed() >= SILENCE, "{} does not answer, and will be removed", silent.label());
         }
         Ok(cluster)
     });

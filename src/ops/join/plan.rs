@@ -45,7 +45,7 @@ pub enum Course {
 
 pub fn name_is_taken(name: &str) -> Refusal {
     Refusal::new(format!(
-        "`{name}` is alive in the cluster under this host's name or address; rename this host, or run `agent leave` on that one"
+        "`{name}` is a running member with this host's name or address; rename this host, or run `agent leave` on that one"
     ))
 }
 
@@ -73,7 +73,7 @@ pub fn decide(facts: &Facts) -> Result<Course, Refusal> {
         } else if member.status.is_some() || !facts.evictable.contains_key(&member.id) {
             continue;
         }
-        let remedy = "bring the other members back first";
+        let remedy = "start the other members first";
         refuse_unless!(after.survives_removing(member.id), refusals::would_lose_quorum(label, remedy));
         after.members.retain(|other| other.id != member.id);
         to_remove.push(MemberRef::from(member));
@@ -104,7 +104,7 @@ impl Course {
 
     pub fn plan(&self, facts: &Facts, install: &Install) -> Plan {
         let local = &facts.local;
-        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), Some(steps::bind_kubelet_client()));
+        let mut plan = install.prepare(Plan::new("join"), !local.is_blank(), Some(steps::bind_kubelet_client(false)));
         let mut install = install.clone();
         if let Self::Afresh { to_remove } = self {
             if !local.is_blank() {
@@ -134,7 +134,7 @@ impl Course {
         let plan = plan
             .then([steps::unlock()])
             .then(install.meanwhile())
-            .then([steps::mark_node(), steps::record_host()])
+            .then([steps::mark_node(), install.confirm_stable(), steps::record_host()])
             .then([steps::spread_dns(true)]);
         install.addons(plan, true)
     }
@@ -169,7 +169,7 @@ mod tests {
             (facts("Lsd", "cp3", 3, Local::member(2, 3)), afresh(&[3])),
             (facts("Lsd", "cp3", 3, Local::member(1, 3)), Ok(Course::ComeBack)),
             (facts("Ly", "cp2", 2, Local::member(1, 2)), Ok(Course::CatchUp)),
-            (facts("Lss", "cp2", 9, blank()), Err("`cp2` is alive")),
+            (facts("Lss", "cp2", 9, blank()), Err("`cp2` is a running member")),
             (facts("Ly", "cp3", 3, blank()), Err("the learner cp2")),
             (facts("Lds", "cp4", 4, blank()), Err("cp2 is not serving")),
             (Facts { evictable: [(2, "cp2".into())].into(), ..facts("Lds", "cp4", 4, blank()) }, afresh(&[2])),

@@ -1,5 +1,7 @@
 //! Where a joining control plane gets the files that all share: a ticket, or the newest backup.
 
+use std::{collections::BTreeMap, path::PathBuf};
+
 use anyhow::{Context, Result};
 
 use crate::{
@@ -9,7 +11,7 @@ use crate::{
     config::Config,
     etcd::members::url_host,
     fleet::Catalog,
-    host::{FileSet, Staging},
+    host::{FileSet, Permissions, Staging},
     node::Agent,
 };
 
@@ -17,6 +19,7 @@ pub struct Source {
     pub files: FileSet,
     /// Where members were when the backup was taken.
     pub hosts: Vec<String>,
+    pub permissions: BTreeMap<PathBuf, Permissions>,
 }
 
 impl Source {
@@ -28,7 +31,8 @@ impl Source {
     ) -> Result<Self> {
         if let Some(ticket) = ticket {
             let (_, api) = ticket.verify().await?;
-            return Ok(Self { files: ticket.shared_files(&api).await?, hosts: vec![ticket.server()?.host] });
+            let (files, hosts) = (ticket.shared_files(&api).await?, vec![ticket.server()?.host]);
+            return Ok(Self { files, hosts, permissions: BTreeMap::new() });
         }
         let catalog =
             Catalog::open(agent, config, None).await.context("joining needs a backup of the cluster, or --ticket")?;
@@ -38,7 +42,7 @@ impl Source {
                 Ok(contents) => {
                     let members = contents.manifest.iter().flat_map(|manifest| &manifest.members);
                     let hosts = members.flat_map(|member| &member.peer_urls).filter_map(|url| url_host(url)).collect();
-                    return Ok(Self { files: contents.files, hosts });
+                    return Ok(Self { permissions: contents.permissions(&agent.host)?, files: contents.files, hosts });
                 }
                 Err(error) if error.downcast_ref() == Some(&Fault::Damaged) => {
                     events::warn(format!("skipping backup {}: {error:#}", entry.short_id()));

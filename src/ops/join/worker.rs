@@ -17,7 +17,7 @@ use crate::{
     fleet::{Session, refusals},
     host::{File, FileSet, Host, services::KUBELET},
     kubeadm::{minor, render},
-    node::{Agent, Intent, Wanted, changes::Changes, kubelet, target::Target},
+    node::{Agent, Intent, Wanted, changes::Changes, identity, kubelet, target::Target},
     pki, steps,
 };
 
@@ -52,6 +52,7 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
         await_free_name(&session, &api).await?;
     }
 
+    identity::pin_name(&agent.host, &mut session.settings)?;
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
     // Without a config of its own, the host cannot tell what the cluster's kubelet config allows.
@@ -142,6 +143,7 @@ fn join_worker(config: File, in_use: bool, by_ticket: Api) -> Step {
                 bail!("{} before the kubelet had its certificate; join again with a new one from `agent ticket`", ticket::ENDED)
             }
         }
+        steps::set_access(host, &work.session.settings)?;
         host.services()?.enable(KUBELET).await
     })
 }

@@ -8,6 +8,7 @@ use crate::{
     base::events,
     config::paths,
     driver::{Recovery, Step, Work},
+    etcd::data::Dirs,
     fleet::Session,
     host::{process::Run, services::KUBELET},
     kubeadm::static_pod::CORE,
@@ -23,7 +24,7 @@ pub fn erase() -> Step {
         Recovery::NoReturn,
         async move |Work { session, .. }| {
             let (host, services, runtime) = (session.host(), session.host().services()?, session.runtime().await?);
-            services.uninstall(steps::APPROVER).await?;
+            steps::remove_service(host).await?;
             services.stop(KUBELET).await?;
             runtime.remove_all().await?;
             if host
@@ -37,9 +38,12 @@ pub fn erase() -> Step {
             let folders =
                 [paths::PARKED, paths::KUBEADM_INPUT, paths::BOOTSTRAP_KUBELET_CONF, "/opt/controlplane-agent"];
             // The data goes before the files that say where it is.
+            let etcd = Dirs::from(&session.settings.etcd);
             for path in host
-                .list(&session.settings.etcd.data_dir)?
+                .list(etcd.log())?
                 .into_iter()
+                .filter(|_| etcd.separate_log.is_some())
+                .chain(host.list(etcd.data)?)
                 .chain(written)
                 .chain(CORE.map(|pod| paths::manifest(pod).into()))
                 .chain(credentials)
@@ -50,7 +54,7 @@ pub fn erase() -> Step {
             }
             erase_kubelet_dir(session).await?;
             let is_spent = |path: &std::path::PathBuf| {
-                !(path.ends_with("staging") || path.ends_with("components") || path.ends_with("journal.json"))
+                !["staging", "components", "journal.json", "log"].iter().any(|kept| path.ends_with(kept))
             };
             host.list(paths::STATE)?.into_iter().filter(is_spent).try_for_each(|path| host.remove(path))
         },

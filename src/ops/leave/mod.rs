@@ -10,7 +10,7 @@ use crate::{
     base::Usage,
     config::{Config, Role},
     driver::{Proposal, Report, Work, drive},
-    etcd::{Cluster, Member, records::HostRecord},
+    etcd::{Cluster, Member, data, records::HostRecord},
     fleet::{Quorum, Session},
     node::{Agent, Applied, Command},
     pki,
@@ -23,6 +23,9 @@ async fn observe(session: &Session, operation: &str) -> Result<Facts> {
     if session.settings.node.role == Role::ControlPlane && session.has_credentials() {
         session.discover().await;
         quorum = Some(session.lock_if_held(operation).await?);
+    }
+    if operation != "stop" {
+        data::require_movable(session.host(), (&session.settings.etcd).into())?;
     }
     let local = session.local()?;
     let own = quorum.as_ref().and_then(Quorum::cluster).and_then(|cluster| match local.owner() {
@@ -50,7 +53,7 @@ pub async fn leave(agent: &Agent, accepting: Accepting) -> Result<Report> {
         let session = Session::on_control_plane(agent, "leave")?;
         let plan = plan::leave("leave", &observe(&session, "leave").await?, accepting)?;
         let done = format!("{} has left the cluster; its data is set aside.", session.settings.node.name);
-        Ok(Proposal::journalled(plan, Work::new(session)?).saying(done, "This host is no member."))
+        Ok(Proposal::journalled(plan, Work::new(session)?).saying(done, "This host is not a member."))
     })
     .await
 }

@@ -30,7 +30,7 @@ pub struct Facts {
     pub node: String,
 }
 
-const LOSE_QUORUM: &str = "bring the other members back first, or pass --lose-quorum";
+const LOSE_QUORUM: &str = "start the other members first, or pass --lose-quorum";
 
 /// For a member that goes down without being removed.
 fn guard_quorum(facts: &Facts, accepting: Accepting) -> Result<Disruption, Refusal> {
@@ -43,7 +43,7 @@ fn guard_quorum(facts: &Facts, accepting: Accepting) -> Result<Disruption, Refus
         }
         (Some(quorum), _) if quorum.may_depend_on_this_host() => refuse_unless!(
             accepting.lost_quorum,
-            "cannot tell whether the cluster has quorum: its members are slow or out of reach. It may need this one; {LOSE_QUORUM}"
+            "cannot tell whether the cluster has quorum: its members are slow or unreachable. It may need this member; {LOSE_QUORUM}"
         ),
         _ => {}
     }
@@ -69,7 +69,12 @@ fn last_copy() -> Refusal {
 fn served_elsewhere(facts: &Facts) -> Result<&Cluster, Refusal> {
     let cluster = facts.quorum.as_ref().ok_or_else(refusals::not_installed)?.held()?;
     let is_other = |member: &Member| facts.own.as_ref().is_none_or(|own| own.id != member.id);
-    refuse_unless!(cluster.serving().any(is_other), last_copy());
+    if cluster.members.iter().any(|member| is_other(member) && cluster.is_corrupt(member.id)) {
+        refusals::alarm(cluster)
+            .filter(|_| facts.own.as_ref().is_none_or(|own| !cluster.is_corrupt(own.id)))
+            .map_or(Ok(()), Err)?;
+    }
+    refuse_unless!(cluster.serving().any(|member| is_other(member) && !cluster.is_corrupt(member.id)), last_copy());
     Ok(cluster)
 }
 

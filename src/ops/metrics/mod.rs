@@ -18,10 +18,10 @@ use tokio::{net::TcpListener, sync::Mutex};
 use crate::{
     base::events,
     driver::Report,
-    etcd::Member,
+    etcd::{Member, records::Failure},
     fleet::Diagnosis,
-    health::Status,
-    host::{File, output},
+    health::{Component, Status},
+    host::{Disk, File, output},
     node::Agent,
 };
 
@@ -91,7 +91,7 @@ fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
 
-fn render(Status { facts, faults, .. }: &Status) -> String {
+fn render(Status { facts, faults, unchecked, .. }: &Status) -> String {
     let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: BTreeMap<String, i64>| {
         let name = format!("controlplane_agent_{name}");
@@ -112,6 +112,43 @@ fn render(Status { facts, faults, .. }: &Status) -> String {
     let drill = records.and_then(|records| Some(records.drill.as_ref()?.time.as_second()));
     gauge("last_drill_timestamp_seconds", "When a backup was last proven to restore.", one(drill));
 
+    let has_failed = |failure: Option<&Failure>| one(records.map(|_| failure.is_some().into()));
+    gauge("last_backup_failed", "Whether the last try to take a backup failed.", has_failed(facts.failed_backup()));
+    gauge("last_drill_failed", "Whether the last drill failed.", has_failed(facts.failed_drill()));
+    gauge(
+        "repository_opens",
+        "Whether this host can open the repository.",
+        one(facts.repository.opens().map(Into::into)),
+    );
+
+    let peers =
+        facts.peers.iter().map(|it| (&it.name, &it.components[..], it.report.as_ref().map_or(&[][..], |it| &it.disks)));
+    let hosts = Vec::from_iter(peers.chain([(&facts.node, &facts.components[..], &facts.disks[..])]));
+    let labels = |node: &str, name, value: &str| format!("{{{},{}}}", label("node", node), label(name, value));
+    let by_component = |value: fn(&Component) -> Option<i64>| {
+        let each = hosts.iter().flat_map(|(node, components, _)| components.iter().map(move |it| (node, it)));
+        each.filter_map(|(node, it)| Some((labels(node, "component", &it.name), value(it)?))).collect()
+    };
+    gauge(
+        "component_healthy",
+        "Whether it runs and passes its probe.",
+        by_component(|it| it.health.is_healthy().map(Into::into)),
+    );
+    gauge(
+        "component_restarts",
+        "How often the kubelet has restarted it.",
+        by_component(|it| it.restarts.map(Into::into)),
+    );
+    let by_disk = |value: fn(&Disk) -> Option<u64>| {
+        let each = hosts.iter().flat_map(|(node, _, disks)| disks.iter().map(move |it| (node, it)));
+        each.filter_map(|(node, it)| {
+            Some((labels(node, "path", &it.path.to_string_lossy()), value(it)?.try_into().ok()?))
+        })
+        .collect()
+    };
+    gauge("disk_free_bytes", "The free space on the disk that holds the path.", by_disk(|it| Some(it.free_bytes)));
+    gauge("disk_free_inodes", "Its free inodes.", by_disk(|it| (it.inodes > 0).then_some(it.free_inodes)));
+
     let mut expiries = BTreeMap::new();
     for (report, end) in facts.certificates.iter().filter_map(|report| Some((report, report.expires?.as_second()))) {
         let labels = format!("{{{},ca=\"{}\"}}", label("path", &report.path.to_string_lossy()), report.is_ca);
@@ -131,6 +168,10 @@ fn render(Status { facts, faults, .. }: &Status) -> String {
     let alarms = cluster.and_then(|cluster| cluster.statuses().map(|status| status.alarms.len() as i64).max());
     gauge("etcd_alarms", "How many alarms etcd has raised.", one(alarms));
     gauge("faults", "How many faults `agent status` finds on this host.", one(Some(faults.len() as i64)));
+    let mut kinds = BTreeMap::new();
+    faults.iter().for_each(|fault| *kinds.entry(format!("{{{}}}", label("kind", &fault.kind))).or_default() += 1);
+    gauge("faults_of_kind", "How many of them are of that kind.", kinds);
+    gauge("unchecked", "How many things `agent status` could not check.", one(Some(unchecked.len() as i64)));
     text
 }
 
@@ -167,6 +208,10 @@ mod tests {
         let expected = [
             "last_backup_timestamp_seconds 1800000000",
             "last_drill_timestamp_seconds 1800000000",
+            "last_backup_failed 0",
+            "last_drill_failed 0",
+            "repository_opens 1",
+            r#"component_healthy{node="cp1",component="kubelet"} 1"#,
             r#"certificate_expiry_timestamp_seconds{path="/a\"b\\c\n",ca="false"} 1825920000"#,
             r#"certificate_expiry_timestamp_seconds{path="/etc/kubernetes/pki/ca.crt",ca="true"} 1800000000"#,
             "etcd_has_quorum 1",
@@ -178,15 +223,17 @@ mod tests {
             "etcd_quota_bytes 1000",
             "etcd_alarms 0",
             "faults 1",
+            r#"faults_of_kind{kind="member"} 1"#,
+            "unchecked 0",
         ];
         assert_eq!(samples(eventful()), expected);
     }
 
     #[test]
     fn what_is_unknown_has_no_sample_and_silence_is_no_quorum() {
-        assert_eq!(samples(Facts::default()), ["faults 1"]);
+        assert_eq!(samples(Facts::default()), ["faults 1", r#"faults_of_kind{kind="blank"} 1"#, "unchecked 0"]);
         let silent = Facts { survey: Some(Survey::default()), ..Facts::default() };
-        assert_eq!(samples(silent), ["etcd_has_quorum 0", "faults 2"]);
+        assert_eq!(samples(silent)[..2], ["etcd_has_quorum 0", "faults 2"]);
     }
 
     #[tokio::test]

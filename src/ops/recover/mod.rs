@@ -1,6 +1,6 @@
 //! `etcd recover`: turn the survivor of a lost quorum into a cluster of one, from its own data.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 
@@ -11,17 +11,18 @@ use crate::{
     driver::{Proposal, Recovery, Report, Step, Work, drive},
     etcd::{
         Cluster,
-        data::{self, Data},
+        data::{self, Data, Dirs},
         snapshot, throwaway,
         tools::Job,
     },
     fleet::{Session, probes::answering, refusals},
+    host::network,
     kubeadm::static_pod::ETCD,
-    node::{Agent, Command, Intent, Stage, Wanted, fixed, journal::Journal, require_room, running},
+    node::{Agent, Applied, Command, Intent, Stage, Wanted, fixed, journal::Journal, require_room, running},
     steps::{self, Install, Origin},
 };
 
-const QUESTION: &str = "The other members will be cut off for good, and with them any write that only they have. \
+const QUESTION: &str = "The other members will be excluded permanently, and any write that only they have will be lost. \
     Make sure that they are down: a broken network looks the same from here.";
 
 pub async fn run(agent: &Agent) -> Result<Report> {
@@ -36,40 +37,64 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
     let is_placed = stage.is_some() && local.has_placed_data();
     let is_aside = stage >= Some(Stage::SettingAside) && local.data == Data::None;
     // If the applied config has just failed to start, the operator must be able to correct it.
-    let corrected =
-        if is_placed && Journal::load(host)?.is_some_and(|it| it.has_failed()) { Wanted::if_any(agent)? } else { None };
+    let has_moved = !network::is_own_address(session.settings.node.address);
+    let corrected = match is_placed && Journal::load(host)?.is_some_and(|it| it.has_failed()) {
+        true => Wanted::if_any(agent)?,
+        false => has_moved.then(|| Applied::read(agent)?.with_new_addresses()).transpose()?,
+    };
+    let uploaded = fixed::uploads(&host.read_tree(paths::KUBEADM_SHARED_CONFIG)?);
     if let Some(config) = &corrected {
+        let folders = running::etcd_folders(host, &session.settings.etcd)?;
         session.settings = agent.current_settings(config)?;
+        if has_moved {
+            session.settings.etcd = folders;
+            session.also_ask([session.settings.node.etcd_host.clone()]);
+        }
     }
     let (settings, mut origin) = (session.settings.clone(), Origin::Placed);
     if is_placed {
         steps::check_placed_data(&session).await?;
     } else {
-        let own = &settings.etcd.data_dir;
-        let dir = data::last_aside(host, own)?.filter(|_| is_aside).unwrap_or(own.clone());
-        check_survivor(&session, &dir).await?;
-        origin = Origin::OwnData(replay(dir));
+        let aside = data::last_aside(host, &settings.etcd.data_dir)?.filter(|_| is_aside);
+        data::require_movable(host, (&settings.etcd).into())?;
+        check_survivor(&session, source(&session, &aside)).await?;
+        origin = Origin::OwnData(replay(aside));
     }
     let staging = host.stage()?;
     let etcd = running::pod(host, ETCD)?;
     let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
     fixed::check_data(|name| running::pod(host, name), &target)?;
     if let Some(config) = &corrected {
-        fixed::check_member(|name| running::pod(host, name), &target)?;
+        if !has_moved {
+            fixed::check_member(|name| running::pod(host, name), &target)?;
+        }
         target.keep_config(host, config)?;
     }
     session.credentials = target.material.clone();
     let install = Install::observe(&session, &target).await?;
-    let plan = steps::lone_member_plan("recover", &local, install, origin, settings.kubernetes_version);
+    let plan = steps::lone_member_plan(
+        "recover",
+        &local,
+        install,
+        origin,
+        is_placed || uploaded != fixed::uploads(&target.files),
+    );
     let question = (!is_placed && !is_aside).then(|| QUESTION.into());
     let done = format!("{} runs again, on this host alone. Other hosts can `agent join` now.", settings.cluster_name);
     Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).asking(question, None).saying(done, ""))
 }
 
-async fn check_survivor(session: &Session, dir: &Path) -> Result<()> {
-    let host = session.host();
-    let Data::Of(owner) = data::inspect(host, dir)? else {
-        refuse!("this host has no whole etcd data; use `agent join` if the cluster runs, and `agent restore` if not")
+/// The data to go on from: what an interrupted run has set aside, or else the host's own.
+fn source<'a>(session: &'a Session, aside: &'a Option<PathBuf>) -> Dirs<'a> {
+    aside.as_deref().map_or((&session.settings.etcd).into(), Dirs::from)
+}
+
+async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<()> {
+    let (host, dir) = (session.host(), dirs.data);
+    let Data::Of(owner) = data::inspect(host, dirs)? else {
+        refuse!(
+            "this host's etcd data is missing or incomplete; use `agent join` if the cluster runs, and `agent restore` if not"
+        )
     };
     session.discover().await;
     check(&session.survey().await?.clusters, owner)?;
@@ -112,12 +137,12 @@ fn check(clusters: &[Cluster], owner: data::Owner) -> Result<(), Refusal> {
     }
 }
 
-fn replay(dir: PathBuf) -> Step {
+fn replay(aside: Option<PathBuf>) -> Step {
     Step::new("replay-data", "take a snapshot from a copy of this member's data", Recovery::Keep, async move |work| {
         let (session, scratch) = (&work.session, tempfile::tempdir_in(work.staging.path())?);
         let (program, snapshot) =
             (Job::Replay.find(session.etcd_version()?).await?, work.staging.path().join(SNAPSHOT_FILE));
-        throwaway::replay(program, &session.host().locate(&dir)?, scratch.path(), &snapshot).await
+        throwaway::replay(program, session.host(), source(session, &aside), scratch.path(), &snapshot).await
     })
 }
 

@@ -9,9 +9,9 @@ use crate::{
     base::{Refusal, clock, events, refuse_unless, wait_for},
     config::{Role, paths},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
-    fleet::{Disruption, Session, may_restart, refusals},
-    kubeadm::static_pod::{CORE, ETCD},
-    node::{Admission, Agent, Applied, Command, changes::Changes},
+    fleet::{Disruption, Session, may_restart, outage, refusals},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD},
+    node::{Admission, Agent, Applied, Command, changes::Changes, identity},
     pki, steps,
 };
 
@@ -32,16 +32,19 @@ async fn propose(agent: &Agent, scope: pki::Scope, admission: Admission) -> Resu
         return Ok(Proposal::idle("renew", "No certificate is due."));
     }
     applied.require_intact()?;
+    identity::require_address(&session.settings)?;
     let old = session.credentials.clone();
     session.credentials.extend(issued.clone());
     let mut narrowed = pki::without_admin_group(&session.settings, &old, &session.credentials, now)?;
-    // The role binding needs an API server, and a renewal must work without one.
-    if !narrowed.is_empty() && !session.is_api_ready().await {
+    // The role binding needs an API server that takes it, and a renewal must work without one.
+    let can_bind =
+        async || anyhow::Ok(session.is_api_ready().await && session.api().await?.takes_kubelet_client().await);
+    if !narrowed.is_empty() && !can_bind().await? {
         narrowed.clear();
     }
     session.credentials.extend(narrowed.clone());
     issued.extend(narrowed.clone());
-    host.keep_strict_modes(issued.iter_mut())?;
+    host.keep_modes(issued.iter_mut())?;
     let changes = Changes::between(host, issued.into_iter().map(|(path, file)| (path, Some(file))).collect())?;
 
     let quorum = session.lock_if_held("renew").await?;
@@ -69,11 +72,13 @@ async fn propose(agent: &Agent, scope: pki::Scope, admission: Admission) -> Resu
         (None, Some(_)) => Disruption::Repair,
         (None, None) => Disruption::Accepted,
     };
+    let outage = cluster.and_then(|cluster| outage(cluster, changes.restarts(ETCD), changes.restarts(API_SERVER)));
+    outage.into_iter().for_each(events::warn);
     let local = session.local()?;
     let checkable = local.started && !local.parked && (cluster.is_some() || resumes);
     let pods = BTreeSet::from_iter(changes.restart.iter().cloned().chain(CORE.map(String::from)));
     let plan = Plan::new("renew")
-        .then((!narrowed.is_empty()).then(steps::bind_kubelet_client))
+        .then((!narrowed.is_empty()).then(|| steps::bind_kubelet_client(true)))
         .then(stopping.map(|own| steps::hand_over(own.into())))
         .then(stopping.map(|own| steps::confirm_safe(own, disruption)))
         .then([steps::swap(changes, disruption)])

@@ -11,17 +11,22 @@ use crate::{
     base::{Refusal, clock, events, refuse_unless},
     config::{Config, Role, paths},
     driver::{Proposal, Report, Work, drive},
-    etcd::{data::Data, members::url_host, snapshot, tools::Job},
+    etcd::{
+        data::{self, Data},
+        members::url_host,
+        snapshot,
+        tools::Job,
+    },
     fleet::{
         Catalog, Session,
         probes::{answering, api_answers, etcd_port},
         refusals,
     },
     host::{Staging, network::Port},
-    kubeadm::static_pod::{ETCD, StaticPod},
+    kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
     node::{
-        Admission, Agent, Command, Intent, Lifecycle, Local, Stage, Wanted, config_among, fixed, kubelet, require_room,
-        running,
+        Admission, Agent, Command, Intent, Lifecycle, Local, Stage, Wanted, as_stored, config_among, fixed, kubelet,
+        require_room, running,
         target::{Target, inherit},
     },
     pki,
@@ -68,7 +73,8 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     require_room(host, paths::STATE, entry.bytes.unwrap_or(0))?;
     let (contents, snapshot) =
         (source::fetch(&catalog, &candidates, &staging).await?, staging.path().join(SNAPSHOT_FILE));
-    let config = own_config.clone().map_or_else(|| config_among(&contents.files), Ok)?;
+    let as_written = own_config.clone().map_or_else(|| config_among(&contents.files), Ok)?;
+    let config = source::as_made(agent, as_written.clone(), &contents, &snapshot)?;
     let mut session = session(agent, &config, entry, &contents).await?;
     let settings = session.settings.clone();
     let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
@@ -78,6 +84,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     let mut origin = Origin::Placed;
     if !(check_host(&local, goes_on, request.replace)? && keeps_placed_data(&session, request.replace).await?) {
         answering.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
+        data::require_movable(host, (&settings.etcd).into())?;
         require_room(host, &settings.etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
         source::check_keys(&session, &snapshot, &contents, matches!(request.choice, Choice::Id(_)))?;
         origin = Origin::Backup {
@@ -90,13 +97,24 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         Job::Unpack.find(snapshot::cluster_version(&snapshot).ok()).await?;
     }
     fixed::check_data(|name| Ok(StaticPod::among(&contents.files, name).ok()), &target)?;
+    if !matches!(origin, Origin::Placed) {
+        source::check_quota(&snapshot, &contents, &target)?;
+    }
+    source::warn_of_other_pods(host, &contents, &target)?;
     target.keep_config(host, &config)?;
+    target.permissions = contents.permissions(host)?;
     session.credentials = target.material.clone();
 
     let install = Install::observe(&session, &target).await?;
-    let plan = steps::lone_member_plan("restore", &local, install, origin, settings.kubernetes_version);
+    let plan = steps::lone_member_plan(
+        "restore",
+        &local,
+        install,
+        origin,
+        fixed::uploads(&contents.files) != fixed::uploads(&target.files),
+    );
     let (id, time) = (entry.id.clone(), entry.time);
-    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(&id).applying(&config);
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(&id).applying(&as_written);
     Ok(change.concluding(async move |_, result| {
         let (name, age) = (&settings.cluster_name, clock::age(time));
         let done = format!("{name} is back as it was {age} ago. Other hosts can `agent join` now.");
@@ -112,8 +130,12 @@ async fn keeps_placed_data(session: &Session, replace: bool) -> Result<bool> {
 }
 
 /// The host has the backup's data and files, and retention has removed the backup itself since.
-async fn finish_without_backup(agent: &Agent, config: &Wanted, id: &str) -> Result<Proposal> {
-    let (host, staging) = (&agent.host, agent.host.stage()?);
+async fn finish_without_backup(agent: &Agent, as_written: &Wanted, id: &str) -> Result<Proposal> {
+    let (host, staging, mut config) = (&agent.host, agent.host.stage()?, as_written.clone());
+    if running::pod(host, API_SERVER)?.is_some_and(|pod| pod.flag("encryption-provider-config").is_none()) {
+        config = as_stored::without_encryption(agent, config)?;
+    }
+    let config = &config;
     let mut session = Session::new(agent, agent.current_settings(config)?, pki::read(host)?)?;
     steps::check_placed_data(&session).await?;
     let etcd = running::pod(host, ETCD)?;
@@ -121,9 +143,9 @@ async fn finish_without_backup(agent: &Agent, config: &Wanted, id: &str) -> Resu
     fixed::check_member(|name| running::pod(host, name), &target)?;
     target.keep_config(host, config)?;
     session.credentials = target.material.clone();
-    let (install, version) = (Install::observe(&session, &target).await?, session.settings.kubernetes_version);
-    let plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, version);
-    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(id).applying(config);
+    let install = Install::observe(&session, &target).await?;
+    let plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, true);
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(id).applying(as_written);
     Ok(change.saying("The interrupted restore is finished.", ""))
 }
 
@@ -194,7 +216,7 @@ fn check_host(local: &Local, goes_on: bool, replace: bool) -> Result<bool, Refus
     let placed = goes_on && local.has_placed_data();
     refuse_unless!(
         placed || replace || local.data == Data::None,
-        "this host has etcd data; pass --replace to set it aside, or use `agent etcd recover` to go on from it"
+        "this host has etcd data; pass --replace to set it aside, or use `agent etcd recover` to keep using it"
     );
     Ok(placed)
 }
@@ -202,7 +224,6 @@ fn check_host(local: &Local, goes_on: bool, replace: bool) -> Result<bool, Refus
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Version;
 
     #[test]
     fn data_is_replaced_only_when_asked_and_an_interrupted_restore_keeps_its_own() {
@@ -223,8 +244,8 @@ mod tests {
 
     #[test]
     fn the_new_data_is_ready_before_anything_stops() {
-        let (origin, version) = (Origin::Backup { highest_revision: 0 }, Version::new(1, 33, 4));
-        let plan = steps::lone_member_plan("restore", &Local::member(1, 1), Install::default(), origin, version);
+        let origin = Origin::Backup { highest_revision: 0 };
+        let plan = steps::lone_member_plan("restore", &Local::member(1, 1), Install::default(), origin, false);
         assert!(plan.outline().contains("unpack-snapshot confirm-alone stop set-data-aside place-data swap"));
     }
 }

@@ -6,10 +6,12 @@ use anyhow::{Context, Result, bail};
 
 use crate::{
     backup::{Choice, Contents, Entry, Fault, Reason, drill},
-    base::{clock, events, refuse},
-    config::Version,
+    base::{clock, events, refuse, refuse_unless},
+    config::{Version, paths},
     fleet::{Catalog, Session},
-    host::Staging,
+    host::{Host, Staging},
+    kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
+    node::{Agent, Wanted, as_stored, fixed, running, target::Target},
 };
 
 /// `interrupted` is the backup of a restore that did not finish. Going on with it unasked would be wrong if the
@@ -84,6 +86,46 @@ pub fn check_keys(session: &Session, snapshot: &Path, contents: &Contents, is_na
             "{error:#}. Choose another from `agent backup list`, or name this one with --snapshot to restore it as it is"
         ),
         Ok(()) => {}
+    }
+    Ok(())
+}
+
+/// The config with what the backup's data already is.
+pub fn as_made(agent: &Agent, mut config: Wanted, contents: &Contents, snapshot: &Path) -> Result<Wanted> {
+    let is_encrypted = match StaticPod::among(&contents.files, API_SERVER) {
+        Ok(api_server) => api_server.flag("encryption-provider-config").is_some(),
+        Err(_) => {
+            let uploaded = drill::kubeadm_config(snapshot)?.unwrap_or_default();
+            config = as_stored::as_uploaded(agent, config, &uploaded)?;
+            fixed::is_encrypted(&uploaded) || contents.files.contains_key(Path::new(paths::ENCRYPTION_CONFIG))
+        }
+    };
+    if is_encrypted { Ok(config) } else { as_stored::without_encryption(agent, config) }
+}
+
+/// Data that was within its own quota may not fit the config's.
+pub fn check_quota(snapshot: &Path, contents: &Contents, target: &Target) -> Result<()> {
+    let (size, quota) = (std::fs::metadata(snapshot)?.len(), running::quota_of(&target.pod(ETCD)?));
+    let earlier = StaticPod::among(&contents.files, ETCD).map_or(0, |etcd| running::quota_of(&etcd));
+    refuse_unless!(
+        size < quota || earlier <= quota,
+        "the backup has {} MiB, and the config gives etcd a quota of {} MiB; set `quota-backend-bytes: {earlier}` under \
+         etcd.extraArgs, as the backup had it",
+        size >> 20,
+        quota >> 20
+    );
+    Ok(())
+}
+
+pub fn warn_of_other_pods(host: &Host, contents: &Contents, target: &Target) -> Result<()> {
+    for path in contents.files.keys().filter(|path| path.starts_with(paths::MANIFESTS)) {
+        if !target.files.contains_key(path) && !host.exists(path)? {
+            events::warn(format!(
+                "the backup has {}, which the config does not, so it is not put in place; if you need that pod, copy \
+                 it out with `restic dump`, or add it under staticPods",
+                path.display()
+            ));
+        }
     }
     Ok(())
 }

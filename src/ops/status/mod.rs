@@ -21,11 +21,15 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
     let (began, mut said) = (Instant::now(), String::new());
     loop {
         let diagnosis = Diagnosis::find(agent)?;
-        let status = Status::look(&diagnosis).await;
+        let is_patient = began.elapsed() < diagnosis.session.settings.recovery.patience;
+        let mut status = Status::glance(&diagnosis).await;
+        if !is_patient || (status.is_healthy() && status.facts.operation.is_none()) {
+            status = Status::look(&diagnosis).await;
+        }
         let running = status.facts.operation.as_ref().filter(|operation| operation.running);
         let obstacle = (running.map(|operation| format!("`agent {}` is running", operation.command)))
             .or(status.faults.first().map(|fault| fault.problem.clone()));
-        let Some(seen) = obstacle.filter(|_| began.elapsed() < diagnosis.session.settings.recovery.patience) else {
+        let Some(seen) = obstacle.filter(|_| is_patient) else {
             return Ok(status);
         };
         if seen != said {

@@ -69,7 +69,7 @@ pub fn decide(facts: &Facts, recovery: &Recovery) -> Verdict {
     let local = &facts.local;
     local.require_data_in_sight()?;
     if let Some((intent, decision)) = interrupted(facts)? {
-        return because(decision, format!("`agent {}` was interrupted here, so it goes on", intent.command()));
+        return because(decision, format!("`agent {}` was interrupted here, so it is resumed", intent.command()));
     }
     if local.lifecycle == Lifecycle::Left {
         return because(Decision::StayOut, "this host has left the cluster");
@@ -116,7 +116,7 @@ fn with_data(facts: &Facts, owner: Owner) -> Verdict {
         let is_latest = own.is_some_and(|own| own.revision() > other.revision());
         refuse_unless!(
             is_latest,
-            "two clusters stand behind one endpoint: this host's data is of {:x}, and {:x} answers at {}. \
+            "two clusters answer behind one endpoint: this host's data is of {:x}, and {:x} answers at {}. \
              Run `agent stop --lose-quorum` and then `agent join` on the hosts from before the restore",
             owner.cluster,
             other.id,
@@ -165,14 +165,17 @@ fn without_data(facts: &Facts, recovery: &Recovery) -> Verdict {
         return because(Decision::Wait, "etcd runs on another host, but no API server answers yet");
     }
     if !facts.is_first || facts.has_ticket {
-        return because(Decision::Wait, "no cluster answers, and it is not for this host to found one");
+        return because(
+            Decision::Wait,
+            "no cluster answers, and only the first control-plane host under `nodes` may create one",
+        );
     }
     if !outside.rules_out_a_cluster() {
         let Outside { without_etcd, listed, .. } = outside;
         return because(
             Decision::Wait,
             format!(
-                "only {without_etcd} of {listed} hosts are seen without etcd, so a cluster may be alive out of sight"
+                "only {without_etcd} of {listed} hosts are known to run no etcd, so a cluster may be running on the others"
             ),
         );
     }
@@ -189,7 +192,7 @@ fn without_data(facts: &Facts, recovery: &Recovery) -> Verdict {
             because(Decision::Restore, "no member has answered and no backup has arrived, so this host restores")
         }
         BackupState::Backups(_) => {
-            because(Decision::Wait, "the cluster seems gone; it is restored if that holds through the grace period")
+            because(Decision::Wait, "the cluster seems gone; it is restored if nothing answers during the grace period")
         }
         BackupState::NotConfigured => Err(refusals::cannot_tell(
             "with no backup.repository, a new cluster looks like a lost one; use `agent bootstrap`",

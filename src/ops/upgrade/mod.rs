@@ -1,5 +1,7 @@
 //! `upgrade`: take this host to the config's version and settings, one host at a time.
 
+mod encryption;
+mod objects;
 mod own_steps;
 mod plan;
 mod worker;
@@ -8,18 +10,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use self::plan::{Facts, Peers};
+use self::{
+    encryption::Round,
+    objects::Objects,
+    plan::{Facts, Peers},
+};
 use crate::{
     base::{Refusal, clock, events, refuse, refuse_unless, within},
+    cluster::objects::ADMINS,
     config::{Role, Version, paths},
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, records::Failure, v2store},
     fleet::{Quorum, Rollout, Session, refusals},
     host::Staging,
-    kubeadm::static_pod::{CORE, ETCD},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD},
     node::{
-        Admission, Agent, Command, Intent, Wanted, adopted, changes::Changes, fixed, kubelet, require_room, rollback,
-        running, state::HostState, target::Target,
+        Admission, Agent, Command, Intent, Wanted, adopted, changes::Changes, fixed, identity, kubelet, require_room,
+        rollback, running, state::HostState, target::Target,
     },
     pki, steps,
 };
@@ -27,6 +34,19 @@ use crate::{
 const BOOT: Duration = Duration::from_secs(60);
 
 pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
+    let mut report = round(agent, drain).await?;
+    // On the last host, every API server can now read with a new encryption key.
+    if report.changed && report.steps.iter().any(|step| step.name == "share-key") {
+        let second = round(agent, drain).await?;
+        if second.steps.iter().all(|step| step.name != "encrypt-secrets") {
+            events::note("once every control-plane host has this config, run `agent upgrade` here again to encrypt");
+        }
+        report.steps.extend(second.steps);
+    }
+    Ok(report)
+}
+
+async fn round(agent: &Agent, drain: bool) -> Result<Report> {
     drive(agent, Command::Upgrade, async |admission| {
         let config = Wanted::to_apply(agent, admission)?.ok_or_else(Wanted::missing)?;
         match agent.current_settings(&config)?.node.role {
@@ -54,6 +74,8 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
     );
     refuse_unless!(!local.parked, "this host's control plane is stopped; start it with `agent up` first");
     plan::check_step(installed, wanted, resuming)?;
+    identity::require_name(host, &session.settings)?;
+    local.require_data_in_sight()?;
     if local.intent() == Some(&Intent::Upgrade { is_swapping: false }) {
         // After a power cut the control plane is still starting. If it stays down, the plan refuses and says why.
         let _ = within(BOOT, steps::wait_for_pods(&session, &CORE.map(String::from))).await;
@@ -72,6 +94,10 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
         refuse!("the upgrade failed on {node}: {reason}\nCorrect that, then run `agent upgrade` again");
     }
 
+    let encryption = match quorum.held() {
+        Ok(cluster) => encryption::choose(&session, cluster, &mut target).await?,
+        Err(_) => encryption::require_given_key(&session).map(|()| None)?,
+    };
     let mut changes = Changes::toward(host, &target)?.with_components(&target);
     adopted::guard(host, &session.settings, &mut changes)?;
     if resuming {
@@ -80,11 +106,16 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
     }
     let (details, question) = changes.question(&changes.edited).unzip();
     let work = Work::toward(session, staging, target);
-    let facts = observe(&work, quorum, changes, installed, drain).await?;
+    let facts = observe(&work, quorum, changes, installed, drain, encryption).await?;
     let plan = plan::plan(&facts)?;
     let etcd = facts.etcd.map(|(from, to)| format!(", etcd {from} to {to}")).unwrap_or_default();
     events::note(format!("Kubernetes {installed} to {wanted}{etcd}"));
     facts.outage().into_iter().for_each(events::warn);
+    if facts.peers.as_ref().is_some_and(|peers| peers.has_api && !peers.objects.has_admins) && !plan.is_empty() {
+        events::warn(format!(
+            "{ADMINS} has been deleted, and is not created again; admin.conf has no rights without it, so use super-admin.conf"
+        ));
+    }
     let change = Proposal::journalled(plan, work).applying(config).asking(question, details);
     Ok(change.concluding(async move |work, result| conclude(work, &facts, result).await))
 }
@@ -95,14 +126,20 @@ async fn prepare(session: &Session, staging: &Staging, installed: Version, resum
     let scope = if settings.kubernetes_version == installed { pki::Scope::Unfit } else { pki::Scope::All };
     let mut target = Target::prepare(agent, staging, settings, credentials, scope).await?;
     fixed::check_member(|name| running::pod(host, name), &target)?;
+    if running::pod(host, ETCD)?.is_none() {
+        let has_data = session.local()?.owner().is_some();
+        refuse_unless!(has_data, "this host has neither etcd's manifest nor its data; run `agent join`");
+        target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
+    }
+    encryption::give_provisional_key(session, &mut target)?;
     target.require_whole(agent)?;
     kubelet::check(host, settings, &target).await?;
     kubelet::warn_of_old_runtime(host, settings).await;
     require_room(host, paths::KUBERNETES, 0)?;
-    // After a kill there may be no API server to take the role binding that this needs.
+    // After a kill there may be no API server to accept the role binding that this needs.
     if !resuming {
         let mut narrowed = pki::without_admin_group(settings, credentials, &target.material, clock::now())?;
-        host.keep_strict_modes(narrowed.iter_mut())?;
+        host.keep_modes(narrowed.iter_mut())?;
         target.material.extend(narrowed);
     }
     Ok(target)
@@ -121,7 +158,7 @@ async fn conclude(work: &Work, facts: &Facts, result: Result<Report>) -> Result<
         }
     }
     let report = result?;
-    if report.changed && !facts.resuming && !facts.finishes_rollout() {
+    if report.changed && !facts.may_be_down() && !facts.finishes_rollout() {
         events::note("other control-plane hosts still need `agent upgrade`");
     }
     worker::say_if_kubelet_is_due(session).await;
@@ -130,18 +167,29 @@ async fn conclude(work: &Work, facts: &Facts, result: Result<Report>) -> Result<
     Ok(Report { diff, ..report.saying(done, "This host is up to date already.") })
 }
 
-async fn observe(work: &Work, quorum: Quorum, changes: Changes, installed: Version, drain: bool) -> Result<Facts> {
+async fn observe(
+    work: &Work,
+    quorum: Quorum,
+    changes: Changes,
+    installed: Version,
+    drain: bool,
+    encryption: Option<Round>,
+) -> Result<Facts> {
     let (session, target, local) = (&work.session, work.target()?, work.session.local()?);
     let resuming = local.intent() == Some(&Intent::Upgrade { is_swapping: true });
+    let repairs = installed == session.settings.kubernetes_version && repairs(session, &changes).await;
     let peers = match quorum.held() {
-        Ok(cluster) => Some(observe_peers(session, cluster, target, resuming).await?),
+        Ok(cluster) => Some(observe_peers(session, cluster, target, resuming || repairs).await?),
         Err(_) => None,
     };
+    if repairs && !resuming && peers.as_ref().is_none_or(|peers| !peers.has_api) {
+        check_against_own_record(session, target)?;
+    }
     let running_etcd = running::pod(session.host(), ETCD)?.and_then(|pod| pod.version());
     let etcd = running_etcd.zip(target.pod(ETCD)?.version());
     let leaves_3_5 = etcd.is_some_and(|(from, to)| from.minor == 5 && to.minor > 5);
     Ok(Facts {
-        has_v2_data: leaves_3_5 && v2store::has_data(session.host(), &session.settings.etcd.data_dir)?,
+        has_v2_data: leaves_3_5 && v2store::has_data(session.host(), (&session.settings.etcd).into())?,
         missing_image: target
             .require_images(session.host(), &session.settings)
             .await
@@ -158,6 +206,8 @@ async fn observe(work: &Work, quorum: Quorum, changes: Changes, installed: Versi
         pods: target.pod_names(),
         changes,
         resuming,
+        repairs,
+        encryption,
         unfinished: local.intent().is_some(),
         has_repository: work.repository().await?.is_some(),
         drain,
@@ -165,7 +215,27 @@ async fn observe(work: &Work, quorum: Quorum, changes: Changes, installed: Versi
     })
 }
 
-async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, resuming: bool) -> Result<Peers> {
+/// Whether etcd or the API server is down here, with a manifest that is not the agent's.
+async fn repairs(session: &Session, changes: &Changes) -> bool {
+    let is_broken = |name| {
+        let path = paths::manifest(name).into();
+        changes.edited.contains(&path) || (changes.files.contains_key(&path) && !changes.previous.contains_key(&path))
+    };
+    match (is_broken(ETCD), is_broken(API_SERVER)) {
+        (false, false) => false,
+        // With etcd running, a repair that restarts it needs the same quorum as any upgrade.
+        _ if changes.restarts(ETCD) => session.is_own_member_down().await,
+        _ => !session.is_api_ready().await,
+    }
+}
+
+/// For when the cluster cannot show its own ClusterConfiguration.
+fn check_against_own_record(session: &Session, target: &Target) -> Result<()> {
+    let own = fixed::cluster_configuration(&session.host().read_tree(paths::KUBEADM_SHARED_CONFIG)?);
+    own.map_or(Ok(()), |own| fixed::check_cluster(&own, target))
+}
+
+async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, may_be_down: bool) -> Result<Peers> {
     let own = session.own_member(cluster).map(|own| own.id);
     let mut peers = Peers { rollout: Rollout::read(session, cluster).await?, ..Peers::default() };
     for member in cluster.members.iter().filter(|member| Some(member.id) != own) {
@@ -176,12 +246,17 @@ async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, re
     }
     match session.api_of(cluster.serving()).await {
         Ok(api) => {
-            fixed::check_cluster(&api.kubeadm_config().await?, target)?;
+            match api.kubeadm_config().await? {
+                Some(uploaded) => fixed::check_cluster(&uploaded, target)?,
+                None => check_against_own_record(session, target)?,
+            }
+            let is_interrupted = session.local()?.intent().is_some();
+            (peers.has_api, peers.objects) = (true, Objects::observe(session, &api, is_interrupted).await?);
             peers.kubelets =
                 api.nodes().await?.into_iter().filter_map(|node| Some((node.name, node.kubelet_version?))).collect();
         }
-        // Those checks passed before the interruption, which may be why no API server is ready.
-        Err(_) if resuming => {}
+        // This host's own state may be why no API server is ready.
+        Err(_) if may_be_down => {}
         Err(error) => return Err(error).context(Refusal::temporary("no API server is ready; see `agent status`")),
     }
     Ok(peers)

@@ -7,6 +7,7 @@ use std::{
 
 use crate::{
     base::{clock, events, retry},
+    cluster::marks::Marks,
     config::{Version, paths},
     driver::{Recovery, Step, Work},
     etcd::versions,
@@ -97,7 +98,7 @@ pub fn drain() -> Step {
 }
 
 pub fn uncordon() -> Step {
-    Step::new("uncordon", "let pods back onto this host", Recovery::Keep, async move |Work { session, .. }| {
+    Step::new("uncordon", "uncordon this host's Node", Recovery::Keep, async move |Work { session, .. }| {
         retry("the API server to uncordon", async || {
             session.api().await?.cordon(&session.settings.node.name, false).await
         })
@@ -105,14 +106,14 @@ pub fn uncordon() -> Step {
     })
 }
 
-pub fn relabel() -> Step {
+pub fn relabel(earlier: Marks) -> Step {
     Step::new(
         "relabel",
         "bring the Nodes' labels and taints up to date",
         Recovery::Keep,
         async move |Work { session, .. }| {
             let api = session.api().await?;
-            retry("the API server to mark the Node", async || api.mark_node(&session.settings).await).await?;
+            retry("the API server to mark the Node", async || api.mark_node(&session.settings, &earlier).await).await?;
             retry("the API server to mark the workers", async || steps::mark_workers(session, &api, None).await).await
         },
     )

@@ -4,14 +4,19 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::own_steps;
+use super::{
+    encryption::{self, Round},
+    objects::Objects,
+    own_steps,
+};
 use crate::{
     backup::Reason,
     base::{Refusal, refuse, refuse_unless},
+    cluster::marks::Marks,
     config::Version,
     driver::Plan,
     etcd::{Member, versions},
-    fleet::{Disruption, Quorum, Rollout, refusals},
+    fleet::{Disruption, Quorum, Rollout, outage, refusals},
     host::services::KUBELET,
     kubeadm::static_pod::{API_SERVER, ETCD},
     node::changes::Changes,
@@ -37,6 +42,9 @@ pub struct Facts {
     pub pods: Vec<String>,
     /// A swap was interrupted, so this host's own control plane may be down.
     pub resuming: bool,
+    /// Its control plane is down for a manifest that is missing or was edited, and the upgrade writes that again.
+    pub repairs: bool,
+    pub encryption: Option<Round>,
     /// Some earlier run did not get to its end.
     pub unfinished: bool,
     pub has_repository: bool,
@@ -51,6 +59,8 @@ pub struct Peers {
     pub versions: Vec<Version>,
     pub unready: Vec<String>,
     pub kubelets: Vec<(String, Version)>,
+    pub has_api: bool,
+    pub objects: Objects,
 }
 
 impl Facts {
@@ -58,17 +68,13 @@ impl Facts {
         self.peers.as_ref().is_some_and(|peers| peers.rollout.is_done_elsewhere)
     }
 
-    /// The warning for a cluster that is too small to serve while this host restarts.
     pub fn outage(&self) -> Option<&'static str> {
-        match self.quorum.cluster()?.voters().count() {
-            1 if self.changes.restarts(API_SERVER) => {
-                Some("this is the only control-plane host, so the API is down while it restarts")
-            }
-            2 if self.changes.restarts(ETCD) => {
-                Some("with two etcd members, the API is down on both hosts while this one restarts")
-            }
-            _ => None,
-        }
+        outage(self.quorum.cluster()?, self.changes.restarts(ETCD), self.changes.restarts(API_SERVER))
+    }
+
+    /// Whether this host's own control plane being down is no reason to refuse.
+    pub fn may_be_down(&self) -> bool {
+        self.resuming || self.repairs
     }
 }
 
@@ -96,14 +102,14 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
     }
     let (cluster, peers) = match (facts.quorum.held(), &facts.peers) {
         (Ok(cluster), Some(peers)) => (cluster, peers),
-        (Err(refusal), _) if !facts.resuming => return Err(refusal),
+        (Err(refusal), _) if !facts.may_be_down() => return Err(refusal),
         // Finishing may be what brings the quorum back. The swap checks again before it stops etcd.
         _ => return Ok(()),
     };
     let Some(own) = &facts.own else { refuse!("this host is no longer a member of etcd; use `agent join`") };
     let mut down = cluster.unhealthy_members();
-    down.retain(|label| !(facts.resuming && label == own.label()));
-    if down.is_empty() && !facts.changes.restart.is_empty() && !facts.resuming {
+    down.retain(|label| !(facts.may_be_down() && label == own.label()));
+    if down.is_empty() && !facts.changes.restart.is_empty() && !facts.may_be_down() {
         down.extend(peers.unready.iter().cloned());
     }
     refuse_unless!(down.is_empty(), refusals::not_serving(&down));
@@ -138,30 +144,44 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
 
 pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
     check(facts)?;
-    let Peers { rollout, versions, .. } = facts.peers.clone().unwrap_or_default();
+    let Peers { rollout, versions, objects, .. } = facts.peers.clone().unwrap_or_default();
     let mut plan = Plan::new("upgrade");
+    if let Some(Round::Read(record)) = &facts.encryption {
+        plan = plan.then([encryption::share_key(record.clone())]);
+    }
     let swaps = !facts.changes.is_empty() || facts.resuming;
     if swaps {
         facts.missing_image.clone().map_or(Ok(()), Err)?;
         plan = swap(plan, facts, &rollout);
     }
-    let own_part = swaps || facts.unfinished || !rollout.is_done_here;
+    let own_part =
+        swaps || facts.unfinished || !rollout.is_done_here || objects.need_repair || facts.encryption.is_some();
     if own_part {
-        let finishing = [steps::root_kubeconfig(), steps::approver(), own_steps::relabel(), steps::record_host()];
-        plan = plan.then([own_steps::uncordon()]).then(finishing);
+        let relabel =
+            own_steps::relabel(objects.earlier_marks.unwrap_or_else(Marks::usual)).with_effects(&objects.of_marking);
+        plan = plan
+            .then((objects.need_repair || facts.repairs).then(steps::repair_node))
+            .then([own_steps::uncordon()])
+            .then([steps::root_kubeconfig(), steps::service(), relabel, steps::record_host()])
+            .then(matches!(facts.encryption, Some(Round::Write)).then(encryption::encrypt_stored));
     }
     if facts.peers.is_none() {
         // Nothing is known of the rollout; the next run, with a quorum again, does the cluster's part.
         return Ok(plan);
     }
     let reached = versions.into_iter().chain([facts.wanted]).min().unwrap_or(facts.installed);
-    if !rollout.record.published {
-        plan = plan.then([steps::publish()]).then([steps::progress(reached, false)]);
+    if !rollout.record.published || objects.need_repair {
+        plan =
+            plan.then([steps::publish().with_effects(&objects.of_publishing)]).then([steps::progress(reached, false)]);
     }
     if rollout.is_done_elsewhere && (!rollout.record.finished || own_part) {
-        plan = steps::then_addons(plan.then([steps::core_addons()]), &facts.addons, false)
-            .then(facts.has_repository.then(|| steps::take_backup(Reason::AfterUpgrade)))
-            .then([steps::progress(reached, true)]);
+        plan = steps::then_addons(
+            plan.then([steps::core_addons().with_effects(&objects.of_core_addons)]),
+            &facts.addons,
+            false,
+        )
+        .then(facts.has_repository.then(|| steps::take_backup(Reason::AfterUpgrade)))
+        .then([steps::progress(reached, true)]);
     } else if rollout.is_done_elsewhere {
         // An add-on's files can change with no change to the config.
         plan = steps::then_addons(plan, &facts.addons, false);
@@ -172,15 +192,16 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
 fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
     let changes = &facts.changes;
     let disturbs = !changes.restart.is_empty();
-    let backs_up = disturbs && !rollout.has_fresh_backup() && !facts.resuming;
+    let backs_up = disturbs && !rollout.has_fresh_backup() && !facts.may_be_down();
     let backup = if facts.has_repository { steps::take_backup(Reason::BeforeUpgrade) } else { steps::local_snapshot() };
     // Pods that start prove that the kubelet runs, but not that a new one can register.
     let kubelet_in_doubt = changes.restarts(KUBELET) && (changes.components || changes.restart.len() == 1);
     let stopping = facts.own.as_ref().filter(|own| own.is_serving() && disturbs);
     let binds = !facts.resuming && changes.files.contains_key(Path::new(pki::KUBELET_CLIENT_OF_API_SERVER));
-    let disruption = if facts.resuming { Disruption::Repair } else { Disruption::Restart };
+    let disruption = if facts.may_be_down() { Disruption::Repair } else { Disruption::Restart };
+    let restarted = facts.pods.iter().filter(|pod| changes.restarts(pod) || facts.resuming);
     plan.then([steps::pull_images(), steps::apply_sysctls()].into_iter().chain(backs_up.then_some(backup)))
-        .then(binds.then(steps::bind_kubelet_client))
+        .then(binds.then(|| steps::bind_kubelet_client(true)))
         .then(backs_up.then(own_steps::note_backed_up))
         .then((facts.drain && changes.restarts(KUBELET)).then(own_steps::drain))
         .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| steps::hand_over(own.into())))
@@ -188,6 +209,7 @@ fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
         .then([own_steps::save_rollback(changes.clone())])
         .then([steps::swap(changes.clone(), disruption)])
         .then([steps::await_pods(&facts.pods)].into_iter().chain(kubelet_in_doubt.then(steps::await_kubelet)))
+        .then((disturbs || facts.resuming).then(|| steps::confirm_stable(restarted, facts.finishes_rollout())))
         .then([own_steps::commit()])
 }
 
@@ -225,6 +247,8 @@ mod tests {
             changes,
             pods: Vec::new(),
             resuming: false,
+            repairs: false,
+            encryption: None,
             unfinished: false,
             has_repository: true,
             drain: false,

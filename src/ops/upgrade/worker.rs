@@ -14,7 +14,7 @@ use crate::{
     driver::{Plan, Proposal, Report, Work},
     fleet::{Disruption, Session, refusals},
     host::FileSet,
-    node::{Agent, Wanted, changes::Changes, kubelet, running, target::Target},
+    node::{Agent, Wanted, changes::Changes, identity, kubelet, running, target::Target},
     pki, steps,
 };
 
@@ -26,6 +26,7 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     let running = session.api().await?.version().await.context("cannot reach the cluster")?;
     let wanted = config.kubernetes_version().unwrap_or(running);
     session.settings = agent.settings(config, wanted)?;
+    identity::require_name(&agent.host, &session.settings)?;
     let own = running::kubelet_version(&agent.host).await?;
     refuse_unless!(own <= wanted || resumes, plan::downgrade("the kubelet", own, wanted));
     await_control_plane(&session, running).await?;
@@ -94,5 +95,7 @@ async fn await_control_plane(session: &Session, running: Version) -> Result<()> 
         ensure!(progress.target.minor >= wanted.minor || began.elapsed() < head_start, Hopeless(seen));
         bail!(seen)
     });
-    Ok(reached.await.map_err(|error| plan::step_first(format!("the control plane goes first ({error:#})"), wanted))?)
+    Ok(reached
+        .await
+        .map_err(|error| plan::step_first(format!("the control plane must be upgraded first ({error:#})"), wanted))?)
 }

@@ -32,7 +32,7 @@ fn only_what_no_longer_fits_is_issued() {
     let api_server = ["apiserver.crt", "apiserver.key"];
     let cases: [(Change, &[&str], &str); 8] = [
         (|s, _| s.api_server.extra_sans.push("New.Test".into()), &api_server, "lacks new.test"),
-        (|s, _| drop(s.api_server.extra_sans.remove(0)), &api_server, "names lb.demo.test"),
+        (|s, _| s.retired.api_names.push(s.api_server.extra_sans.remove(0)), &api_server, "names lb.demo.test"),
         (|_, f| drop(f.insert(at("pki/apiserver.key"), f[&at("pki/sa.key")].clone())), &api_server, "does not match"),
         (|_, f| f.get_mut(&at("pki/apiserver.crt")).unwrap().content.truncate(200), &api_server, "broken"),
         (|_, f| drop(f.insert(at("scheduler.conf"), f[&at("admin.conf")].clone())), &["scheduler.conf"], "subject"),
@@ -58,6 +58,18 @@ fn only_what_no_longer_fits_is_issued() {
         files.extend(issued);
         assert_settled(&settings, &files, day(1));
     }
+}
+
+#[test]
+fn a_name_that_the_config_never_had_outlasts_a_renewal_but_not_a_new_address() {
+    let (mut settings, mut files) = (settings(), cluster(&settings()));
+    let name = settings.api_server.extra_sans.remove(0);
+    assert_settled(&settings, &files, day(1));
+    files.extend(issue(&settings, &files, Scope::All, day(1)).unwrap());
+    assert_eq!(crate::pki::unlisted_names(&settings, &files, crate::pki::API_SERVER_CERT), [name]);
+    settings.node.address = "192.0.2.99".parse().unwrap();
+    files.extend(issue(&settings, &files, Scope::Unfit, day(1)).unwrap());
+    assert!(crate::pki::unlisted_names(&settings, &files, crate::pki::API_SERVER_CERT).is_empty());
 }
 
 #[test]

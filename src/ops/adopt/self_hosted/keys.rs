@@ -82,9 +82,9 @@ pub fn take(host: &Host, hosted: &[Hosted], files: &mut FileSet) -> Result<()> {
         }
     }
     match ["sa.key", "sa.pub"].into_iter().find(|name| !files.contains_key(&in_pki(name))) {
-        Some(name) => {
-            Err(cannot_adopt(format!("no flag names the service accounts' {name}, so their tokens would end")))
-        }
+        Some(name) => Err(cannot_adopt(format!(
+            "no flag names the service accounts' {name}, so their tokens would become invalid"
+        ))),
         None => Ok(()),
     }
 }

@@ -113,7 +113,7 @@ async fn draft(drafter: &Drafter<'_>, hosted: &[Hosted]) -> Result<Draft> {
         }
     }
     // The hosts shared one certificate, and each gets its own now.
-    let mut unlisted = pki::unlisted_api_names(&draft.settings, drafter.credentials);
+    let mut unlisted = pki::unlisted_names(&draft.settings, drafter.credentials, pki::API_SERVER_CERT);
     unlisted.retain(|name| !draft.settings.control_planes().any(|node| [&node.name, &node.host].contains(&name)));
     if !unlisted.is_empty() {
         keys["apiServer"]["extraSANs"] = json!([draft.settings.api_server.extra_sans.clone(), unlisted].concat());
@@ -170,7 +170,7 @@ fn plan(new_ca: Option<Value>, files: FileSet, swaps: &[(&'static str, String)],
             .then((*component == API_SERVER).then(|| own_steps::drop_checkpoints(checkpointer.clone())))
             .then([own_steps::withdraw(set.clone())])
             .then([own_steps::await_static_pod(component, set.clone())])
-            .then((*component == API_SERVER).then(steps::publish))
+            .then((*component == API_SERVER).then(steps::publish_first))
             .then([own_steps::retire(component, set.clone(), checkpointer)]);
     }
     plan

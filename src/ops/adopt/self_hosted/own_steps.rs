@@ -172,7 +172,7 @@ pub fn await_static_pod(component: &'static str, set: String) -> Step {
                 if component == API_SERVER {
                     session.api().await?.ready().await?
                 } else {
-                    crate::cluster::probe(&origin, &path).await?
+                    drop(crate::cluster::probe(&origin, &path).await?)
                 }
                 ensure!(
                     has_static_pod(&system_pods(&api).await?, component, node(work)),

@@ -1,0 +1,37 @@
+//! Asking the agent on another control-plane host, at its status port.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+
+use super::Session;
+use crate::{
+    base::{clock, versioned, within},
+    cluster::{Api, Credentials},
+    config::Endpoint,
+    host::network::{self, Port},
+    pki,
+};
+
+/// Of each answer.
+pub const FORMAT: u32 = 1;
+pub const REPORT: &str = "/report";
+pub const LOG: &str = "/log";
+
+/// For a host that may be long gone.
+pub const KNOCK: Duration = Duration::from_millis(400);
+const ANSWER: Duration = Duration::from_millis(2500);
+
+impl Session {
+    pub async fn ask_peer<T: DeserializeOwned>(&self, host: &str, path: &str) -> Result<T> {
+        let server = Endpoint::new(host, self.settings.status_port.context("statusPort is off in the config")?);
+        let port = network::probe(&server, KNOCK).await;
+        ensure!(port != Port::Closed, "no agent listens at {server}; `agent up` on that host starts it");
+        ensure!(port != Port::Silent, "{server} does not answer; the host is down, or a firewall blocks that port");
+        let identity = pki::etcd_identity(&self.credentials, clock::now())?;
+        let answer =
+            within(ANSWER, async { Api::new(&server, &Credentials::Certificate(&identity)).await?.text(path).await });
+        Ok(versioned::read(&format!("the answer of {server}"), answer.await?.as_bytes(), FORMAT)?)
+    }
+}

@@ -1,0 +1,184 @@
+//! What is wrong on this host itself.
+
+use super::{Findings, is_settled, list};
+use crate::{
+    config::paths,
+    health::{
+        components::RUNTIME,
+        facts::{Component, Facts, Health, Standing},
+    },
+    host::services::{KUBELET, SERVE},
+    node::identity,
+    pki::State,
+};
+
+const COPY: &str = "copy it from another control-plane host, or from a backup";
+pub const RESTART: &str = "run `agent certs renew --all`, which restarts the control plane";
+/// etcd allocates its next log file, of 64 MB, in one piece, and exits if it cannot.
+const ROOM_FOR_ETCD: u64 = 80 << 20;
+
+impl Findings {
+    pub(super) fn on_disk(&mut self, facts: &Facts) {
+        self.lifecycle(facts);
+        self.disks(facts);
+        self.identity(facts);
+        self.certificates(facts);
+        if is_settled(facts) {
+            self.files(facts);
+        }
+    }
+
+    fn lifecycle(&mut self, facts: &Facts) {
+        if let Some(error) = &facts.config_error {
+            let problem = format!("the config cannot be used: {error}");
+            self.fault("config", problem, "correct it until `agent config check` passes");
+        }
+        for error in &facts.unreadable {
+            self.fault("unreadable", error, "do what that message says, or else repair or replace that file");
+        }
+        if let Some(volume) = &facts.missing_volume {
+            let problem = format!("etcd's volume is not mounted at {}", volume.display());
+            self.fault("volume", problem, "mount it, then run `agent up`");
+        }
+        if let Some(operation) = &facts.operation {
+            let command = format!("`agent {}`", operation.command);
+            let step = operation.step.as_ref().map(|step| format!(" at step {step}")).unwrap_or_default();
+            match operation.running {
+                true => {
+                    self.warn("running", format!("{command} is running{step}"), "`agent status --wait` waits for it")
+                }
+                false => self.fault("interrupted", format!("{command} was interrupted{step}"), &operation.remedy),
+            }
+        }
+        match facts.standing {
+            Standing::Blank => self.fault("blank", "this host is not part of a cluster", "run `agent up`"),
+            Standing::Stopped => self.fault("stopped", "this host's control plane is stopped", "run `agent up`"),
+            Standing::Left => {
+                self.fault("left", "this host has left its cluster", "run `agent join`, or `agent reset`")
+            }
+            Standing::ControlPlane | Standing::Worker => {}
+        }
+    }
+
+    fn certificates(&mut self, facts: &Facts) {
+        const RENEW: &str = "run `agent certs renew`";
+        const NEW_CA: &str = "the agent does not replace a CA; `agent certs check` shows the dates";
+        let those = |wanted: &dyn Fn(bool, &State) -> bool| {
+            let reports = facts.certificates.iter().filter(|report| wanted(report.is_ca, &report.state));
+            Some(list(reports.map(|report| report.path.to_string_lossy()))).filter(|paths| !paths.is_empty())
+        };
+        if let Some(paths) = those(&|ca, state| ca && *state == State::Expired) {
+            self.fault("ca", format!("a CA has expired: {paths}"), NEW_CA);
+        }
+        if let Some(paths) = those(&|ca, state| !ca && *state == State::Expired) {
+            self.fault("certificate", format!("certificates have expired: {paths}"), RENEW);
+        }
+        for report in facts.certificates.iter().filter(|r| matches!(r.state, State::Misfit(_) | State::Broken(_))) {
+            let problem = format!("{}: {}", report.path.display(), report.state);
+            match report.is_ca {
+                true => self.fault("ca", problem, format!("{COPY}, with its key; then {RESTART}")),
+                false => self.fault("certificate", problem, RENEW),
+            }
+        }
+        if let Some(paths) = those(&|_, state| *state == State::Due) {
+            self.warn("certificate", format!("certificates are due: {paths}"), RENEW);
+        }
+        if let Some(paths) = those(&|_, state| *state == State::CaEndsSoon) {
+            self.warn("ca", format!("a CA ends within a year: {paths}"), NEW_CA);
+        }
+    }
+
+    fn disks(&mut self, facts: &Facts) {
+        for disk in &facts.disks {
+            let (path, free) = (disk.path.display(), disk.free_bytes >> 20);
+            let least = if facts.etcd_devices.contains(&disk.device) {
+                ROOM_FOR_ETCD
+            } else {
+                ROOM_FOR_ETCD.min(disk.bytes / 20)
+            };
+            let remedy = format!("delete files on the disk of {path} or enlarge it, then run `agent up`");
+            if disk.free_bytes < least {
+                self.fault("disk", format!("the disk of {path} is full: {free} MiB are free"), &remedy);
+            } else if disk.free_bytes < (disk.bytes / 10).min(10 << 30) {
+                self.warn("disk", format!("the disk of {path} is nearly full: {free} MiB are free"), &remedy);
+            }
+            let inodes = format!("the disk of {path} has {} of {} inodes free", disk.free_inodes, disk.inodes);
+            if disk.free_inodes < (disk.inodes / 20).min(100) {
+                self.fault("disk", inodes, remedy);
+            } else if disk.free_inodes < disk.inodes / 20 {
+                self.warn("disk", inodes, remedy);
+            }
+        }
+    }
+
+    fn identity(&mut self, facts: &Facts) {
+        if let Some(address) = facts.lost_address {
+            self.fault("address", identity::address_is_gone(address), identity::NEW_ADDRESS);
+        }
+        if let Some(hostname) = &facts.new_hostname {
+            let problem =
+                format!("the host name is now {hostname}, and at its next start the kubelet would take that name");
+            self.warn("name", problem, format!("run `agent upgrade`, which keeps the name {}", facts.node));
+        }
+        if !facts.unlisted_names.is_empty() {
+            let names = list(&facts.unlisted_names);
+            let problem =
+                format!("the API server's certificate names {names}, which a new or restored host would lack");
+            self.warn("certificate", problem, "add that to apiServer.extraSANs, then run `agent upgrade`");
+        }
+    }
+
+    fn files(&mut self, facts: &Facts) {
+        for path in facts.missing_inputs.iter().filter(|path| !facts.edited.contains(path)) {
+            let problem = format!("{} is missing, and the control plane cannot start without it", path.display());
+            self.fault("missing-file", problem, format!("{COPY}; then run `agent up`"));
+        }
+        if !facts.edited.is_empty() {
+            let paths = list(facts.edited.iter().map(|path| path.to_string_lossy()));
+            let remedy = "run `agent upgrade`, which shows the difference and asks before it writes them again. To keep \
+                          an edit, put it in the config first";
+            self.fault("edited", format!("files differ from what the agent wrote: {paths}"), remedy);
+        }
+        if let Some(damage) = facts.damaged_data.as_ref().filter(|_| facts.missing_volume.is_none()) {
+            let remedy = "if the other members have quorum, run `agent leave`, then `agent join`; on the only member, \
+                          `agent restore --replace`";
+            self.fault("data", damage, remedy);
+        }
+    }
+
+    pub(super) fn components(&mut self, facts: &Facts) {
+        for component in &facts.components {
+            let remedy = match (component.name.as_str(), &facts.runtime_start) {
+                (RUNTIME, Some(start)) => format!("run `{start}`, then `agent up`"),
+                (RUNTIME | KUBELET, _) => "run `agent up`".into(),
+                (name, _) if facts.edited.contains(&paths::manifest(name).into()) && is_settled(facts) => {
+                    "run `agent upgrade`, which writes its manifest again".into()
+                }
+                _ => RESTART_COMPONENT.into(),
+            };
+            self.component(component, "", &remedy);
+        }
+        if facts.is_service_stopped {
+            self.warn("service", format!("the service {SERVE} is not running"), "run `agent up`");
+        }
+    }
+
+    /// `place` is empty for this host.
+    pub(super) fn component(&mut self, component: &Component, place: &str, remedy: &str) {
+        let (name, restarts) = (&component.name, component.restarts.unwrap_or(0));
+        let count = if restarts > 0 { format!(" (restarts: {restarts})") } else { String::new() };
+        match &component.health {
+            Health::Unhealthy(why) => {
+                self.fault("component", format!("{name}{place} is not healthy: {why}{count}"), remedy)
+            }
+            _ if component.has_just_crashed => self.warn(
+                "restarts",
+                format!("{name}{place} has crashed in the last 10 minutes{count}"),
+                "if it happens again, `agent support-bundle` on that host has its log",
+            ),
+            _ => {}
+        }
+    }
+}
+
+pub const RESTART_COMPONENT: &str = "run `agent up`, which restarts it, and shows its log if it stays down";
