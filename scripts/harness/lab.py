@@ -34,11 +34,15 @@ class Lab:
         except BlockingIOError:
             self._lock.close()
             raise RuntimeError("the lab is in use, by another run or by a fixture of a wider scope") from None
+        self.clear()
+        return self
+
+    def clear(self) -> None:
         lab_command("down")
+        self.hosts.clear()
         (SHARE / "pids").mkdir(parents=True)
         (SHARE / "password").touch(0o600)
         (SHARE / "password").write_text(PASSWORD + "\n")
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -85,7 +85,10 @@ pub fn collect(host: &Host, etcd_data_dir: &Path) -> Result<FileSet> {
                     files.extend(inputs.with_context(|| format!("cannot back up what {} refers to", path.display()))?);
                 }
             }
-            Err(error) if required => return Err(error.context(format!("cannot parse {}", path.display()))),
+            Err(error) if required => {
+                let remedy = "`agent upgrade` with the running version writes it again";
+                return Err(error.context(format!("cannot parse {} ({remedy})", path.display())));
+            }
             // The kubelet makes nothing of it either.
             Err(_) => {}
         }

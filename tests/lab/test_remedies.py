@@ -18,7 +18,10 @@ MANIFESTS = "/etc/kubernetes/manifests"
 KEY = f"{PKI}/encryption-config.yaml"
 KUBECTL = "kubectl --kubeconfig /etc/kubernetes/admin.conf"
 NEW_KEY = f'sed -i "s|secret: .*|secret: $(head -c 32 /dev/urandom | base64)|" {KEY}'
-SMALL_DISK = "mount -t tmpfs -o size=1g,nr_inodes=3000,mode=700 tmpfs"
+ON_SMALL_DISK = """mountpoint -q /mnt/e || {
+    agent stop; mkdir /mnt/e; mount -t tmpfs -o size=1g,nr_inodes=3000,mode=700 tmpfs /mnt/e
+    cp -a /var/lib/etcd/member /mnt/e; mount --bind /mnt/e /var/lib/etcd; agent up
+}"""
 
 
 def break_flag(pod):
@@ -113,13 +116,12 @@ CASES = {
         "data cp2: .*damaged",
     ),
     "disk full": Case(
-        f"mkdir -p /mnt/e; agent stop; {SMALL_DISK} /mnt/e; cp -a /var/lib/etcd/member /mnt/e;"
-        " mount --bind /mnt/e /var/lib/etcd; agent up; cat /dev/zero >/mnt/e/filler || true",
+        f"{ON_SMALL_DISK}; cat /dev/zero >/mnt/e/filler || true",
         "disk cp2: .*/var/lib/etcd is full",
         ("delete files", on_cp2("rm /mnt/e/filler")),
     ),
     "no inodes": Case(
-        "mkdir /mnt/e/many; cd /mnt/e/many; seq 3000 | xargs touch 2>/dev/null || true",
+        f"{ON_SMALL_DISK}; mkdir /mnt/e/many; cd /mnt/e/many; seq 3000 | xargs touch 2>/dev/null || true",
         "disk cp2: .*inodes",
         ("delete files", on_cp2("rm -r /mnt/e/many")),
     ),
@@ -150,12 +152,16 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def hosts(module_lab):
-    config = {"recovery": {"patience": "90s"}, "etcd": {"extraArgs": {"quota-backend-bytes": str(48 << 20)}}}
-    hosts = module_lab.three_hosts(config=config)
-    hosts[0].agent("backup")
-    return hosts
+@pytest.fixture
+def hosts(module_lab, request):
+    """The cases share a cluster until one fails, which may leave it broken."""
+    if not module_lab.hosts:
+        config = {"recovery": {"patience": "90s"}, "etcd": {"extraArgs": {"quota-backend-bytes": str(48 << 20)}}}
+        module_lab.three_hosts(config=config)
+    failures = request.session.testsfailed
+    yield list(module_lab.hosts.values())
+    if request.session.testsfailed > failures:
+        module_lab.clear()
 
 
 def findings(host):

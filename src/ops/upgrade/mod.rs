@@ -177,7 +177,7 @@ async fn observe(
 ) -> Result<Facts> {
     let (session, target, local) = (&work.session, work.target()?, work.session.local()?);
     let resuming = local.intent() == Some(&Intent::Upgrade { is_swapping: true });
-    let repairs = installed == session.settings.kubernetes_version && repairs(session, &changes).await;
+    let repairs = installed == session.settings.kubernetes_version && repairs(session, &quorum, &changes).await;
     let peers = match quorum.held() {
         Ok(cluster) => Some(observe_peers(session, cluster, target, resuming || repairs).await?),
         Err(_) => None,
@@ -216,13 +216,17 @@ async fn observe(
 }
 
 /// Whether etcd or the API server is down here, with a manifest that is not the agent's.
-async fn repairs(session: &Session, changes: &Changes) -> bool {
+async fn repairs(session: &Session, quorum: &Quorum, changes: &Changes) -> bool {
     let is_broken = |name| {
         let path = paths::manifest(name).into();
         changes.edited.contains(&path) || (changes.files.contains_key(&path) && !changes.previous.contains_key(&path))
     };
+    let others_serve_alone =
+        quorum.held().is_ok_and(|cluster| session.own_member(cluster).is_some_and(|own| !own.is_serving()));
     match (is_broken(ETCD), is_broken(API_SERVER)) {
         (false, false) => false,
+        // While it shuts down, etcd's port is still open.
+        (true, _) if others_serve_alone => true,
         // With etcd running, a repair that restarts it needs the same quorum as any upgrade.
         _ if changes.restarts(ETCD) => session.is_own_member_down().await,
         _ => !session.is_api_ready().await,

@@ -49,7 +49,7 @@ fn roll_back() -> Step {
         let host = session.host();
         let rollback::Before { mut files, binaries } = rollback::read(host)?;
         let manifest = PathBuf::from(paths::manifest(ETCD));
-        let old_etcd = files.get(&manifest).cloned().flatten().map(|file| StaticPod::parse(&file)).transpose()?;
+        let old_etcd = files.get(&manifest).cloned().flatten().and_then(|file| StaticPod::parse(&file).ok());
         if let Some(old) = old_etcd.and_then(|pod| pod.version())
             && has_outgrown(session, old).await
         {

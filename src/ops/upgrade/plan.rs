@@ -13,12 +13,12 @@ use crate::{
     backup::Reason,
     base::{Refusal, refuse, refuse_unless},
     cluster::marks::Marks,
-    config::Version,
+    config::{Version, paths},
     driver::Plan,
     etcd::{Member, versions},
     fleet::{Disruption, Quorum, Rollout, outage, refusals},
     host::services::KUBELET,
-    kubeadm::static_pod::{API_SERVER, ETCD},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
     node::changes::Changes,
     pki, steps,
 };
@@ -70,6 +70,12 @@ impl Facts {
 
     pub fn outage(&self) -> Option<&'static str> {
         outage(self.quorum.cluster()?, self.changes.restarts(ETCD), self.changes.restarts(API_SERVER))
+    }
+
+    /// No backup can be taken until then, since the manifest names the files that belong in one.
+    fn replaces_unreadable_manifest(&self) -> bool {
+        let previous = CORE.iter().filter_map(|name| self.changes.previous.get(Path::new(&paths::manifest(name))));
+        self.installed == self.wanted && previous.map(StaticPod::parse).any(|pod| pod.is_err())
     }
 
     /// Whether this host's own control plane being down is no reason to refuse.
@@ -192,7 +198,8 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
 fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
     let changes = &facts.changes;
     let disturbs = !changes.restart.is_empty();
-    let backs_up = disturbs && !rollout.has_fresh_backup() && !facts.may_be_down();
+    let backs_up =
+        disturbs && !rollout.has_fresh_backup() && !facts.may_be_down() && !facts.replaces_unreadable_manifest();
     let backup = if facts.has_repository { steps::take_backup(Reason::BeforeUpgrade) } else { steps::local_snapshot() };
     // Pods that start prove that the kubelet runs, but not that a new one can register.
     let kubelet_in_doubt = changes.restarts(KUBELET) && (changes.components || changes.restart.len() == 1);
