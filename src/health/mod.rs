@@ -12,4 +12,5 @@ mod tests;
 
 pub use components::failing_pods;
 pub use facts::{Component, Facts, Finding, Standing};
+pub use on_disk::damage;
 pub use status::{Status, report};

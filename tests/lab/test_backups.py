@@ -116,7 +116,7 @@ def test_over_its_quota_etcd_is_backed_up_and_then_repaired(cp1):
 
     # Only the agent sees this small disk over etcd's folder.
     on_small_disk = f"mount -t tmpfs -o size=64k tmpfs /var/lib/etcd && exec {AGENT} etcd defrag"
-    assert "make room" in cp1.run("unshare", "--mount", "sh", "-c", on_small_disk, code=3).stderr
+    assert "free some space" in cp1.run("unshare", "--mount", "sh", "-c", on_small_disk, code=3).stderr
 
     cp1.agent("etcd", "defrag")
     assert cp1.etcdctl("alarm", "list") == ""

@@ -43,7 +43,8 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
             );
         }
         // With no runtime, nothing below could start a pod.
-        session.runtime().await?;
+        let has_exited = session.runtime().await?.container(ETCD).await?.is_some_and(|container| container.exited);
+        let retries_etcd = has_exited && health::damage(&session).is_none();
         let is_started = !local.parked && host.services()?.is_running(KUBELET).await?;
         let is_healthy = is_started && health::failing_pods(&session).await.is_empty();
         let mut plan = Plan::new(operation)
@@ -54,6 +55,7 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
             let pods = BTreeSet::from_iter(parked.chain(steps::own_pods(host)));
             plan = plan
                 .then((!is_started).then(unpark))
+                .then(retries_etcd.then(restart_etcd))
                 .then([await_quorum()])
                 .then([restart_failed()])
                 .then([steps::await_pods(&pods)])
@@ -77,11 +79,16 @@ fn unpark() -> Step {
     })
 }
 
+fn restart_etcd() -> Step {
+    Step::new("restart-etcd", "restart etcd, which has exited", Recovery::Keep, async |work| {
+        retry_if_exited(&work.session.runtime().await?, ETCD).await
+    })
+}
+
 /// For a member that starts among peers which may come much later.
 fn await_quorum() -> Step {
     Step::new("await-quorum", "wait for enough peers", Recovery::Harmless, async |Work { session, .. }| {
         let (others_serve, runtime) = (Cell::new(false), session.runtime().await?);
-        retry_if_exited(&runtime, ETCD).await?;
         let mut etcd = steps::Watch::new(&runtime, ETCD);
         let serving = async || {
             others_serve.set(false);
