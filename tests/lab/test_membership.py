@@ -76,7 +76,7 @@ def test_two_hosts_join_at_the_same_moment_one_with_its_clock_two_minutes_behind
 def test_a_namesake_of_a_live_member_is_refused(hosts):
     _, _, _, cp4 = hosts
     cp4.configure({"nodes": {"cp4": {"etcdName": "cp2"}, "cp2": {"etcdName": "other"}}})
-    assert "`cp2` is alive" in refused(cp4, "join")
+    assert "`cp2` is a running member" in refused(cp4, "join")
     cp4.configure({"nodes": {"cp4": None, "cp2": {"etcdName": None}}})
 
 

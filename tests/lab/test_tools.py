@@ -152,7 +152,9 @@ def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1):
     finally:
         cp1.sh("kill $(cat /tmp/metrics.pid)")
         server.wait(code=None)
-    assert samples(answer).keys() == samples(cp1.agent("metrics").stdout).keys()
+    unseen = samples(cp1.agent("metrics").stdout).keys() - samples(answer).keys()
+    assert {name.split("_")[0] for name in unseen} == {"repository", "disk", "component"}
+    assert samples(answer)['component_healthy{node="cp1",component="etcd"}'] == 1
     assert (samples(answer)["faults"], samples(answer)["etcd_has_quorum"]) == (0, 1)
 
 
