@@ -117,8 +117,10 @@ pub async fn heal() -> Result<()> {
         level = if earlier == found { (level + 1).min(REMEDIES.len() - 1) } else { 0 };
         for (machine, faults) in found.iter().enumerate() {
             // The others say what to do on another host, whose own status says it too.
+            let is_elsewhere =
+                |fault: &str| fault.contains(": on cp") && !fault.contains(&format!(": on cp{}:", machine + 1));
             let is_for_here =
-                |fault: &&String| !fault.contains(": on cp") && (level > 0 || !fault.starts_with("the etcd member"));
+                |fault: &&String| !is_elsewhere(fault) && (level > 0 || !fault.starts_with("the etcd member"));
             let message = Vec::from_iter(faults.iter().filter(is_for_here).cloned()).join("\n");
             if follow(machine, &message, level).await? && level > 0 {
                 break;

@@ -1,9 +1,13 @@
 //! Checking that static pods stay up. A program can pass its probe and exit a moment later.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
+use tokio::time::Instant;
 
 use super::watch::{START, Watch, explain};
 use crate::{
@@ -38,12 +42,16 @@ async fn await_stable(session: &Session, name: &str, proves_leader: bool) -> Res
     let (runtime, api, hostname) = (session.runtime().await?, session.api().await?, session.host().hostname()?);
     let mut watch = Watch::new(&runtime, pod.name());
     let mut election = Election { api, hostname, proves_leader, leaders: BTreeSet::new() };
+    let mut first_seen = BTreeMap::new();
     let stable = async || {
         let container = watch.running().await?;
+        // The clock may have been set back since the container started.
+        let watched = first_seen.entry(container.created).or_insert_with(Instant::now).elapsed();
+        let age = watched.max(clock::now().duration_since(container.created).try_into().unwrap_or_default());
         if name == CONTROLLER_MANAGER && !has_started_controllers(&pod).await? {
-            election.find_other_leader(&container).await?;
+            election.find_other_leader(&container, age).await?;
         }
-        ensure!(clock::now() >= container.created + SETTLE, "it has only just started");
+        ensure!(age >= SETTLE, "it has only just started");
         Ok(())
     };
     explain(session, Some(pod.name()), wait_for(&format!("{name} to stay up"), START, stable).await).await
@@ -65,9 +73,9 @@ struct Election {
 
 impl Election {
     /// Succeeds if this host's controller manager has no turn to wait for.
-    async fn find_other_leader(&mut self, own: &Container) -> Result<()> {
+    async fn find_other_leader(&mut self, own: &Container, age: Duration) -> Result<()> {
         let (leader, now) = (self.api.leader(CONTROLLER_MANAGER).await?, clock::now());
-        if now >= own.created + ELECTION {
+        if age >= ELECTION {
             let keep_exiting = "each controller manager exits once it leads; its log on the other hosts says why";
             ensure!(self.leaders.len() < 3, Hopeless(keep_exiting.into()));
             return Ok(());
