@@ -52,7 +52,6 @@ FLAGS = {
 @pytest.fixture(scope="module")
 def hosts(module_lab):
     cp1, w6 = module_lab.up("cp1", "w6", config={"hardening": "cis"})
-    cp1.sh("useradd --system etcd")
     cp1.agent("bootstrap")
     module_lab.wait_for_endpoint()
     w6.agent("join", "--ticket", "-", stdin=cp1.agent("ticket").stdout)

@@ -118,7 +118,7 @@ def test_a_cluster_that_was_hardened_by_hand(lab):
             main[probe]["tcpSocket"] = {"port": 6443}
             del main[probe]["httpGet"]
 
-    add_user = "groupadd -g 2379 etcd; useradd --system -u 2379 -g etcd etcd"
+    add_user = "groupmod -g 2379 etcd; usermod -u 2379 etcd"
     cp1.kubectl("delete", "clusterrolebinding", "kubeadm:node-autoapprove-bootstrap")
     cp1.sh(
         f"""{add_user}; cd /etc/kubernetes; find pki -type f -exec chmod 600 {{}} +

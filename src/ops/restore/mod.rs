@@ -198,8 +198,10 @@ async fn session(agent: &Agent, config: &Config, entry: &Entry, contents: &Conte
     let settings = agent.settings(config, source::version(wanted, entry)?)?;
     refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("restore"));
     let mut credentials = inherit(agent, &contents.files)?;
-    if !credentials.contains_key(Path::new(paths::CA_KEY)) {
-        // With an external CA nothing can be issued, so the backup's certificates are worth a try.
+    let is_own = contents.manifest.as_ref().is_some_and(|manifest| manifest.host == settings.node.name);
+    // This host's own have the names and servers that were set by hand. With an external CA nothing can be issued, so
+    // another host's are worth a try.
+    if is_own || !credentials.contains_key(Path::new(paths::CA_KEY)) {
         for (path, file) in contents.files.iter().filter(|(path, _)| pki::is_leaf(path)) {
             credentials.entry(path.clone()).or_insert_with(|| file.clone());
         }
