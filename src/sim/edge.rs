@@ -155,7 +155,11 @@ impl Edge {
     pub fn sync_parent(self, path: &Path) -> io::Result<()> {
         let is_scratch = self.with(|world, own| {
             let (machine, state) = (&mut world.machines[own], Path::new(paths::STATE));
-            if path.starts_with(machine.path(paths::MANIFESTS)) {
+            // A kill can come between the two syncs of a move.
+            if [paths::MANIFESTS, paths::PARKED, paths::PARKED_OTHERS]
+                .iter()
+                .any(|dir| path.starts_with(machine.path(dir)))
+            {
                 machine.manifests = None;
             }
             path == machine.path(state)
