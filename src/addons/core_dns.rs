@@ -16,6 +16,7 @@ use crate::{
 
 const MOST: u64 = 3;
 const DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
+const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/coredns";
 /// The last release that removed something from the Corefile's syntax.
 const COREFILE_SINCE: Version = Version::new(1, 8, 0);
 /// For the pod network to start on a host that has just joined.
@@ -26,6 +27,15 @@ pub async fn needs_migration(api: &Api) -> Result<bool> {
     let deployment: Value = api.get(DEPLOYMENT).await?.unwrap_or_default();
     let image = deployment["spec"]["template"]["spec"]["containers"][0]["image"].as_str();
     Ok(image.and_then(Version::of_image).is_some_and(|version| version < COREFILE_SINCE))
+}
+
+pub async fn corefile(api: &Api) -> Result<Option<String>> {
+    let config_map: Value = api.get(CONFIG_MAP).await?.unwrap_or_default();
+    Ok(config_map["data"]["Corefile"].as_str().map(String::from))
+}
+
+pub async fn set_corefile(api: &Api, text: &str) -> Result<()> {
+    api.merge(CONFIG_MAP, &json!({"data": {"Corefile": text}})).await.map(drop)
 }
 
 /// Applies the objects that kubeadm has printed. kubeadm's own phase fails on a deployed tag that it does not know, and

@@ -173,6 +173,11 @@ impl Kubeadm {
         command.arg("--kubeconfig").arg(kubeconfig).run(PHASE).await.map(drop)
     }
 
+    /// kubeadm 1.31 refuses `--print-manifest` beside `--config`.
+    pub fn can_print_core_dns(&self) -> bool {
+        self.version.minor >= 32
+    }
+
     /// The objects that the CoreDNS phase would apply, with the patches.
     pub async fn core_dns_objects(&self, input: &Input) -> Result<Vec<Value>> {
         let mut command = self.phase(&["addon", "coredns", "--print-manifest"], input.dir.join("shared.yaml"))?;

@@ -128,6 +128,12 @@ async fn install_dns(work: &Work, api: &Api) -> Result<()> {
         return run_phases(work, &[&["addon", "coredns"]]).await;
     }
     let target = work.target()?;
+    if !target.kubeadm.can_print_core_dns() {
+        let own = retry("the API server to show the Corefile", async || core_dns::corefile(api).await).await?;
+        run_phases(work, &[&["addon", "coredns"]]).await?;
+        let Some(own) = own else { return Ok(()) };
+        return retry("the API server to accept the Corefile", async || core_dns::set_corefile(api, &own).await).await;
+    }
     let objects = target.kubeadm.core_dns_objects(&target.input).await?;
     retry("the API server to accept CoreDNS", async || core_dns::install(api, &objects).await).await
 }

@@ -1,6 +1,7 @@
 """From blank hosts to a cluster, and back from nothing but its backups."""
 
 import base64
+import json
 
 import pytest
 from workloads import dns_nodes
@@ -68,6 +69,16 @@ def test_each_minor_bootstraps_with_kubeadms_etcd_and_coredns(lab, version):
     assert f'"v{version}"' in cp1.kubectl("get", "--raw", "/version")
     assert cp1.run_pod("first") == "hello from first"
     assert dns_nodes(cp1) == ["cp1"]
+
+    def corefile():
+        return cp1.get("-n", "kube-system", "configmap", "coredns", local=True)["data"]["Corefile"]
+
+    own = corefile().replace("/etc/resolv.conf", "10.77.0.1")
+    assert own != corefile()
+    cp1.kubectl("-n", "kube-system", "patch", "configmap", "coredns", "-p", json.dumps({"data": {"Corefile": own}}))
+    cp1.configure({"scheduler": {"extraArgs": {"v": 2}}})
+    cp1.agent("upgrade")
+    assert corefile() == own
 
 
 @pytest.mark.full
