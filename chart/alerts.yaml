@@ -3,7 +3,9 @@ groups:
   - name: controlplane-agent
     rules:
       - alert: ControlPlaneBackupOld
-        expr: time() - max(controlplane_agent_last_backup_timestamp_seconds) > 3 * 3600
+        expr: >-
+          time() - max(controlplane_agent_last_backup_timestamp_seconds) > 3 * 3600
+          unless max(controlplane_agent_stream_active) == 1
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -20,6 +22,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The last backup failed, or the repository does not open. Run `agent status` to see why.
+      - alert: ControlPlaneStreamBehind
+        expr: max(controlplane_agent_stream_lag_seconds) > max(controlplane_agent_stream_bound_seconds) + 10
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The last {{ $value }} seconds of writes are not in the repository. Run `agent status` to see why.
+      - alert: ControlPlaneStreamStopped
+        expr: max(controlplane_agent_stream_active) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: No host streams the backup, or the stream has no base. Run `agent status` to see why.
       - alert: ControlPlaneDrillFailed
         expr: max(controlplane_agent_last_drill_failed) == 1
         for: 5m

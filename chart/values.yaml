@@ -7,7 +7,7 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# How the backup, drill, upgrade and debug pods reach the repository. The host's config wins over these.
+# How the backup, drill, serve, upgrade and debug pods reach the repository. The host's config wins over these.
 repository:
   # A Secret with the keys `repository` and `password`.
   existingSecret: ""
@@ -15,7 +15,7 @@ repository:
   envFrom: []
   # For a repository that is a folder: that folder or one above it. Backups see the rest of the host read-only.
   hostPath: ""
-  # Those of the backup and the drill. backup.passwordCommand in the config needs SYS_CHROOT too.
+  # Those of backup, drill and serve. backup.passwordCommand in the config needs SYS_CHROOT too.
   capabilities: [DAC_READ_SEARCH]
 
 backup:
@@ -34,6 +34,11 @@ renewal:
 
 # For hosts that run no approver of their own: certificates.approver is false in the config.
 approver:
+  enabled: false
+
+# `agent serve` on every control-plane host. Turn it on with backup.continuous in the config, if the hosts have no
+# restic, or if the repository's credentials are in a Secret.
+serve:
   enabled: false
 
 upgrade:

@@ -1,4 +1,4 @@
-"""Build a three-host cluster, destroy every disk, and bring the cluster back from its backup."""
+"""Build a three-host cluster, destroy every disk, and bring the cluster back with the writes of its last seconds."""
 
 import argparse
 import base64
@@ -33,19 +33,20 @@ def agent(host: Host, command: str) -> None:
 
 
 def round_trip(lab: Lab) -> None:
-    message = f"written before the disaster, {secrets.token_hex(4)}"
+    message = f"written one second before the disaster, {secrets.token_hex(4)}"
     with step("Boot three blank hosts and a load balancer"):
-        cp1, cp2, cp3 = lab.up("cp1", "cp2", "cp3")
+        cp1, cp2, cp3 = lab.up("cp1", "cp2", "cp3", config={"backup": {"continuous": True}})
     agent(cp1, "bootstrap")
-    with step("Write a Secret"):
-        cp1.kubectl("create", "secret", "generic", "demo", f"--from-literal=message={message}", local=True)
-        show(message)
-    agent(cp1, "backup")
+    with step("Wait until the continuous backup has its base"):
+        cp1.await_stream()
     agent(cp2, "join")
     agent(cp3, "join")
-    agent(cp1, "backup")
 
-    with step("Destroy all three disks, and boot blank hosts"):
+    with step("Write a Secret, and one second later destroy all three disks"):
+        cp1.await_stream()
+        cp1.kubectl("create", "secret", "generic", "demo", f"--from-literal=message={message}", local=True)
+        show(message)
+        time.sleep(1)
         lab.replace(cp1, cp2, cp3)
     agent(cp1, "restore")
     agent(cp2, "join")

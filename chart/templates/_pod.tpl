@@ -46,7 +46,7 @@ A pod template. It takes a dict:
 {{- define "agent.pod" -}}
 {{- $values := .root.Values -}}
 {{- $folders := dict "kubernetes" "/etc/kubernetes" "kubelet-pki" "/var/lib/kubelet/pki" "state" "/var/lib/controlplane-agent" -}}
-{{- $writable := and (eq .component "backup") $values.repository.hostPath -}}
+{{- $writable := and (has .component (list "backup" "serve")) $values.repository.hostPath -}}
 metadata:
   labels: {{- include "agent.labels" (list .root .component) | nindent 4 }}
 spec:
@@ -55,7 +55,7 @@ spec:
   {{- else }}
   nodeSelector: {node-role.kubernetes.io/control-plane: ""}
   {{- end }}
-  {{- if or .node (has .component (list "renewal" "approver" "metrics")) }}
+  {{- if or .node (has .component (list "renewal" "approver" "metrics" "serve")) }}
   tolerations: [{operator: Exists}]
   {{- else }}
   {{- /* Any host will do, so not one that is unreachable. One whose network plugin is down is fine. */}}

@@ -88,3 +88,24 @@ tests:
           - {labels: '{alertname="ControlPlaneComponentRestarting",node="cp2"}', value: 1}
           - {labels: '{alertname="ControlPlaneDiskLow",node="cp2"}', value: 1}
           - {labels: '{alertname="ControlPlaneHostsDisagree"}', value: 1}
+  - name: a stream stands in for hourly backups, a takeover is quiet, and its faults fire
+    interval: 1m
+    input_series:
+      - {series: 'controlplane_agent_last_backup_timestamp_seconds{instance="cp1"}', values: -36000x90}
+      - {series: 'controlplane_agent_stream_active{instance="cp1"}', values: 1x10 0 1x48 0x30}
+      - {series: 'controlplane_agent_stream_lag_seconds{instance="cp1"}', values: 0x10 12 0x18 60+60x60}
+      - {series: 'controlplane_agent_stream_bound_seconds{instance="cp1"}', values: 1x90}
+    promql_expr_test:
+      - expr: &present count by (alertname) (ALERTS{alertstate="firing",alertname!~".*Absent"})
+        eval_time: 12m
+        exp_samples: []
+      - expr: *present
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="ControlPlaneStreamBehind"}', value: 1}
+      - expr: *present
+        eval_time: 80m
+        exp_samples:
+          - {labels: '{alertname="ControlPlaneBackupOld"}', value: 1}
+          - {labels: '{alertname="ControlPlaneStreamBehind"}', value: 1}
+          - {labels: '{alertname="ControlPlaneStreamStopped"}', value: 1}

@@ -9,7 +9,7 @@ from statistics import median
 
 from harness import Lab
 
-from . import work
+from . import stream, work
 from .sides import Agent, Baseline, Side
 from .work import Sample
 
@@ -22,6 +22,8 @@ SESSIONS: dict[Session, list[str]] = {
     work.backup_and_restore: ["backup", "restore"],
     work.memory: ["memory"],
 }
+# These have no baseline program, and print their own figures.
+ALONE: dict[str, Callable[[Lab, int], None]] = {"stream": stream.throughput, "idle": stream.idle}
 # The agent's time, at most, as a share of the baseline's.
 TARGETS = {"bootstrap": 0.8, "up": 0.8, "upgrade": 0.15, "backup": 0.7, "restore": 1.0}
 MEMORY_TARGET = 64  # MiB
@@ -79,9 +81,9 @@ def print_table(samples: dict[str, dict[str, list[Sample]]]) -> None:
 
 
 def main() -> None:
-    kinds = [kind for session in SESSIONS.values() for kind in session]
+    kinds = [kind for session in SESSIONS.values() for kind in session] + list(ALONE)
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("work", nargs="*", help=f"any of {', '.join(kinds)}; all by default")
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(kinds)}; all by default. Or replay, alone")
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="of the agent; 3 by default")
     parser.add_argument("--peer-runs", type=int, metavar="N", help="of the baseline; as many by default")
     args = parser.parse_args()
@@ -101,7 +103,11 @@ def main() -> None:
                     for sample in measure(session, side, wanted):
                         samples[sample.work][side.name].append(sample)
     finally:
-        print_table(samples)
+        if samples:
+            print_table(samples)
+    for kind in (kind for kind in args.work or kinds if kind in ALONE):
+        with Lab() as lab:
+            ALONE[kind](lab, args.runs)
 
 
 main()

@@ -179,6 +179,16 @@ class Host:
     def voters(self) -> list[str]:
         return sorted(member.get("name", "") for member in self.members() if not member.get("isLearner"))
 
+    def await_stream(self, timeout: float = 90) -> dict[str, Any]:
+        """Until the continuous backup can be restored and is not behind. Returns that part of `status`."""
+
+        def current() -> dict[str, Any]:
+            stream: dict[str, Any] = self.agent("status", "--output", "json", code=None).json()["stream"]
+            assert stream and stream["streamer"] and stream["hasBase"] and stream["lagSeconds"] < 1, stream
+            return stream
+
+        return eventually(current, "the stream", timeout=timeout)
+
     def run_pod(self, name: str, node: "Host | None" = None) -> str:
         """Start a pod that prints `hello from NAME` and stays, on this host or `node`. Returns its logs."""
         container = {
@@ -200,6 +210,7 @@ class Host:
     def diagnosis(self) -> str:
         """What to read after a failure."""
         script = """journalctl -u kubelet -n 25 -o cat --no-pager
+            journalctl -u agent-serve -n 25 -o short --no-pager
             find /var/log/pods -name '*.log' -exec tail -v -n 12 {} +"""
         logs = self.run("sh", "-c", script, code=None, timeout=30).output
         runs = "".join(f"$ {run.transcript()}\n" for run in self.agent_runs[-4:])

@@ -106,10 +106,10 @@ class Lab:
         """The load balancer notices a ready API server only at its next check."""
         eventually(Api(self.endpoint).ready, "an API server behind the load balancer", every=0.1)
 
-    def writer(self, host: Host, connections: int = 1, fresh: bool = False) -> Writer:
+    def writer(self, host: Host, connections: int = 1, fresh: bool = False, pause: float = 0.2) -> Writer:
         """Through the load balancer, with that host's admin credentials as they are now."""
         kubeconfig = host.read(ADMIN)
-        return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh)
+        return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh, pause)
 
     def start(self, *command: str) -> Process:
         """Start one of this machine's programs on the lab's network. It ends with the lab."""
@@ -128,6 +128,7 @@ class Lab:
         """Start an S3 server. Returns a restic repository on it, and the variables that open it."""
         user, secret = "lab-user", "lab-s3-secret"
         settings = [f"MINIO_ROOT_USER={user}", f"MINIO_ROOT_PASSWORD={secret}", "MINIO_UPDATE=off", "MINIO_BROWSER=off"]
+        settings.append("MINIO_PROMETHEUS_AUTH_TYPE=public")
         server = [str(LAB_DIR / "tools/bin/minio"), "server", "--address", "10.77.0.1:9000", str(SHARE / "minio")]
         process = self.start("env", f"HOME={SHARE}", *settings, *server)
 

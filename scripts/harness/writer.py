@@ -12,15 +12,18 @@ from .waiting import eventually
 
 
 class Writer:
-    """Inside `with`, each connection writes a new ConfigMap five times a second, with no retry.
+    """Inside `with`, each connection writes a new ConfigMap every `pause` seconds, with no retry.
 
     With `fresh`, every write has a connection of its own.
     """
 
-    def __init__(self, connect: Callable[[], Api], connections: int = 1, fresh: bool = False) -> None:
+    def __init__(
+        self, connect: Callable[[], Api], connections: int = 1, fresh: bool = False, pause: float = 0.2
+    ) -> None:
         self.acknowledged: list[str] = []
+        self.times: dict[str, float] = {}  # of each acknowledgement
         self.failures: list[str] = []
-        self._connect, self._fresh = connect, fresh
+        self._connect, self._fresh, self._pause = connect, fresh, pause
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._write, daemon=True) for _ in range(connections)]
 
@@ -38,10 +41,12 @@ class Writer:
 
     def _write(self) -> None:
         api, prefix, numbers = self._connect(), f"write-{secrets.token_hex(4)}", count()
-        while not self._stop.wait(0.2):
+        due = time.monotonic()
+        while not self._stop.wait((due := max(due + self._pause, time.monotonic())) - time.monotonic()):
             name = f"{prefix}-{next(numbers)}"
             try:
                 api.write(name, {"name": name})
+                self.times[name] = time.monotonic()
                 self.acknowledged.append(name)
             except OSError as error:
                 self.failures.append(f"{time.strftime('%T')} {error}")
@@ -53,6 +58,11 @@ class Writer:
         """Proves that the cluster is writable now."""
         before = len(self.acknowledged)
         eventually(lambda: len(self.acknowledged) > before, "a write to be acknowledged", timeout=timeout, every=0.1)
+
+    def seconds_lost(self) -> float:
+        """From the first acknowledged write that the cluster lacks to the last acknowledged one."""
+        lost = self.times.keys() - eventually(self._connect().names, "the list of writes")
+        return max(self.times.values()) - min(self.times[name] for name in lost) if lost else 0
 
     def assert_none_lost(self, among: list[str] | None = None) -> None:
         """For a restore, pass a copy of `acknowledged` from before the backup."""

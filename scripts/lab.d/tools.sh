@@ -45,6 +45,10 @@ cmd_tools() {
     debian trixie "$TOOLS/podman.part" --variant=extract --include=podman,catatonit
     mv "$TOOLS/podman.part" "$TOOLS/podman"
   fi
+  if [[ ! -d $TOOLS/openssh ]]; then # likewise
+    debian trixie "$TOOLS/openssh.part" --variant=extract --include=openssh-server
+    mv "$TOOLS/openssh.part" "$TOOLS/openssh"
+  fi
   if ! cmp -s "$PARTS/../requirements.txt" "$TOOLS/requirements.txt"; then
     python3 -m venv "$TOOLS/venv"
     "$TOOLS/venv/bin/pip" install -q --disable-pip-version-check -r "$PARTS/../requirements.txt"

@@ -260,6 +260,22 @@ fn named_in(config: &Value) -> Vec<&str> {
     }
 }
 
+/// The encryption config among a backup's files.
+pub(super) fn encryption_config_path(files: &FileSet) -> Result<PathBuf> {
+    let api_server = files.get(Path::new(&paths::manifest("kube-apiserver")));
+    let pod = api_server.map(|manifest| yaml::parse(&manifest.content)).transpose()?;
+    let path = pod.and_then(|pod| named_by(&pod, "encryption-provider-config"));
+    Ok(path.unwrap_or_else(|| paths::ENCRYPTION_CONFIG.into()))
+}
+
+/// Changes when later data may no longer work with these files.
+pub fn keys_digest(files: &FileSet) -> Result<String> {
+    let shared = ["ca.crt", "etcd/ca.crt", "sa.pub"].map(|name| Path::new(paths::PKI).join(name));
+    let paths = shared.into_iter().chain([encryption_config_path(files)?]);
+    let contents = Vec::from_iter(paths.filter_map(|path| Some(files.get(&path)?.content.as_slice())));
+    Ok(crate::config::sha256(&contents.concat())[..16].into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

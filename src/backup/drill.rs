@@ -140,10 +140,7 @@ fn open_secret(files: &FileSet, key: &[u8], value: &[u8]) -> Result<Secret> {
     if !value.starts_with(b"k8s:enc:") {
         return Ok(Secret::NotEncrypted);
     }
-    let api_server = files.get(Path::new(&paths::manifest("kube-apiserver")));
-    let pod = api_server.map(|manifest| yaml::parse(&manifest.content)).transpose()?;
-    let path = pod.and_then(|pod| collect::named_by(&pod, "encryption-provider-config"));
-    let path = path.unwrap_or_else(|| paths::ENCRYPTION_CONFIG.into());
+    let path = collect::encryption_config_path(files)?;
     let config =
         files.get(&path).with_context(|| format!("Secrets are encrypted, and the backup lacks {}", path.display()))?;
     let plain = pki::decrypt_stored(&config.content, key, value).context("the backup's Secrets do not decrypt")?;

@@ -43,6 +43,17 @@ pub struct Entry {
     /// 0 for KubeZero's.
     #[serde(skip)]
     pub format: u32,
+    /// The stream that it is a base of.
+    #[serde(skip)]
+    pub stream: Option<StreamId>,
+    #[serde(skip)]
+    pub keys: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StreamId {
+    pub id: String,
+    pub is_batched: bool,
 }
 
 fn as_true<S: serde::Serializer>(_: &[String], serializer: S) -> Result<S::Ok, S::Error> {
@@ -88,11 +99,17 @@ pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
     let uid = manifest.cluster_uid.iter().map(|uid| format!("uid={uid}"));
     // restic splits tags at commas, and trims them.
     let label = manifest.label.iter().map(|label| format!("label={}", utf8_percent_encode(label, NON_ALPHANUMERIC)));
-    tags.into_iter().chain(uid).chain(label).collect()
+    let stream = manifest.stream.iter().map(|it| format!("{}={}", stream_tag(it.is_batched), it.id));
+    let keys = manifest.keys.iter().map(|keys| format!("keys={keys}"));
+    tags.into_iter().chain(uid).chain(label).chain(stream).chain(keys).collect()
+}
+
+fn stream_tag(is_batched: bool) -> &'static str {
+    if is_batched { "batched-stream" } else { "stream" }
 }
 
 impl Snapshot {
-    fn tag<T: FromStr>(&self, name: &str) -> Option<T> {
+    pub(super) fn tag<T: FromStr>(&self, name: &str) -> Option<T> {
         self.tags.iter().flatten().find_map(|tag| tag.strip_prefix(name)?.strip_prefix('='))?.parse().ok()
     }
 
@@ -130,6 +147,10 @@ impl Snapshot {
             reason: self.tag::<String>("reason").and_then(|reason| serde_json::from_value(reason.into()).ok()),
             label: self.tag::<String>("label").map(|label| percent_decode_str(&label).decode_utf8_lossy().into()),
             format,
+            stream: [false, true]
+                .into_iter()
+                .find_map(|is_batched| Some(StreamId { id: self.tag(stream_tag(is_batched))?, is_batched })),
+            keys: self.tag("keys"),
             ..entry
         })
     }

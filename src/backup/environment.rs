@@ -55,7 +55,7 @@ type Variables = BTreeMap<String, OsString>;
 pub(super) struct Environment {
     pub variables: Variables,
     /// As the user wrote it, credentials included.
-    location: String,
+    pub location: String,
     /// Where this process finds a repository that is a folder.
     pub folder: Option<PathBuf>,
 }
@@ -211,13 +211,7 @@ mod tests {
     use crate::host::File;
 
     fn config(repository: &str, password: Option<Password>, file: Option<&str>) -> Backup {
-        Backup {
-            repository: repository.into(),
-            password,
-            environment_file: file.map(Into::into),
-            variables: BTreeMap::new(),
-            keep: None,
-        }
+        Backup { repository: repository.into(), password, environment_file: file.map(Into::into), ..Default::default() }
     }
 
     async fn resolve(host: &Host, config: Option<&Backup>, inherited: &[(&str, &str)]) -> Result<Option<Environment>> {

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{Fault, Ownership};
 use crate::{
     config::{Version, paths},
-    etcd::snapshot::Digest,
+    etcd::{snapshot::Digest, streams::Stream},
     host::{File, FileSet, Host, Permissions},
     pki::sha256_hex,
 };
@@ -53,6 +53,12 @@ pub struct Manifest {
     pub label: Option<String>,
     #[serde(default, skip_serializing_if = "Ownership::is_empty")]
     pub ownership: Ownership,
+    /// The stream that goes on from this backup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stream: Option<Stream>,
+    /// A hash of the CAs and the encryption keys among `files`. Only beside `stream`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,9 +13,10 @@ mod ownership;
 mod repository;
 pub mod restic;
 pub mod retention;
+pub mod stream;
 
 pub use catalog::Choice;
-pub use collect::{collect, named_by, pki_dir, referenced};
+pub use collect::{collect, keys_digest, named_by, pki_dir, referenced};
 pub use entry::Entry;
 pub use environment::NoPassword;
 pub use fault::Fault;

@@ -36,7 +36,7 @@ const TIDY_LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Repository {
-    host: Host,
+    pub(super) host: Host,
     pub(super) restic: Restic,
     pub(super) lock_patience: Duration,
 }
@@ -184,7 +184,7 @@ impl Repository {
     }
 
     /// Runs a command that takes a lock, clearing stale locks and waiting for live ones.
-    async fn locking(&self, arguments: &[&str], work: Work<'_>, patience: Duration) -> Result<Output> {
+    pub(super) async fn locking(&self, arguments: &[&str], work: Work<'_>, patience: Duration) -> Result<Output> {
         let start = Instant::now();
         let mut wait = None;
         loop {

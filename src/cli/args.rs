@@ -66,11 +66,17 @@ pub enum Command {
     /// Add this host, with the PKI from the newest backup or by a ticket
     #[command(after_help = "Example: agent join --ticket ticket.yaml")]
     Join(Joining),
-    /// Bring the cluster back from a backup, on this host
-    #[command(after_help = "Example: agent restore --before 2026-03-01T12:00:00Z")]
+    /// Bring the cluster back on this host, by default to the last moment that was stored
+    #[command(after_help = "Example: agent restore --at '10m ago'")]
     Restore {
         #[command(flatten)]
         which: WhichBackup,
+        /// That moment of the continuous backup: 2026-03-01T12:00:00Z, local time as in 13:00:30, or '10m ago'
+        #[arg(long, value_name = "TIME", conflicts_with_all = ["snapshot", "before"])]
+        at: Option<String>,
+        /// That revision of etcd
+        #[arg(long, value_name = "N", conflicts_with_all = ["snapshot", "before", "at"], value_parser = clap::value_parser!(i64).range(1..))]
+        revision: Option<i64>,
         /// Set this host's etcd data aside
         #[arg(long)]
         replace: bool,
@@ -107,7 +113,7 @@ pub enum Command {
         #[arg(long, short = 'n', value_name = "COUNT", default_value = "100")]
         limit: usize,
     },
-    /// Keep reporting to the other hosts and approving certificates; the service agent-serve runs this
+    /// Keep streaming the backup, reporting to other hosts and approving certificates; the service agent-serve runs this
     #[command(after_help = "Example: agent serve")]
     Serve,
     /// Print Prometheus metrics of backups, certificates and etcd
@@ -238,10 +244,10 @@ pub struct LoseQuorum {
 
 #[derive(Args)]
 pub struct WhichBackup {
-    /// A backup's ID, or the start of it [default: the newest]
+    /// Exactly that backup, by its ID or the start of it
     #[arg(long, value_name = "ID")]
     pub snapshot: Option<String>,
-    /// The newest from before this time, with its zone
+    /// The newest backup from before this time, with its zone
     #[arg(long, value_name = "TIME", conflicts_with = "snapshot", value_parser = parse_time)]
     pub before: Option<Timestamp>,
     #[command(flatten)]
@@ -260,9 +266,15 @@ pub enum Backup {
     /// Create the repository
     #[command(after_help = "Example: agent backup init")]
     Init,
-    /// List this cluster's backups, newest first
+    /// List this cluster's backups, newest first, and the windows in which any moment can be restored
     #[command(after_help = "Example: agent backup list --output json")]
-    List(OfCluster),
+    List {
+        /// Only the windows, also in JSON
+        #[arg(long)]
+        windows: bool,
+        #[command(flatten)]
+        of: OfCluster,
+    },
     /// Prove that a backup restores, touching nothing live
     #[command(after_help = "Example: agent backup verify --snapshot 4f2a9c1e")]
     Verify(WhichBackup),
@@ -287,7 +299,7 @@ impl Command {
     pub fn is_logged(&self) -> bool {
         !matches!(
             self,
-            Self::Backup { command: Some(Backup::List(_)), .. }
+            Self::Backup { command: Some(Backup::List { .. }), .. }
                 | Self::Status { .. }
                 | Self::Log { .. }
                 | Self::Serve

@@ -8,10 +8,10 @@ use clap::CommandFactory;
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
     show::{self, Shown},
-    status,
+    status, time,
 };
 use crate::{
-    backup::Choice,
+    backup::{Choice, stream::Goal},
     base::{Refusal, Usage, events},
     cluster::ticket::{self, Ticket},
     config::{self, Role},
@@ -65,12 +65,11 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
         Command::Join(joining) => join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await,
-        Command::Restore { which, replace } => {
-            ops::restore::run(
-                agent,
-                ops::restore::Request { choice: choice(&which), cluster: which.of.cluster, replace },
-            )
-            .await
+        Command::Restore { which, at, revision, replace } => {
+            let (choice, at) = (choice(&which), at.map(|at| time::read(&agent.host, "--at", &at)).transpose()?);
+            let goal = at.map(Goal::Time).or(revision.map(Goal::Revision)).unwrap_or(Goal::Latest);
+            let goal = (choice == Choice::Newest).then_some(goal);
+            ops::restore::run(agent, ops::restore::Request { choice, goal, cluster: which.of.cluster, replace }).await
         }
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
         Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
@@ -97,8 +96,15 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
         Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
 
-        Command::Backup { command: Some(Backup::List(of)), .. } => {
-            return show::backups(&ops::backup::list(agent, of.cluster.as_deref()).await?);
+        Command::Backup { command: Some(Backup::List { windows: only_windows, of }), .. } => {
+            let (backups, windows) = ops::backup::list(agent, of.cluster.as_deref()).await?;
+            if only_windows {
+                return show::windows(&windows?);
+            }
+            return show::backups(
+                &backups,
+                &windows.inspect_err(|error| events::warn(format!("{error:#}"))).unwrap_or_default(),
+            );
         }
         Command::Backup { command: Some(Backup::Verify(which)), .. } => {
             return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
@@ -165,8 +171,16 @@ async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
         Decision::Join => join(agent, ticket).await,
         Decision::Bootstrap => bootstrap(agent, true).await,
         Decision::Restore => {
-            ops::restore::run(agent, ops::restore::Request { choice: Choice::Newest, cluster: None, replace: false })
-                .await
+            ops::restore::run(
+                agent,
+                ops::restore::Request {
+                    choice: Choice::Newest,
+                    goal: Some(Goal::Latest),
+                    cluster: None,
+                    replace: false,
+                },
+            )
+            .await
         }
         Decision::Recover => ops::recover::run(agent).await,
         Decision::Upgrade => ops::upgrade::run(agent, false).await,

@@ -7,6 +7,7 @@ mod progress;
 mod show;
 mod start;
 mod status;
+mod time;
 
 #[cfg(test)]
 pub use commands::{execute, exit_code, options};

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{args::Output, progress::say};
 use crate::{
-    backup::Entry,
+    backup::{Entry, stream::Window},
     base::clock,
     config::yaml,
     driver::Report,
@@ -91,7 +91,19 @@ pub fn document(text: String) -> Result<Shown> {
     Shown::new(&yaml::parse::<Value>(text.as_bytes())?, text)
 }
 
-pub fn backups(entries: &[Entry]) -> Result<Shown> {
+pub fn windows(windows: &[Window]) -> Result<Shown> {
+    let row = |Window { etcd_cluster_id, from, to, .. }: &Window| {
+        let revisions = format!("{} to {}", from.revision, to.revision);
+        [format!("{:.3}", from.time), format!("{:.3}", to.time), revisions, or_dash(etcd_cluster_id.as_ref())]
+    };
+    let text = match windows {
+        [] => "No stream can be restored; `backup.continuous: true` in the config starts one.".into(),
+        _ => table(["ANY MOMENT FROM", "TO", "REVISIONS", "TIMELINE"], windows.iter().map(row)),
+    };
+    Shown::new(&windows, text)
+}
+
+pub fn backups(entries: &[Entry], streamed: &[Window]) -> Result<Shown> {
     let row = |entry: &Entry| {
         let note = match entry {
             Entry { superseded: true, .. } => "superseded".into(),
@@ -111,6 +123,7 @@ pub fn backups(entries: &[Entry]) -> Result<Shown> {
         ]
     };
     let text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND", "LABEL"], entries.iter().map(row));
+    let text = if streamed.is_empty() { text } else { text + "\n" + &windows(streamed)?.text };
     Shown::new(
         &entries,
         if entries.is_empty() { "This cluster has no backup yet; `agent backup` takes one.".into() } else { text },
@@ -142,12 +155,22 @@ pub fn log(listing: &Listing) -> Result<Shown> {
 }
 
 pub fn drill(verified: &Verified) -> Result<Shown> {
-    let Verified { id, time, drill, seconds } = verified;
+    let Verified { id, time, drill, seconds, stream } = verified;
     let counts = table(["KIND", "COUNT"], drill.kinds.iter().map(|(kind, count)| [kind.clone(), count.to_string()]));
     let proof = format!("its hashes, revision {} and PKI are good, and {}", drill.revision, drill.secret);
+    let mut replayed = String::new();
+    if let Some((earlier, keys)) = stream.as_ref().and_then(|it| it.compared_with.as_ref().zip(it.equal_keys)) {
+        replayed += &format!(" The stream leads to it from backup {earlier:.8}, with all {keys} keys equal.");
+    }
+    if let Some(moment) = stream.as_ref().and_then(|it| it.reached) {
+        replayed += &format!(" The stream restores up to {moment}.");
+    }
     Shown::new(
         verified,
-        format!("{counts}Backup {id:.8}, {} old, restores: {proof}. That took {seconds:.1} s.", clock::age(*time)),
+        format!(
+            "{counts}Backup {id:.8}, {} old, restores: {proof}.{replayed} That took {seconds:.1} s.",
+            clock::age(*time)
+        ),
     )
 }
 

@@ -63,6 +63,13 @@ fn overview(facts: &Facts) -> String {
         failure.map_or(good.clone(), |it| format!("failed {} ago; the last good one: {good}", clock::age(it.time)))
     };
     let config = facts.is_at_config().map(|applied| if applied { "applied" } else { "not applied" }.into());
+    let stream = facts.streaming().map(|streaming| {
+        let Some((node, progress)) = streaming.streamer.as_ref().zip(streaming.progress.as_ref()) else {
+            return "no host streams".into();
+        };
+        let (lag, bound) = (streaming.lag_seconds(facts.now).unwrap_or(0.0), progress.bound_seconds);
+        format!("by {node}, {lag:.1} s behind; this repository's bound is {bound} s")
+    });
     let lines = [
         ("Host", Some(format!("{}, {standing}{version}", facts.node))),
         ("Cluster", facts.cluster_name.clone()),
@@ -72,6 +79,7 @@ fn overview(facts: &Facts) -> String {
         ("Config", config),
         ("Next expiry", expiry),
         ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup, facts.failed_backup()))),
+        ("Stream", stream),
         ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill, facts.failed_drill()))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<13}{}\n", value?))).collect()

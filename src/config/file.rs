@@ -217,6 +217,12 @@ section!(required Backup {
     environment_file: Option<HostPath>,
     /// By default the last 3, 24 hourly and 7 daily.
     keep: Option<Keep>,
+    /// Whether every write goes to the repository as it happens, so that any moment can be restored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    continuous: Option<bool>,
+    /// How far back any moment can be restored. By default 72h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keep_stream: Option<Span>,
 });
 
 section!(Recovery {

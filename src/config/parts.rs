@@ -133,7 +133,7 @@ section!(required ExtraFile {
 });
 
 /// Text that may be secret.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Content(pub String);
 
 impl fmt::Debug for Content {

@@ -184,6 +184,8 @@ pub fn backup(file: &File) -> Option<Backup> {
         environment_file: backup.environment_file.map(|file| file.0),
         variables: BTreeMap::new(),
         keep: backup.keep,
+        is_continuous: backup.continuous == Some(true),
+        keep_stream: backup.keep_stream.map(|span| span.0),
     })
 }
 

@@ -258,7 +258,7 @@ pub struct Konnectivity {
     pub image_repository: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Backup {
     pub repository: String,
     /// `None` leaves it to restic's own variables.
@@ -268,9 +268,11 @@ pub struct Backup {
     /// More such variables, from KubeZero's config.
     pub variables: BTreeMap<String, super::Content>,
     pub keep: Option<Keep>,
+    pub is_continuous: bool,
+    pub keep_stream: Option<Duration>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Password {
     File(PathBuf),
     /// Runs on the host and prints the password.
@@ -329,6 +331,10 @@ impl Settings {
             endpoint: (old.endpoint != self.endpoint).then(|| old.endpoint.clone()),
         };
         self
+    }
+
+    pub fn has_continuous_backup(&self) -> bool {
+        self.backup.as_ref().is_some_and(|backup| backup.is_continuous)
     }
 
     /// This host's own API server.

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::Plan;
+use crate::backup::stream::Moment;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -15,6 +16,9 @@ pub struct Report {
     /// The backup that was taken or restored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup: Option<String>,
+    /// What a restore has replayed the stream to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moment: Option<Moment>,
     /// Of the host's files, with secrets hidden.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub diff: String,
@@ -42,6 +46,7 @@ impl Report {
             summary,
             steps: Vec::new(),
             backup: None,
+            moment: None,
             diff: String::new(),
         }
     }

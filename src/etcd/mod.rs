@@ -8,12 +8,14 @@ pub mod records;
 pub mod request;
 pub mod snapshot;
 mod store;
+pub mod streams;
 pub mod survey;
 pub mod throwaway;
 pub mod tools;
 pub mod v2store;
 pub mod versions;
 pub mod wal;
+pub mod watch;
 
 pub use client::Etcd;
 pub use members::{Cluster, Member, MemberStatus};

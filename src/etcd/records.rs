@@ -128,13 +128,14 @@ impl Record for EncryptionRecord {
     const KIND: &str = "encryption";
 }
 
-/// Named [`FAILED_DRILL`] or [`FAILED_BACKUP`].
 impl Record for Failure {
     const KIND: &str = "failures";
 }
 
 pub const FAILED_DRILL: &str = "drill";
 pub const FAILED_BACKUP: &str = "backup";
+/// Why a host cannot become the streamer.
+pub const FAILED_STREAM: &str = "stream";
 
 impl Record for HostRecord {
     const KIND: &str = "hosts";

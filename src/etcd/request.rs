@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::members::Alarm;
 
 #[derive(Clone, Debug)]
@@ -36,7 +34,7 @@ pub enum Request {
     Disarm(Alarm),
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq)]
 pub struct Stored {
     pub value: Vec<u8>,
     /// 0 for none.

@@ -1,6 +1,9 @@
 //! etcd's snapshot files: a bbolt database followed by the SHA-256 of its bytes.
 
 mod bolt;
+pub mod bolt_writer;
+pub mod keys;
+pub mod rewrite;
 
 use std::{
     fs,
@@ -15,6 +18,7 @@ use aws_lc_rs::digest;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::keys::last_written;
 use super::tools::Job;
 use crate::{
     config::Version,
@@ -146,32 +150,6 @@ pub fn revision(path: impl AsRef<Path>) -> Result<i64> {
 pub fn cluster_version(path: impl AsRef<Path>) -> Result<Version> {
     let stored = bolt::Database::open(path.as_ref())?.get(b"cluster", b"clusterVersion")?;
     String::from_utf8(stored.context("the database has no cluster version")?)?.parse().map_err(anyhow::Error::msg)
-}
-
-/// A value in the bucket `key`.
-#[derive(prost::Message)]
-pub struct KeyValue {
-    #[prost(bytes, tag = "1")]
-    pub key: Vec<u8>,
-    #[prost(bytes, tag = "5")]
-    pub value: Vec<u8>,
-}
-
-/// Of the keys under a prefix that still exist, the one that was written last.
-pub fn last_written(path: &Path, prefix: &str) -> Result<Option<KeyValue>> {
-    let mut deleted = std::collections::BTreeSet::new();
-    let found = bolt::Database::open(path)?.last_value(b"key", |revision, head| {
-        // The key is the first field: a tag, a length and the bytes.
-        let mut field = head.get(1..).unwrap_or_default();
-        let key = prost::decode_length_delimiter(&mut field).ok().and_then(|length| field.get(..length));
-        let Some(key) = key.filter(|key| key.starts_with(prefix.as_bytes())) else { return false };
-        // A revision has 17 bytes, and that of a deletion one more.
-        if revision.len() > 17 {
-            deleted.insert(key.to_vec());
-        }
-        !deleted.contains(key)
-    })?;
-    Ok(found.map(|bytes| prost::Message::decode(bytes.as_slice())).transpose()?)
 }
 
 /// How far a restore raises the revision.

@@ -57,7 +57,9 @@ struct V2Request {
 pub fn has_data(host: &Host, dirs: Dirs) -> Result<bool> {
     let files = host.list(member_dir(dirs.data).join("snap"))?;
     let mut since = 0;
-    if let Some(path) = files.iter().rfind(|path| path.extension().is_some_and(|extension| extension == "snap")) {
+    // A running etcd creates the file before it writes it.
+    let is_written = |path: &Path| host.locate(path).is_ok_and(|it| it.metadata().is_ok_and(|it| it.len() > 0));
+    if let Some(path) = files.iter().rfind(|path| path.extension().is_some_and(|it| it == "snap") && is_written(path)) {
         let unreadable = || format!("cannot look for v2 data in {}", path.display());
         let file = SnapshotFile::decode(host.require(path)?.as_slice()).with_context(unreadable)?;
         let snapshot = file.snapshot.unwrap_or_default();

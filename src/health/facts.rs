@@ -9,6 +9,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::streaming::Streaming;
 use crate::{
     cluster::nodes::NodeFacts,
     config::{ListedNode, Version},
@@ -142,6 +143,8 @@ pub struct Records {
     pub failed_backup: Option<Failure>,
     pub failed_drill: Option<Failure>,
     pub encryption: Option<EncryptionRecord>,
+    /// `None` unless the config asks for a continuous backup.
+    pub streaming: Option<Streaming>,
     /// The names of hosts that have been members.
     pub former: Vec<String>,
     pub rollout: Option<RolloutRecord>,
@@ -237,6 +240,10 @@ impl Facts {
 
     pub fn failed_drill(&self) -> Option<&Failure> {
         self.records.as_ref().and_then(|records| latest(&records.failed_drill, &records.drill))
+    }
+
+    pub fn streaming(&self) -> Option<&Streaming> {
+        self.records.as_ref()?.streaming.as_ref()
     }
 
     pub fn nearest_expiry(&self) -> Option<(&Path, Timestamp)> {

@@ -7,6 +7,7 @@ mod observe;
 mod on_disk;
 mod peers;
 mod status;
+mod streaming;
 #[cfg(test)]
 mod tests;
 

@@ -10,6 +10,7 @@ use super::{
     facts::{Facts, Health, Peer, Records, RepositoryState, Standing},
     on_disk::{self, noting},
     peers,
+    streaming::Streaming,
 };
 use crate::{
     backup::{Fault, NoPassword, Repository},
@@ -19,8 +20,10 @@ use crate::{
     etcd::{
         Cluster, Survey,
         records::{
-            ENCRYPTION, FAILED_BACKUP, FAILED_DRILL, FormerMember, HostRecord, LAST_BACKUP, LAST_DRILL, ROLLOUT,
+            ENCRYPTION, FAILED_BACKUP, FAILED_DRILL, FAILED_STREAM, FormerMember, HostRecord, LAST_BACKUP, LAST_DRILL,
+            ROLLOUT,
         },
+        streams::timeline,
     },
     fleet::{Diagnosis, Session, peers::KNOCK},
     host::{
@@ -194,7 +197,17 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
     let store = &session.etcd()?.store(cluster);
     let host = async |name: &String| anyhow::Ok(store.get(name).await?.map(|record| (name.clone(), record)));
     let hosts = try_join_all(cluster.members.iter().map(|member| host(&member.name)));
-    let (backup, drill, failed_backup, failed_drill, rollout, encryption, hosts, all_hosts, former) = tokio::try_join!(
+    let streaming = async {
+        if !session.settings.has_continuous_backup() {
+            return Ok(None);
+        }
+        let name = timeline(cluster.id);
+        let (streamer, progress, failure) =
+            tokio::try_join!(store.streamer(), store.get(&name), store.get(FAILED_STREAM))?;
+        Ok(Some(Streaming { streamer: streamer.map(|(node, _)| node), progress, failure }))
+    };
+    let (streaming, backup, drill, failed_backup, failed_drill, rollout, encryption, hosts, all_hosts, former) = tokio::try_join!(
+        Box::pin(streaming),
         store.get(LAST_BACKUP),
         store.get(LAST_DRILL),
         store.get(FAILED_BACKUP),
@@ -209,5 +222,5 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
     let recorded = session.settings.control_planes().filter(|it| all_hosts.iter().any(|host| host.node == it.name));
     let former = former.into_iter().map(|it| it.member).chain(recorded.map(|it| it.etcd_name.clone())).collect();
     let hosts = hosts.into_iter().flatten().collect();
-    Ok(Records { backup, drill, failed_backup, failed_drill, encryption, former, rollout, hosts })
+    Ok(Records { backup, drill, failed_backup, failed_drill, encryption, streaming, former, rollout, hosts })
 }

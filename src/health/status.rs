@@ -80,6 +80,7 @@ impl Status {
             "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
             "unchecked": self.unchecked, "disks": facts.disks, "otherHosts": Vec::from_iter(peers),
+            "stream": facts.streaming().map(|streaming| streaming.json(facts.now)),
             "repositoryOpens": facts.repository.opens(),
             "failedBackup": facts.failed_backup(), "failedDrill": facts.failed_drill(),
             "lastBackup": records.map(|records| &records.backup), "lastDrill": records.map(|records| &records.drill),

@@ -7,6 +7,7 @@ use crate::{
     etcd::{
         Cluster, Survey,
         records::{BackupRecord, Failure, HostRecord, RolloutRecord},
+        streams::Progress,
     },
     fleet::Diagnosis,
     host::{Disk, File, Host},
@@ -110,6 +111,22 @@ impl Facts {
         self.record().failed_drill = Some(Failure { node: "cp2".into(), time, reason: "damaged".into() });
     }
 
+    /// `cp2` reported that many seconds ago.
+    fn stream(&mut self, has_lease: bool, age: i64, edit: fn(&mut Progress)) {
+        let mut progress = Progress {
+            node: "cp2".into(),
+            time: self.now - SignedDuration::from_secs(age),
+            stored_revision: Some(7),
+            behind_since: None,
+            bound_seconds: 1,
+            trouble: None,
+            has_base: true,
+        };
+        edit(&mut progress);
+        let streamer = has_lease.then(|| "cp2".into());
+        self.record().streaming = Some(streaming::Streaming { streamer, progress: Some(progress), failure: None });
+    }
+
     fn fail_rollout(&mut self, digest: &str) {
         let failure = Some(Failure { node: "cp2".into(), time: self.now, reason: "no image".into() });
         self.record().rollout = Some(RolloutRecord { config_digest: digest.into(), failure, ..Default::default() });
@@ -194,6 +211,13 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.encrypt_with(["a", "b", "c"]), "keys-differ", "", "find the host"),
         (|f| f.encrypt_with(["a", "ab", "a"]), "", "", ""),
         (|f| f.encrypt_with(["a", "ba", "ab"]), "keys-differ", "", "keep a copy"),
+        (|f| f.stream(true, 0, |_| {}), "", "", ""),
+        (|f| f.stream(true, 0, |it| it.has_base = false), "", "stream", "agent backup"),
+        (|f| f.stream(false, 8, |_| {}), "", "stream", "if that lasts"),
+        (|f| f.stream(false, 40, |_| {}), "stream", "", "agent up"),
+        (|f| f.stream(true, 90, |_| {}), "stream", "", "on cp2: check the speed"),
+        (|f| f.stream(true, 0, |it| it.trouble = Some("full".into())), "stream", "", "on cp2: correct that"),
+        (|f| f.stream(false, 80, |it| it.bound_seconds = 60), "", "stream", "if that lasts"),
         (|f| f.fail_drill(1), "drill", "", "agent backup verify"),
         (|f| f.fail_drill(-1), "", "", ""),
         (|f| f.record().backup = None, "", "backup", "agent backup"),

@@ -30,7 +30,7 @@ pub struct Disk {
 
 impl Disk {
     /// `located` is a path of this process.
-    pub(super) fn at(located: &Path) -> Result<Self> {
+    pub fn at(located: &Path) -> Result<Self> {
         simulated!(disk());
         let existing = located.ancestors().find(|dir| dir.exists()).unwrap_or(located);
         let space = nix::sys::statvfs::statvfs(existing)?;

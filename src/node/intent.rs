@@ -1,7 +1,7 @@
 //! The operation that a host is in the middle of. This is the only place that reads meaning into a journal's steps.
 
 use super::journal::{Journal, Outcome};
-use crate::base::events::State;
+use crate::{backup::stream::Goal, base::events::State};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Intent {
@@ -14,6 +14,7 @@ pub enum Intent {
     Addons {
         after: String,
     },
+    /// `backup` is the text of a [`Restoring`].
     Restore {
         backup: Option<String>,
         stage: Stage,
@@ -43,6 +44,45 @@ pub enum Stage {
     Placing,
     /// The files for the new data are on the host too.
     Starting,
+}
+
+/// What a restore is about, as its journal has it: `ID`, `ID@latest` or `ID@REVISION`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Restoring {
+    pub backup: String,
+    /// Never a time, which could mean another revision later.
+    pub goal: Option<Goal>,
+}
+
+impl Restoring {
+    pub fn parse(subject: &str) -> Self {
+        let (backup, goal) = subject.split_once('@').unzip();
+        let goal = goal.map(|goal| goal.parse().map_or(Goal::Latest, Goal::Revision));
+        Self { backup: backup.unwrap_or(subject).into(), goal }
+    }
+
+    /// What follows `agent restore` to mean this.
+    pub fn arguments(&self) -> String {
+        match self.goal {
+            None => format!("--snapshot {:.8}", self.backup),
+            Some(Goal::Revision(number)) => format!("--revision {number}"),
+            Some(_) => String::new(),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        self.arguments().replace("--snapshot", "backup").replace("--", "")
+    }
+}
+
+impl std::fmt::Display for Restoring {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self.goal {
+            None => f.write_str(&self.backup),
+            Some(Goal::Revision(number)) => write!(f, "{}@{number}", self.backup),
+            Some(_) => write!(f, "{}@latest", self.backup),
+        }
+    }
 }
 
 const LAST_OF_BOOTSTRAP: [&str; 5] = ["mark-node", "publish", "core-addons", "record-host", "finish-rollout"];
@@ -98,10 +138,15 @@ impl Intent {
     pub fn remedy(&self) -> String {
         let again = format!("run `agent {}` again", self.command());
         match self {
-            Self::Restore { backup: Some(id), stage: Stage::Preparing } => format!(
-                "run `agent up` to continue with the data that the host has, or `agent restore --replace --snapshot {id:.8}`"
-            ),
-            Self::Restore { backup: Some(id), .. } => format!("run `agent restore --snapshot {id:.8}`, or `agent up`"),
+            Self::Restore { backup: Some(subject), stage } => {
+                let which = format!(" {}", Restoring::parse(subject).arguments()).trim_end().to_owned();
+                match stage {
+                    Stage::Preparing => format!(
+                        "run `agent up` to continue with the data that the host has, or `agent restore --replace{which}`"
+                    ),
+                    _ => format!("run `agent restore{which}`, or `agent up`"),
+                }
+            }
             Self::Recover { stage: Stage::Preparing } => {
                 format!("{again}, or `agent up` if the other members are back")
             }

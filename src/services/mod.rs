@@ -2,6 +2,7 @@
 
 pub mod approver;
 mod status_port;
+mod streamer;
 
 use std::convert::Infallible;
 
@@ -10,7 +11,7 @@ use futures::future::pending;
 
 use crate::{fleet::Diagnosis, node::Agent, steps};
 
-/// An upgrade that changes which of them run restarts the service.
+/// The streamer follows the config by itself. An upgrade that changes which of the others run restarts the service.
 pub async fn serve(agent: &Agent) -> Result<Infallible> {
     let session = Diagnosis::find(agent)?.session;
     session.require_control_plane("serve")?;
@@ -23,6 +24,8 @@ pub async fn serve(agent: &Agent) -> Result<Infallible> {
         }
     };
     tokio::select! {
+        biased;
+        never = Box::pin(streamer::serve(agent)) => match never {},
         ended = approver => ended,
         never = status_port => match never {},
     }

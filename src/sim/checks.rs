@@ -116,7 +116,10 @@ impl World {
         let tags = self.backups.iter().flatten().flat_map(|backup| backup.listed["tags"].as_array().unwrap());
         let newest = tags.filter_map(|tag| tag.as_str()?.strip_prefix("revision=")?.parse().ok()).max();
         let run = &self.runs[run];
-        if run.is(&["restore"]) && !run.line.contains("--snapshot") && Some(revision) < newest {
+        if run.is(&["restore"])
+            && !["--snapshot", "--at", "--revision"].iter().any(|flag| run.line.contains(flag))
+            && Some(revision) < newest
+        {
             self.violate("a restore has taken an older backup than the newest, unasked".into());
         }
     }

@@ -125,8 +125,7 @@ async fn restic_script(host: &Host, location: &str) -> Result<Vec<String>> {
         repository: location.into(),
         password: Some(Password::File("/password".into())),
         environment_file: None,
-        variables: Default::default(),
-        keep: None,
+        ..Default::default()
     };
     let repository = Repository::open(host, Some(&config)).await?.unwrap();
     let mut answers = vec![format!("{:?}", repository.list().await.unwrap_err().downcast_ref::<Fault>())];

@@ -6,67 +6,52 @@ use anyhow::Result;
 use prost::Message;
 
 use super::world::{Log, replace};
-use crate::{
-    config::sha256,
-    etcd::{
-        data::{self, Owner},
-        snapshot,
+use crate::etcd::{
+    data::{self, Owner},
+    request::Stored,
+    snapshot::{
+        self,
+        bolt_writer::Writer,
+        keys::{self, KeyValue},
+        rewrite::position,
     },
 };
 
-const PAGE: usize = 512;
-/// Where the keys start, after the pages that the agent reads.
-const KEYS: usize = 3 * PAGE;
-
-/// A leaf page of bbolt.
-fn leaf(entries: &[(&[u8], Vec<u8>)]) -> Vec<u8> {
-    let mut page = [&[0; 8][..], &2u16.to_ne_bytes(), &(entries.len() as u16).to_ne_bytes(), &[0; 4]].concat();
-    let mut data: Vec<u8> = Vec::new();
-    for (index, (key, value)) in entries.iter().enumerate() {
-        let distance = (entries.len() - index) * 16 + data.len();
-        page.extend([0, distance, key.len(), value.len()].iter().flat_map(|field| (*field as u32).to_ne_bytes()));
-        data.extend(key.iter().chain(value));
-    }
-    [page, data].concat()
-}
-
-fn database(revision: i64) -> Vec<u8> {
-    let bucket = |entries: &[(&[u8], Vec<u8>)]| [vec![0; 16], leaf(entries)].concat();
-    let root = leaf(&[
-        (b"cluster", bucket(&[(b"clusterVersion", b"3.5.0".into())])),
-        (b"key", bucket(&[(&[&revision.to_be_bytes()[..], b"_", &[0; 8]].concat(), Vec::new())])),
-        (b"meta", bucket(&[])),
-    ]);
-    let mut meta = [0xED0C_DAED, 2, PAGE as u32, 0].map(u32::to_ne_bytes).concat();
-    meta.extend([2u64, 0, 0, 0, 1].map(u64::to_ne_bytes).concat());
-    let sum = meta
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
-    let mut file = [&[0; 16][..], &meta, &sum.to_ne_bytes()].concat();
-    file.resize(2 * PAGE, 0);
-    file.extend(root);
-    file.resize(KEYS, 0);
-    file
-}
+const PAGE: u64 = 512;
 
 /// `data_dir` is a path of this process.
 pub fn write_member(data_dir: &Path, owner: Owner, revision: i64) {
     let record =
         crate::etcd::wal::Record { kind: crate::etcd::wal::METADATA, data: owner.encode_to_vec() }.encode_to_vec();
     replace(&data_dir.join("member/wal/0.wal"), &[&(record.len() as u64).to_le_bytes()[..], &record].concat());
-    replace(&data::database(data_dir), &database(revision));
+    let database = data::database(data_dir);
+    replace(&database, &[]);
+    write_snapshot(&database, &Log { revision, ..Log::default() }).unwrap();
+}
+
+/// The fake etcd does not keep the revision of each key.
+pub fn pair(key: &str, stored: Option<&Stored>) -> KeyValue {
+    let (value, lease) = stored.map(|stored| (stored.value.clone(), stored.lease)).unwrap_or_default();
+    KeyValue { key: key.into(), value, lease, version: stored.is_some().into(), ..KeyValue::default() }
 }
 
 pub fn write_snapshot(path: &Path, log: &Log) -> Result<snapshot::Digest> {
-    let mut body = [database(log.revision), serde_json::to_vec(log)?].concat();
-    body.resize(body.len().next_multiple_of(PAGE), b' ');
-    let mut writer = snapshot::Writer::create(path)?;
-    writer.write(&body)?;
-    writer.write(&hex::decode(sha256(&body))?)?;
-    writer.finish()
+    let mut writer = Writer::create(path, PAGE)?;
+    for (index, (key, stored)) in log.keys.iter().enumerate().rev() {
+        writer.put(&position(log.revision, index + 1), pair(key, Some(stored)).encode_to_vec())?;
+    }
+    writer.put(&position(log.revision, 0), Vec::new())?;
+    writer.end_bucket(b"key")?;
+    writer.put(b"clusterVersion", b"3.5.0".into())?;
+    ["cluster", "meta", "lease"].iter().try_for_each(|name| writer.end_bucket(name.as_bytes()))?;
+    writer.finish()?;
+    snapshot::check(path)
 }
 
 pub fn read_snapshot(path: &Path) -> Result<Log> {
-    let file = std::fs::read(path)?;
-    Ok(serde_json::from_slice(&file[KEYS..file.len() - 32])?)
+    let mut log = Log { revision: snapshot::revision(path)?, ..Log::default() };
+    keys::current(path, |KeyValue { key, value, lease, .. }| {
+        Ok(log.keys.insert(String::from_utf8(key)?, Stored { value, lease }).is_none())
+    })?;
+    Ok(log)
 }

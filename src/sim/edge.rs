@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use http::Method;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -75,7 +75,7 @@ impl Edge {
     }
 
     /// Every request takes a moment, in which the world goes on.
-    async fn request<T>(self, serve: impl FnOnce(&mut World, usize) -> T) -> T {
+    pub(super) async fn request<T>(self, serve: impl FnOnce(&mut World, usize) -> T) -> T {
         sleep(LATENCY).await;
         while with(|world| world.runs[self.0].is_suspended) {
             sleep(Duration::from_secs(1)).await;
@@ -104,7 +104,7 @@ impl Edge {
     }
 
     /// After each call that has had an effect. Taking the lock is one, and is no change that an operator would see.
-    fn effect(self, is_change: bool) {
+    pub(super) fn effect(self, is_change: bool) {
         let count = with(|world| {
             let run = &mut world.runs[self.0];
             run.has_changed |= is_change;
@@ -250,7 +250,7 @@ impl Edge {
     // etcd
 
     /// Waits for the member to be able to answer, as a request does.
-    async fn await_member<T>(
+    pub(super) async fn await_member<T>(
         self,
         url: &str,
         limit: Duration,
@@ -429,7 +429,7 @@ impl Edge {
     pub async fn restic(self, words: &[&str], work: restic::Work<'_>) -> Result<restic::Output> {
         let dir = if let restic::Work::Background(dir) = work { dir } else { None };
         let serve = |world: &mut World, own: usize| {
-            ensure!(!world.machines[own].is_cut, crate::backup::Fault::Unreachable);
+            world.reach_repository(own)?;
             world.restic(words, dir)
         };
         let stdout = self.request(serve).await?.into();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{
     disk,
-    world::{Log, Peer, Raft, World},
+    world::{Edit, Log, Peer, Raft, World},
 };
 use crate::{
     config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, Version},
@@ -18,6 +18,7 @@ use crate::{
         request::{Condition, Reply, Request, Stored},
         snapshot,
         survey::Sighting,
+        watch::{Broken, Revision},
     },
     kubeadm::static_pod::{ETCD, StaticPod},
 };
@@ -27,6 +28,9 @@ impl Raft {
         let log = Rc::make_mut(&mut self.committed);
         log.revision += 1;
         change(log);
+        if !self.history.is_empty() {
+            self.history.insert(log.revision, self.committed.clone());
+        }
     }
 
     pub fn voters(&self) -> impl Iterator<Item = &Peer> {
@@ -119,7 +123,36 @@ impl World {
         let committed = Rc::new(log);
         let copies = [(owner.member, committed.clone())].into();
         self.clusters.insert(owner.cluster, Raft { committed, copies, leases, is_restored, ..Raft::default() });
+        self.keep_history();
         owner
+    }
+
+    pub fn keep_history(&mut self) {
+        let is_watched = self.edits.contains(&Edit::Continuous);
+        for raft in self.clusters.values_mut().filter(|raft| is_watched && raft.history.is_empty()) {
+            raft.compacted = raft.committed.revision + 1;
+            raft.history.insert(raft.committed.revision, raft.committed.clone());
+        }
+    }
+
+    /// What a watch from that revision on has to report.
+    pub fn revisions(&self, cluster: u64, first: i64, began_at: i64) -> Result<Vec<Revision>> {
+        let raft = &self.clusters[&cluster];
+        ensure!(first >= raft.compacted, Broken::Compacted);
+        let revision = |number: i64| {
+            let (before, after) = (&raft.history[&(number - 1)].keys, &raft.history[&number].keys);
+            let deleted = before.keys().filter(|key| !after.contains_key(*key));
+            let written = after.keys().filter(|key| before.get(*key) != after.get(*key));
+            let changes = deleted.chain(written).map(|key| disk::pair(key, after.get(key))).collect();
+            Revision {
+                number,
+                time: self.now().as_millisecond(),
+                is_late: number <= began_at,
+                changes,
+                ..Revision::default()
+            }
+        };
+        Ok((first..=raft.committed.revision).map(revision).collect())
     }
 
     /// What etcd does as its container starts. `None` if it exits.

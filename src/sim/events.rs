@@ -34,7 +34,12 @@ impl World {
                 self.power_on(index);
             }
             Happening::Cut(index) => self.machines[index].is_cut = true,
+            Happening::Compaction => {
+                self.clusters.values_mut().for_each(|raft| raft.compacted = raft.committed.revision)
+            }
+            Happening::RepositoryDown => self.is_repository_down = true,
             Happening::Recovery => (0..self.machines.len()).for_each(|index| {
+                self.is_repository_down = false;
                 let machine = &mut self.machines[index];
                 (machine.is_cut, machine.is_disk_full, machine.stalled_until) = (false, false, now);
                 if !machine.is_on {
@@ -50,9 +55,9 @@ impl World {
             }
             Happening::LoseDisk(index) => {
                 self.power_off(index);
-                let Machine { name, address, host, .. } = self.machines[index].clone();
+                let Machine { name, address, host, power_cuts, .. } = self.machines[index].clone();
                 std::fs::remove_dir_all(host.root()).unwrap();
-                self.machines[index] = Machine::blank(name, address, host);
+                self.machines[index] = Machine { power_cuts, ..Machine::blank(name, address, host) };
                 self.write_configs();
                 self.forget_lost_writes();
             }
@@ -66,6 +71,7 @@ impl World {
             }
             Happening::Edit(edit) => {
                 self.edits.insert(edit);
+                self.keep_history();
                 self.write_configs();
             }
         }
@@ -75,6 +81,7 @@ impl World {
     fn power_off(&mut self, index: usize) {
         self.remove_all_pods(index);
         let machine = &mut self.machines[index];
+        machine.power_cuts += 1;
         (machine.is_on, machine.kubelet, machine.has_guard) = (false, None, false);
     }
 
@@ -100,6 +107,9 @@ impl World {
         });
         if has(Edit::Flags) {
             config["etcd"]["extraArgs"] = json!({"max-wals": "9"});
+        }
+        if has(Edit::Continuous) {
+            config["backup"]["continuous"] = true.into();
         }
         if has(Edit::BadFlag) {
             config["apiServer"]["extraArgs"] = json!({BAD_FLAG: "1"});

@@ -43,7 +43,7 @@ pub async fn wait(seconds: u64) {
 }
 
 /// The operator answers every question with yes, after half a minute.
-async fn process(edge: Edge, host: Host, line: &str) -> Outcome {
+pub async fn process(edge: Edge, host: Host, line: &str) -> Outcome {
     let Cli { global, command } = Cli::try_parse_from(["agent"].into_iter().chain(line.split(' '))).unwrap();
     let ask = move |_| -> LocalBoxFuture<'static, bool> {
         Box::pin(async move {

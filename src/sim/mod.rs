@@ -16,6 +16,8 @@ mod kubeadm;
 mod kubelet;
 mod operator;
 mod restic;
+mod stream_edge;
+mod streaming;
 mod world;
 
 pub use edge::Edge;

@@ -9,6 +9,11 @@ use super::world::{StoredBackup, World, replace};
 use crate::{backup::Fault, config::sha256};
 
 impl World {
+    pub fn reach_repository(&self, from: usize) -> Result<()> {
+        ensure!(!self.machines[from].is_cut && !self.is_repository_down, Fault::Unreachable);
+        Ok(())
+    }
+
     /// `dir` is its working folder. Returns its stdout.
     pub fn restic(&mut self, words: &[&str], dir: Option<&Path>) -> Result<String> {
         let (flag, id) =

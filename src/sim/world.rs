@@ -8,7 +8,6 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -31,6 +30,9 @@ pub struct World {
     pub clusters: BTreeMap<u64, Raft>,
     /// `None` until `restic init`.
     pub backups: Option<Vec<Rc<StoredBackup>>>,
+    /// The segments, by their path.
+    pub segments: BTreeMap<String, Rc<Vec<u8>>>,
+    pub is_repository_down: bool,
     pub runs: Vec<Run>,
     pub edits: BTreeSet<Edit>,
     /// The cluster that clients use, and the keys that it has acknowledged.
@@ -47,6 +49,8 @@ pub struct Machine {
     pub address: String,
     pub host: Host,
     pub is_on: bool,
+    /// How often it has lost its power.
+    pub power_cuts: usize,
     pub is_cut: bool,
     pub is_disk_full: bool,
     /// Its etcd accepts connections and answers nothing until then.
@@ -97,13 +101,15 @@ pub struct Raft {
     /// It was made from a snapshot.
     pub is_restored: bool,
     pub has_served: bool,
+    /// Each revision, where the backup is continuous, and the oldest that can still be watched.
+    pub history: BTreeMap<i64, Rc<Log>>,
+    pub compacted: i64,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default)]
 pub struct Log {
     pub revision: i64,
     pub keys: BTreeMap<String, Stored>,
-    #[serde(skip)]
     pub peers: Vec<Peer>,
 }
 
@@ -165,6 +171,8 @@ pub enum Happening {
     Stall(usize),
     FillDisk(usize),
     LoseLease,
+    Compaction,
+    RepositoryDown,
     LoseDisk(usize),
     DamageDatabase(usize),
     Edit(Edit),
@@ -175,6 +183,7 @@ pub enum Happening {
 pub enum Edit {
     Flags,
     Version,
+    Continuous,
     /// These three can never be applied to a running cluster.
     BadFlag,
     DataDir,
@@ -210,6 +219,8 @@ impl World {
             last_id: 0,
             clusters: BTreeMap::new(),
             backups: None,
+            segments: BTreeMap::new(),
+            is_repository_down: false,
             runs: Vec::new(),
             edits: BTreeSet::new(),
             current: None,
@@ -279,6 +290,7 @@ impl Machine {
             address,
             host,
             is_on: true,
+            power_cuts: 0,
             is_cut: false,
             is_disk_full: false,
             stalled_until: never,

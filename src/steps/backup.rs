@@ -14,6 +14,7 @@ use crate::{
         Cluster, Member, MemberStatus, Store,
         records::{BackupRecord, CLUSTER, ClusterRecord, FAILED_BACKUP, Failure, LAST_BACKUP},
         snapshot,
+        streams::{Base, Stream, timeline},
     },
     fleet::{Session, probes::PROBE},
     host::{File, FileSet},
@@ -74,6 +75,16 @@ async fn files(session: &Session) -> Result<FileSet> {
     Ok(files)
 }
 
+/// It is begun here if the streamer has not yet done so, so that the backup that ends a restore is its first base.
+async fn current_stream(session: &Session, cluster: &Cluster) -> Option<Stream> {
+    let begin = async {
+        let repository = Repository::open(session.host(), session.settings.backup.as_ref()).await?;
+        let new = Stream::new(cluster.revision(), repository.is_some_and(|it| it.needs_batches()));
+        session.etcd()?.store(cluster).get_or_put(&timeline(cluster.id), &new).await
+    };
+    begin.await.inspect_err(|error| events::warn(format!("no stream will go on from this backup: {error:#}"))).ok()
+}
+
 /// Fills `dir` with a whole backup.
 async fn stage(
     session: &Session,
@@ -88,6 +99,11 @@ async fn stage(
     let ca_pin = pki::ca_pin(&host.require(paths::CA_CERT)?)?;
     let known: Option<ClusterRecord> = match cluster.has_quorum() {
         true => session.etcd()?.store(cluster).get(CLUSTER).await?,
+        false => None,
+    };
+
+    let stream = match session.settings.has_continuous_backup() && cluster.has_quorum() {
+        true => current_stream(session, cluster).await,
         false => None,
     };
 
@@ -116,6 +132,8 @@ async fn stage(
         files: Default::default(),
         label,
         ownership: Ownership::read(host, &files, &settings.etcd.data_dir)?,
+        keys: stream.as_ref().map(|_| backup::keys_digest(&files)).transpose()?,
+        stream,
     };
     backup::stage(dir, &mut manifest, &files)?;
     Ok(manifest)
@@ -210,6 +228,13 @@ async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>
     work.backups.replace(own);
     if cluster.has_quorum() && !cluster.has_alarm() {
         let store = session.etcd()?.store(&cluster);
+        if let Some((stream, keys)) = manifest.stream.clone().zip(manifest.keys.clone()) {
+            let Manifest { revision, time, kubernetes_version, .. } = manifest;
+            // Without this record the streamer takes one more backup.
+            _ = store
+                .put(&timeline(cluster.id), &Base { stream: stream.id, revision, time, kubernetes_version, keys })
+                .await;
+        }
         note_backup(&store, LAST_BACKUP, &entry.id, &repository).await;
         if let Err(error) = store.get_or_put(CLUSTER, &ClusterRecord { uid: uid.clone() }).await {
             events::warn(format!("cannot record the cluster's UID in etcd: {error:#}"));

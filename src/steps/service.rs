@@ -6,7 +6,7 @@ use std::{path::Path, time::Duration};
 use anyhow::Result;
 
 use crate::{
-    base::{events, task},
+    base::{events, simulated, task},
     config::Settings,
     driver::{Recovery, Step, Work},
     host::{Host, process::Run, services::SERVE},
@@ -21,7 +21,7 @@ pub fn approves(settings: &Settings) -> bool {
 }
 
 fn is_needed(settings: &Settings) -> bool {
-    approves(settings) || settings.status_port.is_some()
+    approves(settings) || settings.status_port.is_some() || settings.has_continuous_backup()
 }
 
 async fn is_outdated(host: &Host) -> Result<bool> {
@@ -32,9 +32,10 @@ async fn is_outdated(host: &Host) -> Result<bool> {
 
 /// Whether the service is stopped, or is not of this build.
 pub async fn is_service_due(host: &Host, settings: &Settings) -> Result<bool> {
+    simulated!(is_service_due());
     let services = host.services()?;
-    Ok(is_needed(settings)
-        && (is_outdated(host).await? || (services.is_installed(SERVE)? && !services.is_running(SERVE).await?)))
+    let is_expected = services.is_installed(SERVE)? || settings.has_continuous_backup();
+    Ok(is_needed(settings) && (is_outdated(host).await? || (is_expected && !services.is_running(SERVE).await?)))
 }
 
 pub async fn remove_service(host: &Host) -> Result<()> {
@@ -43,6 +44,7 @@ pub async fn remove_service(host: &Host) -> Result<()> {
 }
 
 async fn install(host: &Host) -> Result<()> {
+    simulated!(install_service());
     let services = host.services()?;
     if is_outdated(host).await? {
         let host = host.clone();
@@ -50,14 +52,13 @@ async fn install(host: &Host) -> Result<()> {
     }
     if let Err(error) = host.command(PROGRAM)?.arg("--version").run(Duration::from_secs(30)).await {
         events::warn(format!(
-            "this build of the agent does not run on the host, so other hosts cannot ask for its status, and it \
-             approves no worker's certificate. Use the chart's approver, and set `certificates.approver: false` and \
-             `statusPort: off`: {error:#}"
+            "this build of the agent does not run on the host, so this host reports to no other, approves no worker's \
+             certificate and streams no backup. Set the chart's `serve.enabled`: {error:#}"
         ));
         return remove_service(host).await;
     }
     services.uninstall(APPROVER).await?;
-    let description = "Reports this host's status to the others, and approves kubelets' certificates";
+    let description = "Streams the backup, reports this host's status, and approves kubelets' certificates";
     services.install(SERVE, description, &[PROGRAM, "serve"]).await?;
     // It may have started with another config, address or CA.
     services.restart(SERVE).await

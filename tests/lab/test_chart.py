@@ -1,12 +1,13 @@
-"""What the chart renders, and its upgrade. test_image.py runs its other pods."""
+"""What the chart renders, its upgrade and its streamer. test_image.py runs its other pods."""
 
 import base64
 import json
+import re
 
 import pytest
 import yaml
 
-from harness import LAB_DIR, ROOT, Process, together
+from harness import LAB_DIR, ROOT, Process, eventually, together
 from harness.config import merged
 from harness.host import CONFIG
 from harness.image import Image
@@ -15,6 +16,7 @@ CHART = ROOT / "chart"
 EVERYTHING = {
     "repository": {"existingSecret": "restic", "envFrom": [{"secretRef": {"name": "s3"}}], "hostPath": "/srv/backups"},
     "approver": {"enabled": True},
+    "serve": {"enabled": True},
     "debug": {"enabled": True},
     "metrics": {"podMonitor": True, "alerts": True, "labels": {"release": "prometheus"}},
     "upgrade": {"config": "clusterName: lab", "nodes": ["cp1"]},
@@ -67,6 +69,7 @@ def test_each_pod_has_only_what_it_needs():
     assert {name: powers(pod) for name, pod in pods(render(EVERYTHING)).items()} == {
         "backup": (["DAC_READ_SEARCH"], ["/tmp", "/host/srv/backups"], True),
         "drill": (["DAC_READ_SEARCH"], ["/tmp"], True),
+        "serve": (["DAC_READ_SEARCH"], ["/tmp", "/host/srv/backups"], True),
         "metrics": ([], [], False),
         "approver": ([], [], False),
         "renewal": ("privileged", ["/host"], False),
@@ -143,3 +146,28 @@ def test_one_helm_upgrade_takes_three_hosts_to_the_next_minor(lab):
         assert host.read(CONFIG) == config
     assert cp1.voters() == ["cp1", "cp2", "cp3"]
     assert cp1.kubectl("get", "secret", "agent-upgrade", "--namespace=kube-system", "--ignore-not-found") == ""
+
+
+@pytest.mark.full
+def test_the_chart_streams_with_credentials_that_the_host_lacks(lab):
+    image = Image("1.33.4")
+    location, credentials = lab.minio()
+    cp1 = lab.one_host(config={"backup": {"repository": location, "continuous": True}})
+    cp1.sh("mv /usr/bin/restic /root; systemctl restart agent-serve")
+    image.load(cp1)
+    literals = (f"--from-literal={name}={value}" for name, value in credentials.items())
+    cp1.kubectl("--namespace=kube-system", "create", "secret", "generic", "s3", *literals)
+    image.helm_upgrade(cp1, "--set=serve.enabled=true,renewal.enabled=false,repository.envFrom[0].secretRef.name=s3")
+    cp1.await_stream()
+    cp1.kubectl("create", "configmap", "streamed")
+
+    def is_measured():
+        metrics = cp1.run("curl", "-fsS", f"http://{cp1.address}:9479/metrics").stdout
+        wanted = re.findall(r"controlplane_agent_stream_\w+", (CHART / "alerts.yaml").read_text())
+        return all(f"\n{name} " in metrics for name in wanted) and "stream_active 1" in metrics
+
+    eventually(is_measured, "the stream's metrics")
+    cp1.await_stream()
+    lab.replace(cp1)
+    cp1.agent("restore", env=credentials)
+    cp1.get("configmap", "streamed", local=True)

@@ -104,6 +104,7 @@ def test_a_job_of_the_cron_job_takes_a_backup_and_the_drill_passes(cp1, chart):
 
 def test_the_metrics_pod_serves_all_that_the_alerts_read(cp1, chart):
     wanted = set(re.findall(r"controlplane_agent_\w+", (ROOT / "chart/alerts.yaml").read_text()))
+    wanted = {name for name in wanted if "_stream_" not in name}  # test_chart.py reads those
 
     def scrape():
         metrics = cp1.run("curl", "-fsS", f"http://{cp1.address}:9479/metrics").stdout

@@ -1,7 +1,10 @@
 //! Against the real etcd, etcdutl and restic, on loopback and in temporary folders.
 
+mod cluster;
 mod etcd;
 mod repository;
+mod stream;
+mod stream_speed;
 
 use std::{
     fmt::Debug,
@@ -122,8 +125,7 @@ impl Store {
             repository: location(dir.path()),
             password: Some(Password::File(password_file)),
             environment_file: Some(variables),
-            variables: Default::default(),
-            keep: None,
+            ..Default::default()
         };
         let host = Host::open(Path::new("/")).unwrap();
         Self { repository: Repository::open(&host, Some(&config)).await.unwrap().unwrap(), dir }

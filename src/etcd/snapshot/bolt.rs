@@ -1,24 +1,23 @@
-//! Just enough of bbolt's file format to look up a key, where `etcdutl snapshot status` would hash the whole file.
+//! Reads bbolt's file format, as far as etcd uses it: buckets of keys, and no bucket inside another.
 
-use std::{fs::File, os::unix::fs::FileExt, path::Path};
+use std::{collections::BTreeSet, fs::File, os::unix::fs::FileExt, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
 
-const MAGIC: u32 = 0xED0C_DAED;
-const FORMAT: u32 = 2;
+pub const MAGIC: u32 = 0xED0C_DAED;
+pub const FORMAT: u32 = 2;
 /// The size of a page's header, of each element after it, and of a bucket's header.
-const HEADER: u64 = 16;
-const BRANCH: u16 = 1;
-const LEAF: u16 = 2;
+pub const HEADER: u64 = 16;
+pub const BRANCH: u16 = 1;
+pub const LEAF: u16 = 2;
 /// Bounds that only a damaged file passes.
 const MAX_DEPTH: usize = 32;
 const MAX_READ: u64 = 1 << 16;
-/// Enough for the name of a Kubernetes object.
-const VALUE_HEAD: u64 = 512;
+const MAX_LEAF: u64 = 1 << 28;
 
 pub struct Database {
     file: File,
-    page_size: u64,
+    pub page_size: u64,
     /// Like every page here, by its offset in the file.
     root: u64,
 }
@@ -34,6 +33,11 @@ struct Found {
     key: Vec<u8>,
     offset: u64,
     size: u64,
+}
+
+/// Of a meta page: FNV-1a.
+pub fn checksum(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 impl Database {
@@ -58,42 +62,60 @@ impl Database {
         Ok(self.floor(self.bucket(bucket)?, None)?.map(|found| found.key))
     }
 
-    /// The value under the greatest key for which `wanted` holds. That gets the key and the first bytes of the value.
-    pub fn last_value(&self, bucket: &[u8], mut wanted: impl FnMut(&[u8], &[u8]) -> bool) -> Result<Option<Vec<u8>>> {
-        let (mut pages, mut visited) = (vec![self.bucket(bucket)?], std::collections::BTreeSet::new());
+    /// Their names, the greatest first.
+    pub fn buckets(&self) -> Result<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        self.walk(self.root, |name, _| {
+            names.push(name.to_vec());
+            Ok(true)
+        })?;
+        Ok(names)
+    }
+
+    /// Gives `visit` each key with its value, the greatest first, for as long as it returns true.
+    pub fn read_backwards(&self, bucket: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+        self.walk(self.bucket(bucket)?, visit)
+    }
+
+    fn walk(&self, root: u64, mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+        let (mut pages, mut visited, length) = (vec![root], BTreeSet::new(), self.file.metadata()?.len());
         while let Some(page) = pages.pop() {
-            let kind = u16::from_ne_bytes(self.array(page + 8)?);
-            ensure!((kind == BRANCH || kind == LEAF) && visited.insert(page), "the page at byte {page} is damaged");
-            let count = u64::from(u16::from_ne_bytes(self.array(page + 10)?));
-            let elements = (1..=count).map(|index| page + index * HEADER);
+            let damaged = || format!("the page at byte {page} is damaged");
+            let header: [u8; 4] = self.array(page + 8)?;
+            let [kind, count] = [0, 2].map(|at| u16::from_ne_bytes([header[at], header[at + 1]]));
+            ensure!((kind == BRANCH || kind == LEAF) && visited.insert(page), damaged());
+            let mut elements = vec![0; usize::from(count) * HEADER as usize];
+            self.file.read_exact_at(&mut elements, page + HEADER)?;
+            let elements = elements.as_chunks::<16>().0.iter();
             if kind == BRANCH {
                 for element in elements {
-                    pages.push(self.page(self.u64(element + 8)?)?);
+                    pages.push(self.page(u64::from_ne_bytes(std::array::from_fn(|byte| element[8 + byte])))?);
                 }
                 continue;
             }
-            for element in elements.rev() {
-                let fields: [u8; 12] = self.array(element + 4)?;
-                let [distance, key_size, size] =
-                    [0, 4, 8].map(|at| u64::from(u32::from_ne_bytes(std::array::from_fn(|byte| fields[at + byte]))));
-                let head = self.bytes(element + distance, key_size + size.min(VALUE_HEAD))?;
-                let (key, value) = head.split_at(key_size as usize);
-                if wanted(key, value) {
-                    let start = element + distance + key_size;
-                    let parts = (0..size).step_by(MAX_READ as usize);
-                    let parts = parts.map(|done| self.bytes(start + done, MAX_READ.min(size - done)));
-                    return Ok(Some(parts.collect::<Result<Vec<_>>>()?.concat()));
+            // Where each key starts, where its value starts, and where that ends, from the start of the page.
+            let places = Vec::from_iter(elements.zip(1..).map(|(element, index)| {
+                let field = |at: usize| u64::from(u32::from_ne_bytes(std::array::from_fn(|byte| element[at + byte])));
+                let key = index * HEADER + field(4);
+                [key, key + field(8), key + field(8) + field(12)]
+            }));
+            let size = places.iter().map(|[_, _, end]| *end).max().unwrap_or(0);
+            ensure!(size <= MAX_LEAF && page + size <= length, damaged());
+            let mut leaf = vec![0; size as usize];
+            self.file.read_exact_at(&mut leaf, page)?;
+            for [key, value, end] in places.into_iter().rev().map(|place| place.map(|at| at as usize)) {
+                if !visit(&leaf[key..value], &leaf[value..end])? {
+                    return Ok(());
                 }
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     fn meta(&self, page: u64) -> Result<Meta> {
         let at = page + HEADER;
-        let fnv = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
         ensure!(self.u32(at)? == u64::from(MAGIC) && self.u32(at + 4)? == u64::from(FORMAT));
-        ensure!(self.bytes(at, 56)?.iter().fold(0xcbf2_9ce4_8422_2325, fnv) == self.u64(at + 56)?);
+        ensure!(checksum(&self.bytes(at, 56)?) == self.u64(at + 56)?);
         Ok(Meta { page_size: self.u32(at + 8)?, root: self.u64(at + 16)?, transaction: self.u64(at + 48)? })
     }
 

@@ -1,14 +1,57 @@
-//! What is wrong with the repository, the backups and the drills.
+//! What is wrong with the repository, the backups, the drills and the stream.
 
 use jiff::SignedDuration;
 
 use super::Findings;
-use crate::health::facts::{Facts, RepositoryState};
+use crate::{
+    etcd::streams::Progress,
+    health::facts::{Facts, RepositoryState},
+};
 
 /// A daily backup that runs late is not overdue yet.
 const OVERDUE: SignedDuration = SignedDuration::from_hours(26);
 
+/// Past its bound. A takeover needs about 10 s, and an election of etcd's leader some more.
+const LAG_SECONDS: f64 = 30.0;
+
 impl Findings {
+    pub(super) fn stream(&mut self, facts: &Facts) {
+        const START: &str = "run `agent up` on a control-plane host, and read the log of the service agent-serve there";
+        let Some(streaming) = facts.streaming() else { return };
+        let (progress, lag) = (streaming.progress.as_ref(), streaming.lag_seconds(facts.now).unwrap_or(0.0));
+        let is_late = progress.is_some_and(|it| lag > it.bound_seconds as f64 + LAG_SECONDS);
+        let failure = streaming.failure.as_ref().filter(|it| facts.now.duration_since(it.time).as_secs() < 60);
+        match (&streaming.streamer, progress, failure) {
+            (None, _, Some(failed)) => {
+                let problem = format!("no host streams the backup, and {} cannot: {}", failed.node, failed.reason);
+                self.fault(
+                    "stream",
+                    problem,
+                    format!("on {}: correct that, as the service agent-serve sees it", failed.node),
+                );
+            }
+            (None, ..) if is_late => {
+                self.fault("stream", format!("no host has streamed the backup for {lag:.0} s"), START)
+            }
+            (None, ..) => self.warn("stream", "no host streams the backup yet", format!("if that lasts, {START}")),
+            (Some(node), Some(Progress { trouble: Some(trouble), .. }), _) => {
+                let problem = format!("the stream is {lag:.0} s behind, as {node} cannot store it: {trouble}");
+                self.fault("stream", problem, format!("on {node}: correct that; the stream then goes on by itself"));
+            }
+            (Some(node), ..) if is_late => {
+                let remedy = format!(
+                    "on {node}: check the speed of the repository, and read the log of the service agent-serve"
+                );
+                self.fault("stream", format!("the stream is {lag:.0} s behind"), remedy);
+            }
+            (Some(_), progress, _) if progress.is_none_or(|it| !it.has_base) => {
+                let problem = "the stream cannot be restored until its first backup is stored";
+                self.warn("stream", problem, "the streamer takes one; if that lasts, run `agent backup` to see why");
+            }
+            _ => {}
+        }
+    }
+
     pub(super) fn backups(&mut self, facts: &Facts) {
         const CORRECT: &str = "correct that, then run `agent backup`";
         let last = facts.records.as_ref().and_then(|records| records.backup.as_ref());

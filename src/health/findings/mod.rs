@@ -31,6 +31,7 @@ pub fn judge(facts: &Facts) -> Findings {
         found.drift(facts);
     }
     found.backups(facts);
+    found.stream(facts);
     found
 }
 

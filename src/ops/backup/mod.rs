@@ -2,13 +2,17 @@
 
 mod defrag;
 mod pin;
+mod replay;
 mod retain;
 mod verify;
 
 use anyhow::Result;
 
 use crate::{
-    backup::{Entry, Reason, Repository},
+    backup::{
+        Entry, Reason, Repository,
+        stream::{Streams, Window, windows::windows},
+    },
     base::{events, refuse_unless},
     driver::{Plan, Proposal, Report, Work, drive},
     etcd::Cluster,
@@ -92,8 +96,11 @@ pub async fn init(agent: &Agent) -> Result<Report> {
     Ok(Report { changed, ..Report::idle("backup init", summary) })
 }
 
-pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<Vec<Entry>> {
+/// The backups can be listed also when the windows cannot.
+pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<(Vec<Entry>, Result<Vec<Window>>)> {
     let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
     catalog.gap.into_iter().for_each(events::warn);
-    Ok(catalog.entries)
+    let streams = Streams::list(&catalog.repository, &catalog.entries).await;
+    let windows = streams.map(|streams| windows(&catalog.entries, &streams.indexes));
+    Ok((catalog.entries, windows))
 }

@@ -1,9 +1,15 @@
-//! Removing the backups that have expired.
+//! Removing the backups and the segments that have expired.
 
 use std::time::Duration;
 
 use crate::{
-    backup::{catalog, retention},
+    backup::{
+        catalog, retention,
+        stream::{
+            Streams,
+            retention::{DEFAULT_WINDOW, judge},
+        },
+    },
     base::{clock, events},
     driver::{Recovery, Step},
     etcd::records::{BackupRecord, LAST_PRUNE},
@@ -26,11 +32,20 @@ pub fn retain() -> Step {
             let days = std::env::var_os("RESTIC_RETENTION").unwrap_or_default();
             let keep =
                 retention::policy(session.settings.backup.as_ref().and_then(|it| it.keep), &days.to_string_lossy())?;
-            let expired = retention::expired(&catalog::of_cluster(&entries, &newest.cluster), keep);
-            if expired.is_empty() {
+            let mut expired = retention::expired(&catalog::of_cluster(&entries, &newest.cluster), keep);
+            let streams = Streams::list(&repository, &entries).await?;
+            let window = session.settings.backup.as_ref().and_then(|it| it.keep_stream).unwrap_or(DEFAULT_WINDOW);
+            let verdict = judge(&entries, newest, &streams.indexes, window);
+            expired.retain(|id| !verdict.needed.contains(id));
+            let has_batches = newest.stream.as_ref().is_some_and(|stream| stream.is_batched);
+            if expired.is_empty() && verdict.expired.is_empty() && !has_batches {
                 return Ok(());
             }
             anyhow::ensure!(work.is_listing_complete.get(), "a snapshot that restic cannot read may pin one of them");
+            // Segments go before their bases, so that a kill leaves none without one.
+            for (stream, names) in &verdict.expired {
+                streams.delete(stream, names).await?;
+            }
             repository.forget(&expired).await?;
             let store = session.store().await?;
             match store.get::<BackupRecord>(LAST_PRUNE).await? {

@@ -5,10 +5,14 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tokio::time::Instant;
 
+use super::replay::{self, Replayed};
 use crate::{
     backup::{Choice, drill},
     base::{clock, events},
-    etcd::records::{BackupRecord, FAILED_DRILL, Failure, LAST_DRILL},
+    etcd::{
+        records::{BackupRecord, FAILED_DRILL, Failure, LAST_DRILL},
+        streams::{Stream, timeline},
+    },
     fleet::{Catalog, Session},
     node::{Agent, Wanted},
 };
@@ -21,6 +25,8 @@ pub struct Verified {
     #[serde(flatten)]
     pub drill: drill::Drill,
     pub seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stream: Option<Replayed>,
 }
 
 pub async fn verify(agent: &Agent, cluster: Option<&str>, choice: Choice) -> Result<Verified> {
@@ -28,10 +34,13 @@ pub async fn verify(agent: &Agent, cluster: Option<&str>, choice: Choice) -> Res
     let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
     let drilling = async {
         let entry = catalog.choose(&choice)?.into_iter().next().context("there is no backup")?;
-        let staging = agent.host.stage_with_room(entry.bytes.unwrap_or(0) * 2)?;
+        let staging =
+            agent.host.stage_with_room(entry.bytes.unwrap_or(0) * if entry.stream.is_some() { 3 } else { 2 })?;
         let contents = catalog.repository.fetch(&entry, staging.path()).await?;
         let drill = drill::run(staging.path(), &contents, clock::now()).await?;
-        anyhow::Ok(Verified { id: entry.id, time: entry.time, drill, seconds: began.elapsed().as_secs_f64() })
+        let stream =
+            Box::pin(replay::check(&catalog, (&entry, &contents), staging.path(), choice == Choice::Newest)).await?;
+        anyhow::Ok(Verified { id: entry.id, time: entry.time, drill, seconds: began.elapsed().as_secs_f64(), stream })
     };
     let result = drilling.await;
     // That an older backup fails says nothing of the newest.
@@ -59,6 +68,15 @@ async fn record(agent: &Agent, catalog: &Catalog, result: &Result<Verified>) -> 
                 )
                 .await
         }
-        Err(error) => store.put(FAILED_DRILL, &Failure::of(&session.settings, error)).await,
+        Err(error) => {
+            store.put(FAILED_DRILL, &Failure::of(&session.settings, error)).await?;
+            if replay::is_damage(error) && session.settings.has_continuous_backup() {
+                let cluster = session.quorate_cluster().await?;
+                let stream = Stream::new(cluster.revision(), catalog.repository.needs_batches());
+                store.put(&timeline(cluster.id), &stream).await?;
+                events::note("a new stream begins, and gets a new base");
+            }
+            Ok(())
+        }
     }
 }

@@ -121,6 +121,14 @@ fn render(Status { facts, faults, unchecked, .. }: &Status) -> String {
         one(facts.repository.opens().map(Into::into)),
     );
 
+    let (streaming, progress) = (facts.streaming(), facts.streaming().and_then(|it| it.progress.as_ref()));
+    let is_restorable = streaming.map(|it| it.streamer.is_some() && progress.is_some_and(|it| it.has_base));
+    gauge("stream_active", "Whether a host streams the backup, and it has a base.", one(is_restorable.map(Into::into)));
+    let lag = streaming.and_then(|it| it.lag_seconds(facts.now)).map(|seconds| seconds.round() as i64);
+    gauge("stream_lag_seconds", "How many seconds of writes may be missing from the repository.", one(lag));
+    let bound = progress.and_then(|it| it.bound_seconds.try_into().ok());
+    gauge("stream_bound_seconds", "The lag that is normal for this repository.", one(bound));
+
     let peers =
         facts.peers.iter().map(|it| (&it.name, &it.components[..], it.report.as_ref().map_or(&[][..], |it| &it.disks)));
     let hosts = Vec::from_iter(peers.chain([(&facts.node, &facts.components[..], &facts.disks[..])]));

@@ -1,5 +1,6 @@
 //! `restore`: bring the cluster back from a backup, on this host.
 
+mod moment;
 mod source;
 
 use std::path::Path;
@@ -7,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::{
-    backup::{Choice, Contents, Entry, SNAPSHOT_FILE},
+    backup::{Choice, Contents, Entry, SNAPSHOT_FILE, stream::Goal},
     base::{Refusal, clock, events, refuse_unless},
     config::{Config, Role, paths},
     driver::{Proposal, Report, Work, drive},
@@ -25,8 +26,8 @@ use crate::{
     host::{Staging, network::Port},
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
     node::{
-        Admission, Agent, Command, Intent, Lifecycle, Local, Stage, Wanted, as_stored, config_among, fixed, kubelet,
-        require_room, running,
+        Admission, Agent, Command, Intent, Lifecycle, Local, Restoring, Stage, Wanted, as_stored, config_among, fixed,
+        kubelet, require_room, running,
         target::{Target, inherit},
     },
     pki,
@@ -34,7 +35,9 @@ use crate::{
 };
 
 pub struct Request {
+    /// Counts only without a goal.
     pub choice: Choice,
+    pub goal: Option<Goal>,
     pub cluster: Option<String>,
     pub replace: bool,
 }
@@ -47,32 +50,38 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     let (host, own_config) = (&agent.host, Wanted::to_apply(agent, admission)?);
     let catalog = Catalog::open(agent, own_config.as_deref(), request.cluster.as_deref()).await?;
     let (interrupted, stage) = match Lifecycle::read(host)? {
-        Lifecycle::Interrupted(Intent::Restore { backup, stage }) => (backup, stage),
+        Lifecycle::Interrupted(Intent::Restore { backup, stage }) => (backup.as_deref().map(Restoring::parse), stage),
         _ => (None, Stage::Preparing),
     };
     let local = |config| Local::observe(host, &agent.current_settings(config)?);
     let is_placed =
         own_config.as_deref().map(local).transpose()?.map_or(stage == Stage::Starting, |it| it.has_placed_data());
     let only_finishes = is_placed && !request.replace;
-    if let (Some(config), Some(id), Stage::Starting) = (&own_config, &interrupted, stage)
+    if let (Some(config), Some(interrupted), Stage::Starting) = (&own_config, &interrupted, stage)
         && only_finishes
-        && catalog.entries.iter().all(|entry| entry.id != *id)
+        && catalog.entries.iter().all(|entry| entry.id != interrupted.backup)
     {
-        return finish_without_backup(agent, config, id).await;
+        return finish_without_backup(agent, config, &interrupted.to_string()).await;
     }
-    let candidates = source::choose(&catalog, request.choice.clone(), interrupted.as_deref(), only_finishes)?;
-    let entry = candidates.first().context("there is no backup")?;
+    let chosen = moment::choose(&catalog, request, interrupted.as_ref(), only_finishes).await?;
+    let entry = chosen.backups.first().context("there is no backup")?;
     events::note(format!("backup {} of {} is {} old", entry.short_id(), entry.cluster, clock::age(entry.time)));
-    let goes_on = interrupted.as_ref() == Some(&entry.id);
     if let Some(config) = &own_config {
         // Before a download that may take minutes; and again after it.
-        check_host(&local(config)?, goes_on, request.replace)?;
+        let may_go_on = chosen.backups.iter().any(|entry| interrupted.as_ref().is_some_and(|it| it.backup == entry.id));
+        check_host(&local(config)?, may_go_on, request.replace)?;
     }
 
     let staging = host.stage()?;
-    require_room(host, paths::STATE, entry.bytes.unwrap_or(0))?;
-    let (contents, snapshot) =
-        (source::fetch(&catalog, &candidates, &staging).await?, staging.path().join(SNAPSHOT_FILE));
+    require_room(host, paths::STATE, entry.bytes.unwrap_or(0) * if chosen.goal.is_some() { 2 } else { 1 })?;
+    let ((entry, contents), snapshot) = (chosen.fetch(&catalog, &staging).await?, staging.path().join(SNAPSHOT_FILE));
+    let moment = Box::pin(chosen.announce(entry, &contents)).await?;
+    let exact = moment.filter(|_| chosen.goal != Some(Goal::Latest)).map(|moment| Goal::Revision(moment.revision));
+    let restoring = Restoring { backup: entry.id.clone(), goal: exact.or(chosen.goal) };
+    let goes_on = interrupted.as_ref() == Some(&restoring);
+    if let Some(moment) = moment.filter(|_| !(goes_on && only_finishes)) {
+        Box::pin(chosen.replay(&contents, staging.path(), moment)).await?;
+    }
     let as_written = own_config.clone().map_or_else(|| config_among(&contents.files), Ok)?;
     let config = source::as_made(agent, as_written.clone(), &contents, &snapshot)?;
     let mut session = session(agent, &config, entry, &contents).await?;
@@ -87,9 +96,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         data::require_movable(host, (&settings.etcd).into())?;
         require_room(host, &settings.etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
         source::check_keys(&session, &snapshot, &contents, matches!(request.choice, Choice::Id(_)))?;
-        origin = Origin::Backup {
-            highest_revision: catalog.entries.iter().filter_map(|entry| entry.revision).max().unwrap_or(0),
-        };
+        origin = Origin::Backup { highest_revision: chosen.highest_revision(&catalog) };
     }
     let mut target = target?;
     // A component may bring etcdutl, and then the step that unpacks checks it.
@@ -113,12 +120,14 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         origin,
         fixed::uploads(&contents.files) != fixed::uploads(&target.files),
     );
-    let (id, time) = (entry.id.clone(), entry.time);
-    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(&id).applying(&as_written);
+    let time = moment.map(|moment| moment.time).or(restoring.goal.is_none().then_some(entry.time));
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target))
+        .about(&restoring.to_string())
+        .applying(&as_written);
     Ok(change.concluding(async move |_, result| {
-        let (name, age) = (&settings.cluster_name, clock::age(time));
-        let done = format!("{name} is back as it was {age} ago. Other hosts can `agent join` now.");
-        Ok(Report { backup: Some(id), ..result?.saying(done, "") })
+        let (name, when) = (&settings.cluster_name, time.map(|time| format!(" as it was {} ago", clock::age(time))));
+        let done = format!("{name} is back{}. Other hosts can `agent join` now.", when.unwrap_or_default());
+        Ok(Report { backup: Some(restoring.backup), moment, ..result?.saying(done, "") })
     }))
 }
 
@@ -130,7 +139,7 @@ async fn keeps_placed_data(session: &Session, replace: bool) -> Result<bool> {
 }
 
 /// The host has the backup's data and files, and retention has removed the backup itself since.
-async fn finish_without_backup(agent: &Agent, as_written: &Wanted, id: &str) -> Result<Proposal> {
+async fn finish_without_backup(agent: &Agent, as_written: &Wanted, subject: &str) -> Result<Proposal> {
     let (host, staging, mut config) = (&agent.host, agent.host.stage()?, as_written.clone());
     if running::pod(host, API_SERVER)?.is_some_and(|pod| pod.flag("encryption-provider-config").is_none()) {
         config = as_stored::without_encryption(agent, config)?;
@@ -145,7 +154,7 @@ async fn finish_without_backup(agent: &Agent, as_written: &Wanted, id: &str) -> 
     session.credentials = target.material.clone();
     let install = Install::observe(&session, &target).await?;
     let plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, true);
-    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(id).applying(as_written);
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(subject).applying(as_written);
     Ok(change.saying("The interrupted restore is finished.", ""))
 }
 

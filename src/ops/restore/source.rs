@@ -1,11 +1,11 @@
-//! Which backup is restored, and whether it can be.
+//! Whether a backup can be restored.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
 use crate::{
-    backup::{Choice, Contents, Entry, Fault, Reason, drill},
+    backup::{Choice, Contents, Entry, Fault, drill},
     base::{clock, events, refuse, refuse_unless},
     config::{Version, paths},
     fleet::{Catalog, Session},
@@ -14,34 +14,14 @@ use crate::{
     node::{Agent, Wanted, as_stored, fixed, running, target::Target},
 };
 
-/// `interrupted` is the backup of a restore that did not finish. Going on with it unasked would be wrong if the
-/// cluster has run since and has newer backups.
-pub fn choose(catalog: &Catalog, choice: Choice, interrupted: Option<&str>, only_finishes: bool) -> Result<Vec<Entry>> {
-    let own = catalog.entries.iter().find(|entry| Some(entry.id.as_str()) == interrupted);
-    let (Choice::Newest, Some(own)) = (&choice, own) else { return catalog.choose(&choice) };
-    let is_newer = |entry: &&Entry| entry.revision > own.revision && entry.reason != Some(Reason::AfterRestore);
-    if let Some(newer) =
-        catalog.entries.iter().filter(is_newer).max_by_key(|entry| entry.revision).filter(|_| !only_finishes)
-    {
-        refuse!(
-            "a restore of backup {} was interrupted here, and backup {} is newer. Say which one you mean: \
-             `agent restore --replace --snapshot {}`",
-            own.short_id(),
-            newer.short_id(),
-            newer.short_id()
-        );
-    }
-    catalog.choose(&Choice::Id(own.id.clone()))
-}
-
 /// Going back further than was asked for loses data, so an older backup is named and not just used.
-pub async fn fetch(catalog: &Catalog, candidates: &[Entry], staging: &Staging) -> Result<Contents> {
-    let error = match catalog.repository.fetch(&candidates[0], staging.path()).await {
+pub async fn fetch(catalog: &Catalog, wanted: &Entry, staging: &Staging) -> Result<Contents> {
+    let error = match catalog.repository.fetch(wanted, staging.path()).await {
         Err(error) if error.downcast_ref() == Some(&Fault::Damaged) => error,
         other => return other,
     };
-    let older = catalog.choose(&Choice::Before(candidates[0].time)).unwrap_or_default();
-    for entry in older.iter().filter(|entry| entry.id != candidates[0].id).take(5) {
+    let older = catalog.choose(&Choice::Before(wanted.time)).unwrap_or_default();
+    for entry in older.iter().filter(|entry| entry.id != wanted.id).take(5) {
         let scratch = tempfile::tempdir_in(staging.path())?;
         if catalog.repository.fetch(entry, scratch.path()).await.is_ok() {
             let id = entry.short_id();

@@ -1,0 +1,25 @@
+//! The continuous backup: every revision of etcd, in segments beside the repository's backups.
+//!
+//! A *stream* is one unbroken run of revisions, with its own key. A *base* is a backup that names a stream and holds that
+//! key. A restore, or a gap in etcd's history, starts a new stream.
+
+mod batches;
+mod buffer;
+pub mod drill;
+pub mod index;
+mod location;
+mod objects;
+mod reader;
+pub mod retention;
+pub mod segment;
+mod sftp;
+mod storage;
+mod streams;
+pub mod windows;
+mod writer;
+
+pub use reader::{Damage, Reader};
+pub use storage::Storage;
+pub use streams::Streams;
+pub use windows::{Goal, Moment, Window};
+pub use writer::{Access, Writer};

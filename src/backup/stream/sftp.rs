@@ -1,0 +1,100 @@
+//! Files on an SFTP server, through the system's ssh as restic does it, so the same keys and config apply.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use futures::{StreamExt, TryStreamExt, stream};
+use openssh_sftp_client::{Error, SftpOptions, error::SftpErrorKind};
+use tokio::{io::AsyncReadExt, process::Child, time::timeout};
+
+use crate::{backup::environment::Environment, host::process};
+
+const OPTIONS: [&str; 4] = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=2"];
+
+pub struct Sftp {
+    session: openssh_sftp_client::Sftp,
+    root: PathBuf,
+    _ssh: Child,
+}
+
+fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>> {
+    match result {
+        Err(Error::SftpError(SftpErrorKind::NoSuchFile, _)) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl Sftp {
+    /// `login` has ssh's options for the user and the port.
+    pub async fn connect(environment: &Environment, login: Vec<String>, host: &str, root: PathBuf) -> Result<Self> {
+        let mut ssh = process::command("ssh")?;
+        ssh.envs(environment.variables.iter().filter(|(name, _)| ["HOME", "SSH_AUTH_SOCK"].contains(&name.as_str())));
+        ssh.args(OPTIONS.map(|option| format!("-o{option}"))).args(login).args(["-s", "--", host, "sftp"]);
+        process::trace(ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
+        let mut ssh = ssh.spawn().context("cannot start ssh")?;
+        let (input, output) = ssh.stdin.take().zip(ssh.stdout.take()).context("ssh has no pipes")?;
+        match openssh_sftp_client::Sftp::new(input, output, SftpOptions::new()).await {
+            Ok(session) => Ok(Self { session, root, _ssh: ssh }),
+            Err(error) => {
+                let (mut said, mut errors) = (Vec::new(), ssh.stderr.take().context("ssh has no pipes")?);
+                _ = timeout(Duration::from_secs(1), errors.read_to_end(&mut said)).await;
+                bail!("ssh to {host} gives no SFTP session ({error}): {}", process::tail(&said, 1))
+            }
+        }
+    }
+
+    pub async fn exists(&self, path: &str) -> Result<bool> {
+        Ok(if_found(self.session.fs().metadata(self.root.join(path)).await)?.is_some())
+    }
+
+    pub async fn put(&self, path: &str, content: Vec<u8>) -> Result<()> {
+        let (mut fs, whole) = (self.session.fs(), self.root.join(path));
+        let draft = whole.with_extension(format!("{}.part", crate::pki::random_hex(4)));
+        let mut file = match if_found(self.session.create(&draft).await)? {
+            Some(file) => file,
+            None => {
+                let folders = Path::new(path).ancestors().skip(1).filter(|folder| *folder != Path::new(""));
+                for folder in Vec::from_iter(folders).into_iter().rev() {
+                    // It may exist. If it cannot be made, the next request fails.
+                    _ = fs.create_dir(self.root.join(folder)).await;
+                }
+                self.session.create(&draft).await?
+            }
+        };
+        let write = async {
+            file.write_all(&content).await?;
+            if self.session.support_fsync() {
+                file.sync_all().await?;
+            }
+            file.close().await?;
+            self.session.fs().rename(&draft, &whole).await
+        };
+        let written = write.await;
+        if written.is_err() {
+            _ = fs.remove_file(&draft).await;
+        }
+        Ok(written?)
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        Ok(if_found(self.session.fs().read(self.root.join(path)).await)?.map(Vec::from))
+    }
+
+    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+        let Some(folder) = if_found(self.session.fs().open_dir(self.root.join(folder)).await)? else {
+            return Ok(Vec::new());
+        };
+        let names = folder.read_dir().map_ok(|entry| entry.filename().to_string_lossy().into_owned());
+        Ok(names.try_filter(|name| std::future::ready(!name.starts_with('.'))).try_collect().await?)
+    }
+
+    pub async fn delete(&self, paths: &[String]) -> Result<()> {
+        let delete =
+            async |path: &String| if_found(self.session.fs().remove_file(self.root.join(path)).await).map(drop);
+        stream::iter(paths).map(delete).buffered(8).try_collect().await
+    }
+}

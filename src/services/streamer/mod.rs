@@ -1,0 +1,125 @@
+//! The continuous backup. Every control-plane host stands by, and the one that holds a lease in etcd streams.
+
+mod access;
+mod bases;
+mod term;
+
+use std::{convert::Infallible, time::Duration};
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    backup::{Repository, stream::Storage},
+    base::{clock, events, first_line},
+    etcd::{
+        Cluster, Store,
+        records::{FAILED_STREAM, Failure},
+        request::Request,
+        streams::{Progress, timeline},
+    },
+    fleet::{self, Session},
+    host::process,
+    node::Agent,
+};
+
+const POLL: Duration = Duration::from_millis(500);
+/// The config, the members and the credentials are read again this often.
+const ROUND: Duration = Duration::from_secs(10);
+/// A streamer that cannot write for this long gives way to a host that can.
+const TROUBLE_SECONDS: i64 = 15;
+
+/// This host as a member of a cluster with quorum, at one moment.
+struct Member {
+    session: Session,
+    cluster: Cluster,
+    store: Store,
+}
+
+impl Member {
+    /// `None` if this host is not to stream.
+    async fn look(agent: &Agent) -> Result<Option<Self>> {
+        let session = Session::on_control_plane(agent, "serve")?;
+        if !session.settings.has_continuous_backup() {
+            return Ok(None);
+        }
+        let cluster = session.quorate_cluster().await?;
+        let store = session.etcd()?.store(&cluster);
+        Ok(session.own_member(&cluster).is_some().then_some(Self { session, cluster, store }))
+    }
+
+    async fn repository(&self) -> Result<Repository> {
+        // A streamer also takes the bases.
+        process::command("restic")?;
+        let opened = Repository::open(self.session.host(), self.session.settings.backup.as_ref()).await?;
+        Ok(opened.ok_or_else(fleet::no_repository)?)
+    }
+
+    async fn is_better_than_the_streamer(&self) -> Result<bool> {
+        let progress: Option<Progress> = self.store.get(&timeline(self.cluster.id)).await?;
+        let is_stuck = |it: &Progress| {
+            it.trouble.is_some()
+                && it.behind_since.is_some_and(|since| it.time.duration_since(since).as_secs() > TROUBLE_SECONDS)
+        };
+        if !progress.is_some_and(|it| is_stuck(&it) && it.node != self.session.settings.node.name) {
+            return Ok(false);
+        }
+        let (repository, cluster) = (self.repository().await?, &self.session.settings.cluster_name);
+        let probe = async { Storage::open(&repository, cluster, repository.needs_batches()).await?.probe().await };
+        Ok(probe.await.is_ok())
+    }
+
+    /// Stands by for one round, and returns a lease if this host is to stream now. `is_fresh` says that a lease in this
+    /// host's name is that of a process that has ended.
+    async fn stand_by(&self, is_fresh: bool) -> Result<Option<i64>> {
+        let (node, began) = (&self.session.settings.node.name, Instant::now());
+        if let Some((holder, lease)) = self.store.streamer().await?
+            && ((is_fresh && holder == *node) || self.is_better_than_the_streamer().await?)
+        {
+            self.store.call(Request::RevokeLease(lease)).await?;
+        }
+        while self.store.streamer().await?.is_some() {
+            if began.elapsed() > ROUND {
+                return Ok(None);
+            }
+            sleep(POLL * 2).await;
+        }
+        if let Err(error) = self.repository().await {
+            _ = self.store.put(FAILED_STREAM, &Failure::of(&self.session.settings, &error)).await;
+            sleep(ROUND).await;
+            return Err(error);
+        }
+        self.store.become_streamer(node).await
+    }
+}
+
+pub async fn serve(agent: &Agent) -> Infallible {
+    let (mut said, mut is_fresh) = (String::new(), true);
+    loop {
+        let round = async {
+            let Some(member) = Member::look(agent).await? else {
+                sleep(ROUND / 4).await;
+                return Ok(());
+            };
+            let lease = member.stand_by(is_fresh).await?;
+            is_fresh = false;
+            if let Some(lease) = lease {
+                let (store, began) = (member.store.clone(), clock::now());
+                let ended = Box::pin(term::run(member, lease)).await;
+                _ = store.call(Request::RevokeLease(lease)).await;
+                events::note(format!("this host has stopped streaming after {}: {}", clock::age(began), ended?));
+            }
+            anyhow::Ok(())
+        };
+        match Box::pin(round).await {
+            Ok(()) => said.clear(),
+            Err(error) => {
+                let trouble = format!("this host cannot stream: {}", first_line(&error));
+                if std::mem::replace(&mut said, trouble.clone()) != trouble {
+                    events::warn(trouble);
+                }
+                sleep(POLL).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! One host's time as the streamer.
+
+use std::{convert::Infallible, rc::Rc, time::Duration};
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Member, POLL, ROUND, access::Term, bases};
+use crate::{
+    backup::stream::Writer,
+    base::{clock, events},
+    etcd::{
+        request::{Reply, Request},
+        streams::{Progress, RENEW_EVERY, Stream, timeline},
+    },
+};
+
+/// A failure that is over sooner is not reported.
+const GRACE_SECONDS: i64 = 5;
+
+/// Returns why it has ended.
+pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
+    let (store, cluster, repository) = (member.store.clone(), member.cluster.id, member.repository().await?);
+    let (name, is_batched) = (timeline(cluster), repository.needs_batches());
+    let mut stream = store.get_or_put(&name, &Stream::new(member.cluster.revision(), is_batched)).await?;
+    let earlier: Option<Progress> = store.get(&name).await?;
+    let mut behind_since = earlier.map_or_else(clock::now, |it| it.behind_since.unwrap_or(it.time));
+    let mut term = Term { member: Rc::new(member).into(), lease, repository, has_base: false.into() };
+    loop {
+        if stream.is_batched == is_batched {
+            events::note(format!("this host streams to {}", term.repository));
+            let writer = Writer::new(term, stream, cluster, behind_since);
+            let ended = tokio::select! {
+                biased;
+                broken = Box::pin(writer.run()) => Err(broken),
+                why = Box::pin(renew(&writer.access)) => Ok(why),
+                why = Box::pin(follow_changes(&writer)) => Ok(why),
+                never = Box::pin(report(&writer)) => match never {},
+                never = Box::pin(bases::keep_fresh(&writer)) => match never {},
+            };
+            let finishing = timeout(Duration::from_secs(30), writer.finish());
+            tokio::select! {
+                biased;
+                _ = finishing => {}
+                _ = renew(&writer.access) => {}
+            }
+            match ended {
+                Ok(why) => return Ok(why.into()),
+                Err(broken) => events::warn(format!("the stream has a gap, so a new one begins: {broken:#}")),
+            }
+            behind_since = writer.behind_since().unwrap_or_else(clock::now);
+            term = Term { has_base: false.into(), ..writer.access };
+        }
+        let member = term.member();
+        stream = Stream::new(member.session.quorate_cluster().await?.revision(), is_batched);
+        member.store.clone().for_streamer(lease).put(&name, &stream).await?;
+    }
+}
+
+/// While etcd is silent the term goes on: what was received must still be stored.
+async fn renew(term: &Term) -> &'static str {
+    while !matches!(term.member().store.call(Request::RenewLease(term.lease)).await, Ok(Reply::Rejected)) {
+        sleep(RENEW_EVERY).await;
+    }
+    "its lease has ended"
+}
+
+async fn follow_changes(writer: &Writer<Term>) -> &'static str {
+    loop {
+        sleep(ROUND).await;
+        let before = writer.access.member();
+        let now = match Member::look(&before.session.agent).await {
+            Ok(Some(now)) => now,
+            Ok(None) => return "it is no member, or backup.continuous is off",
+            Err(_) => continue,
+        };
+        if now.cluster.id != before.cluster.id {
+            return "the cluster has been restored";
+        }
+        if now.session.settings.backup != before.session.settings.backup {
+            return "the settings under `backup` have changed";
+        }
+        if now.store.get::<Stream>(&timeline(now.cluster.id)).await.is_ok_and(|it| it.as_ref() != Some(&writer.stream))
+        {
+            return "a new stream has begun";
+        }
+        writer.access.member.replace(now.into());
+    }
+}
+
+/// At once when something changes for `status`, and else each round.
+async fn report(writer: &Writer<Term>) -> Infallible {
+    let mut last: Option<([bool; 4], Instant)> = None;
+    loop {
+        let (member, time, bound_seconds) = (writer.access.member(), clock::now(), writer.cadence.bound_seconds);
+        let trouble = writer.trouble.borrow().clone();
+        let progress = Progress {
+            node: member.session.settings.node.name.clone(),
+            time,
+            stored_revision: writer.stored_revision.get(),
+            behind_since: writer.behind_since(),
+            bound_seconds,
+            trouble: trouble.filter(|it| time.duration_since(it.0).as_secs() >= GRACE_SECONDS).map(|it| it.1),
+            has_base: writer.access.has_base.get(),
+        };
+        let is_behind = progress.lag_seconds() > bound_seconds as f64;
+        let state = [progress.trouble.is_some(), progress.has_base, progress.stored_revision.is_some(), is_behind];
+        if last.is_none_or(|(said, when)| said != state || when.elapsed() >= if is_behind { ROUND / 5 } else { ROUND })
+        {
+            if let Some(trouble) = progress.trouble.as_ref().filter(|_| last.is_none_or(|(said, _)| !said[0])) {
+                events::warn(format!("segments are not being stored: {trouble}"));
+            }
+            let store = member.store.clone().for_streamer(writer.access.lease);
+            _ = store.put(&timeline(member.cluster.id), &progress).await;
+            last = Some((state, Instant::now()));
+        }
+        sleep(POLL).await;
+    }
+}
