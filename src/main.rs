@@ -1,6 +1,7 @@
 //! `agent`: bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
 
 mod addons;
+mod archive;
 mod backup;
 mod base;
 mod cli;

@@ -9,7 +9,7 @@ from statistics import median
 
 from harness import Lab
 
-from . import stream, work
+from . import objects, stream, work
 from .sides import Agent, Baseline, Side
 from .work import Sample
 
@@ -23,7 +23,12 @@ SESSIONS: dict[Session, list[str]] = {
     work.memory: ["memory"],
 }
 # These have no baseline program, and print their own figures.
-ALONE: dict[str, Callable[[Lab, int], None]] = {"stream": stream.throughput, "idle": stream.idle}
+ALONE: dict[str, Callable[[Lab, int], None]] = {
+    "stream": stream.throughput,
+    "idle": stream.idle,
+    "undelete": objects.undelete,
+    "history": objects.history,
+}
 # The agent's time, at most, as a share of the baseline's.
 TARGETS = {"bootstrap": 0.8, "up": 0.8, "upgrade": 0.15, "backup": 0.7, "restore": 1.0}
 MEMORY_TARGET = 64  # MiB

@@ -8,9 +8,10 @@ use jiff::Timestamp;
 use kube::api::{ListParams, ObjectMeta};
 use serde_json::{Value, json};
 
-use super::{Context, Outcome, digest, facts::Facts, kinds::Kind, manifests, objects::Objects, tools};
+use super::{Context, Outcome, digest, facts::Facts, manifests, objects::Objects, tools};
 use crate::{
     base::{events, secrets::Secrets, wait_for},
+    cluster::kinds::Kind,
     config::{Addon, addons::Helm},
     host::{Host, process::Run},
     pki::sha256_hex,

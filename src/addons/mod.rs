@@ -3,7 +3,6 @@
 pub mod core_dns;
 mod facts;
 mod helm;
-mod kinds;
 mod manifests;
 mod objects;
 mod readiness;
@@ -25,6 +24,7 @@ use self::{
 };
 use crate::{
     cluster::Api,
+    cluster::kinds::Kind,
     config::{
         Addon, Settings,
         addons::{Action, Wait},
@@ -111,7 +111,7 @@ pub async fn is_installed(context: &Context<'_>, addon: &Addon) -> Result<bool> 
             Action::Helm(chart) => helm::is_deployed(&objects, addon, chart).await,
             Action::Secret(secret) => {
                 let name = secret.name.as_ref().unwrap_or(&addon.name);
-                Ok(objects.get(&kinds::Kind::secret(), addon.namespace(), name).await?.is_some())
+                Ok(objects.get(&Kind::secret(), addon.namespace(), name).await?.is_some())
             }
             _ => Ok(Record::read(&objects).await?.of(addon).is_some()),
         }

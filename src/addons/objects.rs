@@ -10,10 +10,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::kinds::{self, Kind};
 use crate::{
     base::{Hopeless, wait_for},
     cluster::Api,
+    cluster::kinds::{self, Kind},
 };
 
 pub const MANAGER: &str = "controlplane-agent";

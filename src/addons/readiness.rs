@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{facts::Facts, kinds::Kind, objects::Objects};
+use super::{facts::Facts, objects::Objects};
 use crate::{
     base::{Hopeless, wait_for},
     cluster,
+    cluster::kinds::Kind,
     config::{Addon, addons::Wait},
 };
 

@@ -9,11 +9,9 @@ use kube::api::Patch;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{
-    kinds::Kind,
-    objects::{MANAGER, Objects},
-};
+use super::objects::{MANAGER, Objects};
 use crate::{
+    cluster::kinds::Kind,
     config::{Addon, addons::Action, paths},
     host::{File, Host},
 };

@@ -7,11 +7,11 @@ use serde_json::json;
 
 use super::{
     Outcome, digest,
-    kinds::{self, Kind},
     objects::{MANAGER, Objects, place},
 };
 use crate::{
     base::{events, within},
+    cluster::kinds::{self, Kind},
     config::{Addon, addons::Remove},
 };
 

@@ -8,11 +8,11 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{
-    kinds::Kind,
-    objects::{MANAGER, Objects},
+use super::objects::{MANAGER, Objects};
+use crate::{
+    cluster::kinds::Kind,
+    config::{Addon, addons::Restart},
 };
-use crate::config::{Addon, addons::Restart};
 
 pub async fn restart(objects: &Objects, addon: &Addon, workload: &Restart, node: &str, cause: &str) -> Result<()> {
     let (namespace, name) = (addon.namespace(), workload.name.as_str());

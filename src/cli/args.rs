@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 
+use super::objects::{History, OfCluster, Undelete};
 use crate::config::{Role, parse_duration};
 
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
@@ -81,6 +82,12 @@ pub enum Command {
         #[arg(long)]
         replace: bool,
     },
+    /// Bring back a deleted namespace or object, and change nothing else
+    #[command(after_help = "Example: agent undelete namespace/shop --dry-run")]
+    Undelete(Undelete),
+    /// List the changes of objects, with who made them; or show and compare objects as they were
+    #[command(after_help = "Example: agent history -n shop --since '1h ago' --deleted")]
+    History(History),
     /// Take this host to the config's version and settings
     #[command(alias = "node-upgrade", after_help = "Example: agent upgrade --dry-run")]
     Upgrade {
@@ -254,13 +261,6 @@ pub struct WhichBackup {
     pub of: OfCluster,
 }
 
-#[derive(Args)]
-pub struct OfCluster {
-    /// Whose backups, where there is no config and several clusters share the repository
-    #[arg(long, value_name = "NAME")]
-    pub cluster: Option<String>,
-}
-
 #[derive(Subcommand)]
 pub enum Backup {
     /// Create the repository
@@ -297,6 +297,9 @@ pub struct OneBackup {
 impl Command {
     /// Whether `agent log` lists it: it changes something, or hands out a credential.
     pub fn is_logged(&self) -> bool {
+        if let Self::History(history) = self {
+            return history.shows_secrets();
+        }
         !matches!(
             self,
             Self::Backup { command: Some(Backup::List { .. }), .. }

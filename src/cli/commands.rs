@@ -109,6 +109,8 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Backup { command: Some(Backup::Verify(which)), .. } => {
             return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
         }
+        Command::History(arguments) => return Box::pin(arguments.run(agent)).await,
+        Command::Undelete(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Render { out, .. } => {
             return show::lines(&ops::render::run(agent, &out).await?, |path| path.display().to_string());
         }

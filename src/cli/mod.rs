@@ -3,6 +3,7 @@
 pub mod args;
 mod commands;
 mod diagnostics;
+mod objects;
 mod progress;
 mod show;
 mod start;

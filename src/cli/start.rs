@@ -60,7 +60,11 @@ async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
     let result = run(agent, command).await;
     let (outcome, message) = match &result {
         Ok(shown) => {
-            let outcome = if shown.json["changed"] == false { Outcome::Unchanged } else { Outcome::Done };
+            let outcome = match shown.json["changed"] == false {
+                _ if shown.code != 0 => Outcome::Failed,
+                true => Outcome::Unchanged,
+                false => Outcome::Done,
+            };
             (outcome, shown.json["summary"].as_str().unwrap_or_default().into())
         }
         Err(error) if error.is::<signals::Stopped>() => (Outcome::Interrupted, first_line(error)),

@@ -7,6 +7,7 @@ use jiff::{
 };
 
 use crate::{
+    backup::stream::Goal,
     base::{Usage, clock},
     config::parse_duration,
     host::Host,
@@ -20,6 +21,12 @@ pub fn zone(host: &Host) -> TimeZone {
 
 pub fn read(host: &Host, flag: &str, text: &str) -> Result<Timestamp> {
     Ok(parse(text, clock::now(), &zone(host)).map_err(|why| Usage(format!("{flag} `{text}`: {why}")))?)
+}
+
+/// Digits alone are a revision.
+pub fn moment(host: &Host, flag: &str, text: &str) -> Result<Goal> {
+    let revision = text.trim().parse().ok().filter(|number| *number > 0);
+    revision.map_or_else(|| read(host, flag, text).map(Goal::Time), |number| Ok(Goal::Revision(number)))
 }
 
 fn parse(text: &str, now: Timestamp, zone: &TimeZone) -> Result<Timestamp, String> {

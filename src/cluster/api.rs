@@ -7,6 +7,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, StatusCode};
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -35,6 +36,8 @@ pub enum Credentials<'a> {
 pub struct Api {
     client: kube::Client,
     url: String,
+    /// Of each request.
+    limit: Duration,
 }
 
 impl fmt::Debug for Api {
@@ -60,6 +63,17 @@ struct Rejected {
 /// Whether a server gave this answer. The error's text cannot tell: an address may hold the same digits.
 pub fn answered(error: &anyhow::Error, status: StatusCode) -> bool {
     error.downcast_ref::<Rejected>().is_some_and(|rejected| rejected.status == status)
+}
+
+/// The server's own words, if it has answered.
+pub fn complaint_in(error: &anyhow::Error) -> Option<&str> {
+    error.downcast_ref::<Rejected>().map(|rejected| &*rejected.complaint)
+}
+
+/// For one part of a path, or a value in a query.
+pub fn escape(text: &str) -> String {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
 /// Whether an admission webhook or policy stopped the write. By its text, since the error may be kubeadm's.
@@ -112,14 +126,18 @@ impl Api {
         // A proxy in the environment is for downloads; and waits decide themselves what to repeat.
         config.proxy_url = None;
         config.default_retry = false;
-        Ok(Self { client: config.try_into()?, url: url.into() })
+        Ok(Self { client: config.try_into()?, url: url.into(), limit: REQUEST })
     }
 
     /// One that connects to nothing, for the simulator.
     #[cfg(test)]
     pub fn detached(url: &str) -> Self {
         let refuse = tower::service_fn(async |_| Err::<http::Response<kube::client::Body>, _>("not simulated"));
-        Self { client: kube::Client::new(refuse, "default"), url: url.into() }
+        Self { client: kube::Client::new(refuse, "default"), url: url.into(), limit: REQUEST }
+    }
+
+    pub fn with_limit(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn client(&self) -> kube::Client {
@@ -137,7 +155,7 @@ impl Api {
             let date = head.headers.get("date").and_then(|date| date.to_str().ok()).map(String::from);
             anyhow::Ok(Answer { status: head.status, date, body: body.collect_bytes().await?.to_vec() })
         };
-        within(REQUEST, Box::pin(exchange)).await.map_err(|error| anyhow!("{}: {}", self.url, error.root_cause()))
+        within(self.limit, Box::pin(exchange)).await.map_err(|error| anyhow!("{}: {}", self.url, error.root_cause()))
     }
 
     /// `None` for "not found".

@@ -1,6 +1,7 @@
 //! The Kubernetes API.
 
 mod api;
+pub mod kinds;
 pub mod leaders;
 pub mod marks;
 pub mod nodes;
@@ -10,4 +11,4 @@ pub mod ticket;
 
 #[cfg(test)]
 pub use api::Answer;
-pub use api::{Api, Credentials, answered, is_blocked, probe};
+pub use api::{Api, Credentials, answered, complaint_in, escape, is_blocked, probe};

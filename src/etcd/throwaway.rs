@@ -1,4 +1,4 @@
-//! An etcd of one member on free loopback ports, for the drill and for replaying a log.
+//! An etcd of one member on free loopback ports, for the drill, for replaying a log and for decoding objects.
 //!
 //! It serves a whole cluster's data, and every user of the host can reach loopback. So both ports ask for a
 //! certificate that is made for this one run.
@@ -19,6 +19,7 @@ use super::data::{Dirs, member_dir};
 use crate::{
     base::simulated,
     host::{File, Host, process},
+    pki,
 };
 
 /// etcd reads every key before it serves.
@@ -34,6 +35,8 @@ pub struct Throwaway {
     /// Keep the ports from others until etcd starts.
     reservations: Vec<TcpListener>,
     tls: TlsOptions,
+    /// Its own CA, and also in the folder as `tls.crt` and `tls.key`.
+    pub identity: pki::Identity,
     child: Option<Child>,
 }
 
@@ -50,10 +53,19 @@ impl Throwaway {
         let (cert, key) = (own.cert.pem(), own.signing_key.serialize_pem());
         let tls =
             TlsOptions::new().ca_certificate(Certificate::from_pem(&cert)).identity(Identity::from_pem(&cert, &key));
+        let identity = pki::Identity { ca: cert.clone().into(), cert: cert.clone().into(), key: key.clone().into() };
         let folder = Host::open(dir)?;
         folder.write("/tls.crt", &File::private(cert))?;
         folder.write("/tls.key", &File::private(key))?;
-        Ok(Self { program, dir: folder.root().to_owned(), ports, reservations: vec![client, peer], tls, child: None })
+        Ok(Self {
+            program,
+            dir: folder.root().to_owned(),
+            ports,
+            reservations: vec![client, peer],
+            tls,
+            identity,
+            child: None,
+        })
     }
 
     pub fn credentials(&self) -> super::Etcd {

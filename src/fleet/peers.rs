@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::Session;
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     cluster::{Api, Credentials},
     config::Endpoint,
     host::network::{self, Port},
+    node::audit,
     pki,
 };
 
@@ -18,6 +19,17 @@ use crate::{
 pub const FORMAT: u32 = 1;
 pub const REPORT: &str = "/report";
 pub const LOG: &str = "/log";
+/// An `audit::Query` follows, as JSON in hex.
+pub const WRITES: &str = "/writes/";
+
+#[derive(Deserialize)]
+pub struct Writes {
+    pub writes: Vec<audit::Write>,
+}
+
+pub fn writes(query: &audit::Query) -> String {
+    format!("{WRITES}{}", hex::encode(serde_json::json!(query).to_string()))
+}
 
 /// For a host that may be long gone.
 pub const KNOCK: Duration = Duration::from_millis(400);

@@ -1,6 +1,9 @@
 //! The container runtime, through the CRI: the only witness of what really runs on the host.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
@@ -14,6 +17,7 @@ use super::{Host, process::tail};
 use crate::base::simulated;
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
+const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
 const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
 const SETTLE: Duration = Duration::from_secs(30);
 
@@ -119,6 +123,22 @@ impl Runtime {
             follows_crash,
             id: container.id,
         }))
+    }
+
+    /// The program of a static pod of `kube-system` that runs, by a path at which it can be run once more.
+    pub async fn program(&self, pod: &str) -> Result<Option<PathBuf>> {
+        // Anybody may have a pod of that name in a namespace of their own.
+        let is_it = |it: &cri::Container| {
+            it.state() == cri::ContainerState::ContainerRunning
+                && it.labels.get(POD_NAMESPACE).is_some_and(|namespace| namespace == "kube-system")
+                && it.metadata.as_ref().is_some_and(|metadata| metadata.name == pod)
+        };
+        let Some(container) = self.containers(pod).await?.into_iter().find(is_it) else { return Ok(None) };
+        let request = cri::ContainerStatusRequest { container_id: container.id, verbose: true };
+        let info = self.client().container_status(request).await.map_err(failed)?.into_inner().info;
+        let info: serde_json::Value = serde_json::from_str(info.get("info").map_or("{}", String::as_str))?;
+        let process = self.host.root().join(format!("proc/{}", info["pid"]));
+        Ok((std::fs::read_to_string(process.join("comm"))?.trim() == pod).then(|| process.join("exe")))
     }
 
     /// The last log lines of a static pod's newest container that has any.

@@ -4,6 +4,7 @@ pub mod adopted;
 mod agent;
 mod applied;
 pub mod as_stored;
+pub mod audit;
 pub mod changes;
 pub mod fixed;
 pub mod history;

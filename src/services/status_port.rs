@@ -1,4 +1,5 @@
-//! Tells the other control-plane hosts this host's status and its log. It changes nothing, and needs no quorum.
+//! Tells the other control-plane hosts this host's status, its log and the writes in its audit log.
+//! It changes nothing, and needs no quorum.
 
 use std::{
     convert::Infallible,
@@ -16,10 +17,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    base::{clock, events, within},
+    base::{clock, events, task, within},
     fleet::{Diagnosis, peers},
     health,
-    node::{Agent, history},
+    node::{Agent, audit, history},
     pki,
 };
 
@@ -84,6 +85,11 @@ async fn answer(agent: &Agent, path: &str) -> Result<Option<String>> {
         peers::LOG => {
             Some(json!({"version": peers::FORMAT, "entries": history::read(&agent.host, LOG_ENTRIES)?}).to_string())
         }
-        _ => None,
+        _ => {
+            let Some(query) = path.strip_prefix(peers::WRITES) else { return Ok(None) };
+            let (host, query) = (agent.host.clone(), serde_json::from_slice(&hex::decode(query)?)?);
+            let writes = task::blocking(move || audit::writes(&host, &query)).await??;
+            Some(json!({"version": peers::FORMAT, "writes": writes}).to_string())
+        }
     })
 }

@@ -19,7 +19,7 @@ def sftp(lab):
     def install(host):
         host.sh("cp -a --update=none /lab/tools/openssh/usr/. /usr/; mkdir -p -m 700 /root/.ssh")
 
-    [server] = lab.up("w1", agent=None)
+    [server] = lab.up("w9", agent=None)
     install(server)
     server.sh("""
         useradd --system sshd; mkdir -p /run/sshd /etc/ssh; ssh-keygen -q -t ed25519 -N '' -f /lab/share/ssh-key

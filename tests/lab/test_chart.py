@@ -152,7 +152,10 @@ def test_one_helm_upgrade_takes_three_hosts_to_the_next_minor(lab):
 def test_the_chart_streams_with_credentials_that_the_host_lacks(lab):
     image = Image("1.33.4")
     location, credentials = lab.minio()
-    cp1 = lab.one_host(config={"backup": {"repository": location, "continuous": True}})
+    [cp1] = lab.up("cp1", config={"backup": {"repository": location, "continuous": True}})
+    cp1.agent("backup", "init", env=credentials)
+    cp1.agent("bootstrap", env=credentials)
+    lab.wait_for_endpoint()
     cp1.sh("mv /usr/bin/restic /root; systemctl restart agent-serve")
     image.load(cp1)
     literals = (f"--from-literal={name}={value}" for name, value in credentials.items())

@@ -16,7 +16,10 @@ REPOSITORY = SHARE / "repo"
 def cp1(module_lab):
     cp1 = module_lab.one_host()
     cp1.configure({"backup": {"continuous": True}})
+    processes = cp1.sh("pgrep 'etcd|kube-apiserver'")
+    cp1.agent("upgrade")
     cp1.await_stream()
+    assert cp1.sh("pgrep 'etcd|kube-apiserver'") == processes
     return cp1
 
 
@@ -81,9 +84,9 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
     damaged.unlink()
     assert "has a gap" in cp1.agent("restore", "--replace", code=3).stderr
     assert "has a gap" in cp1.agent("backup", "verify", code=1).stderr
-    cp1.agent("backup")
-    cp1.agent("backup", "verify")
+    eventually(lambda: windows(cp1)[0]["stream"] != damaged.parent.name, "a new stream with its base")
     write(cp1, "in the new stream")
+    cp1.agent("backup", "verify")
     cp1.agent("restore", "--replace", "--dry-run")
 
 

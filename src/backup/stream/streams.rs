@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 
 use super::{Reader, Storage, segment::Name, windows::Indexes};
-use crate::backup::{Contents, Entry, Repository};
+use crate::{
+    backup::{Contents, Entry, Repository},
+    etcd::streams::Stream,
+};
 
 #[derive(Default)]
 pub struct Streams {
@@ -37,7 +40,10 @@ impl Streams {
 
     /// For the stream that goes on from a fetched backup, if there is one.
     pub fn reader(&self, base: &Contents) -> Option<Reader<'_>> {
-        let stream = base.manifest.as_ref()?.stream.clone()?;
+        self.reader_of(base.manifest.as_ref()?.stream.clone()?)
+    }
+
+    pub fn reader_of(&self, stream: Stream) -> Option<Reader<'_>> {
         let index = self.indexes.get(&stream.id).cloned().unwrap_or_default();
         Some(Reader { storage: self.storages.get(&stream.is_batched)?, stream, index })
     }

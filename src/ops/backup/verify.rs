@@ -11,6 +11,7 @@ use crate::{
     base::{clock, events},
     etcd::{
         records::{BackupRecord, FAILED_DRILL, Failure, LAST_DRILL},
+        request::Request,
         streams::{Stream, timeline},
     },
     fleet::{Catalog, Session},
@@ -74,6 +75,10 @@ async fn record(agent: &Agent, catalog: &Catalog, result: &Result<Verified>) -> 
                 let cluster = session.quorate_cluster().await?;
                 let stream = Stream::new(cluster.revision(), catalog.repository.needs_batches());
                 store.put(&timeline(cluster.id), &stream).await?;
+                // Else it would add to the old stream for some seconds, which looks like a gap after the new base.
+                if let Some((_, lease)) = store.streamer().await? {
+                    store.call(Request::RevokeLease(lease)).await?;
+                }
                 events::note("a new stream begins, and gets a new base");
             }
             Ok(())

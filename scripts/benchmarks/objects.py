@@ -1,0 +1,68 @@
+"""How long `undelete` and `history` take. Each function prints its own figures."""
+
+import json
+import time
+from statistics import median
+
+from harness import Api, Host, Lab, together
+from harness.host import ADMIN
+
+from . import fill, work
+from .sides import Agent
+
+OBJECTS = 500
+REVISIONS = 100_000
+WRITERS = 16
+
+
+def fill_namespace(host: Host) -> None:
+    api = Api(host.address, host.read(ADMIN), timeout=60)
+    host.kubectl("create", "namespace", "shop")
+    for n in range(OBJECTS):
+        kind, field = ("secrets", "stringData") if n % 5 == 0 else ("configmaps", "data")
+        body = {"metadata": {"name": f"item-{n}"}, field: {"text": f"line {n}\n" * 500}}
+        api.request("POST", f"/api/v1/namespaces/shop/{kind}", body)
+
+
+def undelete(lab: Lab, runs: int) -> None:
+    """From the stream, and then a restore of the same database on a blank host."""
+    host = lab.one_host(config={"backup": {"continuous": True}})
+    fill.with_config_maps(host, work.CONFIG_MAPS)
+    fill_namespace(host)
+    host.await_stream()
+    size, seconds, peaks = fill.database_size(host), [], []
+    for _ in range(runs):
+        host.agent("backup")
+        host.kubectl("delete", "namespace", "shop")
+        process = host.start_agent("undelete", "namespace/shop")
+        peaks.append(process.peak_memory())
+        seconds.append(process.wait().seconds)
+        assert len(host.get("-n", "shop", "configmaps,secrets")["items"]) == OBJECTS + 1
+    whole = work.restore(lab, Agent(), host, "restore").seconds
+    took = median(seconds)
+    print(f"undelete: {OBJECTS} objects of {size:.0f} MiB in {took:.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+    print(f"undelete: {took / whole:.2f} of a restore's {whole:.1f} s (target 1), in {max(peaks):.0f} MiB (target 64)")
+
+
+def history(lab: Lab, runs: int) -> None:
+    """Every revision is read, and its request is in the audit log."""
+    host = lab.one_host(config={"backup": {"continuous": True}})
+    host.await_stream()
+    host.kubectl("create", "configmap", "needle")
+    kubeconfig = host.read(ADMIN)
+
+    def write(writer: int) -> None:
+        api = Api(host.address, kubeconfig, timeout=60)
+        api.write(f"hay-{writer}", {})
+        for n in range(REVISIONS // WRITERS):
+            body = {"metadata": {"name": f"hay-{writer}"}, "data": {"text": f"value {n} " * 50}}
+            api.request("PUT", f"/api/v1/namespaces/default/configmaps/hay-{writer}", body)
+
+    together(range(WRITERS), write)
+    host.kubectl("delete", "configmap", "needle")
+    host.await_stream()
+    time.sleep(5)
+    for arguments in (["cm/needle"], ["--deleted"], []):
+        results = [host.agent("history", *arguments, "--output", "json") for _ in range(runs)]
+        assert any(it["name"] == "needle" and it["user"] for it in json.loads(results[0].stdout)["changes"])
+        print(f"history {' '.join(arguments)}: {median(it.seconds for it in results):.1f} s (target 3)")

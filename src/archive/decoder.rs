@@ -1,0 +1,254 @@
+//! Turns stored values into objects exactly, by a throwaway API server on a throwaway etcd.
+//!
+//! The values go into that etcd as they are, so what is encrypted stays so. They are deleted again before the API server
+//! starts, and are read at the earlier revision: it must neither act on them, as on a webhook, nor repair them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use etcd_client::{Client, DeleteOptions};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::{process::Child, sync::mpsc};
+
+use super::{Archive, Id, Release, State, encoding::provider};
+use crate::{
+    base::{Hopeless, task, wait_for},
+    cluster::{self, Api, Credentials, escape},
+    config::Endpoint,
+    etcd::{
+        snapshot::keys::{self, KeyValue},
+        throwaway::Throwaway,
+    },
+    host::{File, Host, process},
+    kubeadm::static_pod::{API_SERVER, StaticPod},
+};
+
+const START_LIMIT: Duration = Duration::from_secs(120);
+const CRD_VERSION: &str = "apiextensions.k8s.io/v1";
+/// Above any value that a cluster's own etcd has accepted.
+const MAX_REQUEST: &str = "--max-request-bytes=134217728";
+
+pub struct Decoder {
+    api: Api,
+    loaded: Loaded,
+    /// By a kind's folder.
+    versions: BTreeMap<String, Served>,
+    _processes: (Child, Throwaway),
+    _dir: TempDir,
+}
+
+#[derive(Default)]
+struct Loaded {
+    /// The one at which the throwaway etcd has them all.
+    revision: i64,
+    objects: BTreeMap<Id, Stored>,
+    providers: BTreeSet<String>,
+}
+
+struct Stored {
+    /// In the cluster.
+    revision: i64,
+    /// Of a custom resource.
+    api_version: Option<String>,
+}
+
+struct Served {
+    kind: String,
+    /// What kubectl would ask for.
+    preferred: String,
+    /// Its CRD converts by a webhook, which is not here to ask.
+    needs_webhook: bool,
+}
+
+impl Archive {
+    /// For these objects of that state.
+    pub async fn decoder(&self, state: &State, mut ids: BTreeSet<Id>, release: Release) -> Result<Decoder> {
+        let definitions = BTreeSet::from_iter(ids.iter().filter_map(Id::definition));
+        ids.extend(definitions.iter().cloned());
+        let dir = tempfile::tempdir_in(self.staging.path())?;
+        let mut etcd = Throwaway::prepare(self.etcd_program(state, dir.path()).await?, dir.path())?;
+        let loading = async {
+            let mut client = etcd.start(&[MAX_REQUEST]).await?;
+            anyhow::Ok((load(&mut client, state, ids).await?, client))
+        };
+        let ((loaded, mut client), (program, is_own_minor)) =
+            tokio::try_join!(Box::pin(loading), Box::pin(self.api_server_program(state, release, dir.path())))?;
+
+        let config = state.encoding.config_for(self.session.host(), &Vec::from_iter(loaded.providers.clone()))?;
+        Host::open(dir.path())?.write("/encryption.json", &File::private(config))?;
+        let mut flags = vec![format!("--etcd-prefix={}", state.encoding.prefix)];
+        if let Some(pod) = StaticPod::among(&state.contents.files, API_SERVER).ok().filter(|_| is_own_minor) {
+            let copy = |name| Some(format!("--{name}={}", pod.flag(name)?));
+            flags.extend(["feature-gates", "runtime-config"].into_iter().filter_map(copy));
+        }
+        let (api, child) = start(&program, &flags, &etcd, dir.path()).await?;
+        let mut decoder = Decoder { api, loaded, versions: BTreeMap::new(), _processes: (child, etcd), _dir: dir };
+        decoder.discover().await?;
+        for id in definitions.iter().filter(|id| decoder.loaded.objects.contains_key(id)).cloned().collect::<Vec<_>>() {
+            decoder.define(&id, &mut client, &state.encoding.key(&id)).await?;
+        }
+        Ok(decoder)
+    }
+}
+
+async fn load(client: &mut Client, state: &State, ids: BTreeSet<Id>) -> Result<Loaded> {
+    let (sender, mut values) = mpsc::channel::<(Id, KeyValue)>(4);
+    let (snapshot, encoding, mut left) = (state.snapshot.clone(), state.encoding.clone(), ids);
+    let reading = task::blocking(move || {
+        keys::current(&snapshot, |stored| {
+            let id = encoding.id(&stored.key).filter(|id| left.remove(id));
+            Ok(id.is_none_or(|id| sender.blocking_send((id, stored)).is_ok()) && !left.is_empty())
+        })
+    });
+    let mut loaded = Loaded::default();
+    while let Some((id, stored)) = values.recv().await {
+        #[derive(serde::Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Typed {
+            api_version: String,
+        }
+        let plain = id.definition().and_then(|_| state.encoding.plain(&stored));
+        let api_version = plain.and_then(|it| Some(serde_json::from_slice::<Typed>(&it).ok()?.api_version));
+        loaded.providers.extend(provider(&stored.value).map(String::from));
+        loaded.objects.insert(id, Stored { revision: stored.mod_revision, api_version });
+        let written = client.put(stored.key, stored.value, None).await.context("cannot fill the throwaway etcd")?;
+        loaded.revision = written.header().map_or(0, |header| header.revision());
+    }
+    reading.await??;
+    client.delete("", Some(DeleteOptions::new().with_all_keys())).await?;
+    Ok(loaded)
+}
+
+/// It listens on loopback, and admits only the certificate that was made for the throwaway etcd.
+async fn start(program: &Path, flags: &[String], etcd: &Throwaway, dir: &Path) -> Result<(Api, Child)> {
+    let (port, log) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port(), dir.join("api.log"));
+    let mut server = process::command(program)?;
+    server.current_dir(dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?).args(flags);
+    server.args([format!("--secure-port={port}"), format!("--etcd-servers={}", etcd.client_url())]);
+    let certificates = ["etcd-cafile", "etcd-certfile", "tls-cert-file", "client-ca-file", "service-account-key-file"];
+    let keys = ["etcd-keyfile", "tls-private-key-file", "service-account-signing-key-file"];
+    server
+        .args(certificates.map(|flag| format!("--{flag}=tls.crt")))
+        .args(keys.map(|flag| format!("--{flag}=tls.key")));
+    server.args([
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--anonymous-auth=false",
+        "--authorization-mode=AlwaysAllow",
+        "--service-account-issuer=https://localhost",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--encryption-provider-config=encryption.json",
+        "--endpoint-reconciler-type=none",
+        "--etcd-compaction-interval=0",
+        "--etcd-count-metric-poll-period=0",
+        "--watch-cache=false",
+        "--enable-priority-and-fairness=false",
+        "--profiling=false",
+    ]);
+    process::trace(&server);
+    let mut child = server.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+    let endpoint = Endpoint::new(Ipv4Addr::LOCALHOST.to_string(), port);
+    let api = Api::new(&endpoint, &Credentials::Certificate(&etcd.identity)).await?;
+    wait_for("the throwaway API server", START_LIMIT, async || {
+        ensure!(
+            child.try_wait()?.is_none(),
+            Hopeless(format!("it has ended:\n{}", process::tail(&fs::read(&log)?, 5)))
+        );
+        api.text("/livez/autoregister-completion").await
+    })
+    .await?;
+    Ok((api, child))
+}
+
+impl Decoder {
+    async fn discover(&mut self) -> Result<()> {
+        let served = cluster::kinds::all(&self.api.client()).await?;
+        for id in self.loaded.objects.keys() {
+            let mut kinds = served.iter().map(|kind| &kind.resource);
+            if let Some(it) = kinds.find(|it| it.plural == id.plural() && id.group().is_none_or(|own| own == it.group))
+            {
+                let served = Served { kind: it.kind.clone(), preferred: it.api_version.clone(), needs_webhook: false };
+                self.versions.insert(id.folder.clone(), served);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the API server serve a CRD in each of its versions.
+    async fn define(&mut self, id: &Id, etcd: &mut Client, key: &str) -> Result<()> {
+        let mut crd = self.read(id, CRD_VERSION, "CustomResourceDefinition").await?;
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (spec, names) = (&crd["spec"], &crd["spec"]["names"]);
+        let (group, plural, kind) = (text(&spec["group"]), text(&names["plural"]), text(&names["kind"]));
+        let rank = |it: &&Value| (it["served"] == true, kube::core::Version::parse(&text(&it["name"])).priority());
+        let best =
+            spec["versions"].as_array().into_iter().flatten().max_by_key(rank).context("a CRD has no version")?;
+        let preferred = format!("{group}/{}", text(&best["name"]));
+        let needs_webhook = spec["conversion"]["strategy"] == "Webhook";
+
+        crd["metadata"] = json!({"name": id.name, "uid": crd["metadata"]["uid"]});
+        crd["spec"]["conversion"] = json!({"strategy": "None"});
+        crd["spec"]["versions"].as_array_mut().into_iter().flatten().for_each(|it| it["served"] = true.into());
+        etcd.put(key, crd.to_string(), None).await?;
+        let is_served = async || self.api.text(&format!("/apis/{preferred}/{plural}")).await;
+        wait_for(&format!("the throwaway API server to serve {}", id.name), START_LIMIT / 4, is_served).await?;
+        self.versions.insert(format!("{group}/{plural}"), Served { kind, preferred, needs_webhook });
+        Ok(())
+    }
+
+    /// As kubectl printed it then. One that a webhook converted comes in the version in which it was stored.
+    pub async fn shown(&self, id: &Id) -> Result<Value> {
+        let served = self.served(id)?;
+        if served.needs_webhook { self.stored(id).await } else { self.read(id, &served.preferred, &served.kind).await }
+    }
+
+    /// A custom resource comes in the version in which it was stored, so that no field is pruned.
+    pub async fn stored(&self, id: &Id) -> Result<Value> {
+        let (served, own) = (self.served(id)?, self.loaded.objects.get(id).and_then(|it| it.api_version.as_ref()));
+        self.read(id, own.unwrap_or(&served.preferred), &served.kind).await
+    }
+
+    /// Whether its labels match.
+    pub async fn matches(&self, id: &Id, selector: &str) -> Result<bool> {
+        Ok(self.find(id, &self.served(id)?.preferred, selector).await?.is_some())
+    }
+
+    pub fn serves(&self, id: &Id) -> bool {
+        self.versions.contains_key(&id.folder)
+    }
+
+    fn served(&self, id: &Id) -> Result<&Served> {
+        self.versions.get(&id.folder).with_context(|| format!("Kubernetes no longer serves {}", id.plural()))
+    }
+
+    async fn read(&self, id: &Id, api_version: &str, kind: &str) -> Result<Value> {
+        let found =
+            self.find(id, api_version, "").await.with_context(|| format!("cannot decode {}", id.arguments()))?;
+        let (mut object, stored) =
+            found.zip(self.loaded.objects.get(id)).with_context(|| format!("{id} is not stored"))?;
+        (object["apiVersion"], object["kind"]) = (api_version.into(), kind.into());
+        object["metadata"]["resourceVersion"] = stored.revision.to_string().into();
+        Ok(object)
+    }
+
+    /// Only a list can be asked for at an exact revision.
+    async fn find(&self, id: &Id, api_version: &str, selector: &str) -> Result<Option<Value>> {
+        let name = escape(&id.name.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\="));
+        let path = format!(
+            "{}?resourceVersion={}&resourceVersionMatch=Exact&fieldSelector=metadata.name%3D{name}&labelSelector={}",
+            id.collection(api_version),
+            self.loaded.revision,
+            escape(selector)
+        );
+        let mut list: Value = self.api.get(&path).await?.with_context(|| format!("{api_version} is not served"))?;
+        Ok(list.pointer_mut("/items/0").map(Value::take))
+    }
+}

@@ -1,0 +1,23 @@
+//! Kubernetes objects as they were, read from the backups and the stream. Nothing here changes the cluster.
+
+mod decoder;
+mod encoding;
+pub mod hidden;
+mod id;
+pub mod kinds;
+mod programs;
+mod scope;
+mod search;
+mod source;
+mod spans;
+mod state;
+
+pub use decoder::Decoder;
+pub use encoding::Head;
+pub use id::Id;
+pub use programs::Release;
+pub use scope::{Asked, Scope};
+pub use search::Living;
+pub use source::Archive;
+pub use spans::Place;
+pub use state::State;

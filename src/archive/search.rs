@@ -1,0 +1,104 @@
+//! The last moment before an object's deletion began.
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::{Archive, Head, Id, Place, State, spans::Span};
+use crate::{
+    backup::stream::Goal,
+    base::{clock, events},
+};
+
+/// The object that has the name today, and is not terminating. Its own versions are not the ones that are looked for.
+#[derive(Clone)]
+pub struct Living {
+    pub uid: String,
+    pub created: Timestamp,
+}
+
+/// Goes back through the versions of one key.
+struct Search<'a> {
+    living: Option<&'a Living>,
+    has_passed_deletion: bool,
+    /// The oldest change seen so far that follows without a gap.
+    next: Option<i64>,
+}
+
+impl Search<'_> {
+    /// `head` is `None` if the value cannot be decrypted here. The value was current at `time`.
+    fn is_wanted(&self, head: Option<Head>, time: Timestamp) -> bool {
+        match head {
+            Some(head) => !head.is_terminating() && self.living.is_none_or(|living| living.uid != head.uid),
+            None => self.has_passed_deletion || self.living.is_none_or(|living| living.created > time),
+        }
+    }
+}
+
+impl Archive {
+    /// `None` if the repository has no version of it, or only those of the living object.
+    pub async fn before_deletion(&self, id: &Id, living: Option<&Living>) -> Result<Option<State>> {
+        let Some(place) = self.last_whole(id, living, i64::MAX).await? else { return Ok(None) };
+        let mut state = self.state(&place).await?;
+        // It may have gone with its namespace or its CRD, and then other objects went before it.
+        for container in id.home().into_iter().chain(id.definition()) {
+            let head = state.get(&container)?.and_then(|stored| state.encoding.head(&stored));
+            if head.is_some_and(|head| head.is_terminating())
+                && let Some(earlier) = self.last_whole(&container, None, state.place.moment.revision).await?
+            {
+                let earlier = self.state(&earlier).await?;
+                state = if earlier.get(id)?.is_some() { earlier } else { state };
+            }
+        }
+        Ok(Some(state))
+    }
+
+    async fn last_whole(&self, id: &Id, living: Option<&Living>, up_to: i64) -> Result<Option<Place>> {
+        let mut search = Search { living, has_passed_deletion: false, next: None };
+        let spans = self.spans.iter().filter(|span| span.start().revision <= up_to);
+        for (index, span) in spans.enumerate() {
+            let is_continued = span.is_continued && index > 0;
+            search.next = search.next.filter(|_| is_continued);
+            let end = span.end.revision.min(up_to);
+            if self.is_in_span(id, &mut search, (span, end), is_continued).await? {
+                return Ok(Some(match search.next.map_or(end, |next| next - 1) {
+                    revision if revision == span.end.revision => span.at(span.end),
+                    revision => self.place(Goal::Revision(revision)).await?,
+                }));
+            }
+            if index == 1 {
+                events::note(format!("looking for {id} in what is older than {}", clock::age(span.base.time)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn is_in_span(
+        &self,
+        id: &Id,
+        search: &mut Search<'_>,
+        (span, end): (&Span, i64),
+        is_continued: bool,
+    ) -> Result<bool> {
+        // Fetching a backup takes seconds, so it is done only where the stream does not tell what the backup has.
+        let (mut is_found, mut must_fetch, mut key) = (false, !is_continued, None);
+        self.read_backwards(&span.base, span.start().revision + 1..=end, |encoding, revision| {
+            let key = key.get_or_insert_with(|| encoding.key(id));
+            if let Some(change) = revision.changes.iter().find(|change| change.key == key.as_bytes()) {
+                let time = Timestamp::from_millisecond(revision.time).unwrap_or_default();
+                search.has_passed_deletion |= change.is_deletion();
+                is_found = !change.is_deletion() && search.is_wanted(encoding.head(change), time);
+                search.next = if is_found { search.next } else { Some(revision.number) };
+                must_fetch = change.version != 1;
+            }
+            !is_found
+        })
+        .await?;
+        // A backup from well after its creation has the living object, even if the clocks differ.
+        let is_of_living = |living: &Living| span.base.time.duration_since(living.created).as_secs() > 60;
+        if is_found || !must_fetch || (!search.has_passed_deletion && search.living.is_some_and(is_of_living)) {
+            return Ok(is_found);
+        }
+        let base = self.state(&span.at(span.start())).await?;
+        Ok(base.get(id)?.is_some_and(|stored| search.is_wanted(base.encoding.head(&stored), span.base.time)))
+    }
+}

@@ -1,0 +1,69 @@
+//! Points references to the owners that exist now, and gives fields back to their managers.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::{
+    Action, Item,
+    existing::{MANAGER, UNFINISHED},
+    fields::appliers,
+    item::{list, text},
+    write::Writer,
+};
+
+impl Writer {
+    /// The references to owners that exist, and whether none is still to come. The garbage collector deletes an object
+    /// whose owners are gone, so no old UID is ever sent.
+    pub(super) async fn owners(&self, item: &mut Item, stored: &Value) -> Result<(Vec<Value>, bool)> {
+        let (mut references, mut is_complete) = (Vec::new(), true);
+        for reference in list(&stored["metadata"]["ownerReferences"]) {
+            let is_owner = |it: &&Item| it.outline.uid == reference["uid"] && it.action != Action::Skip;
+            let own = self.items.borrow().iter().find(is_owner).map(|owner| owner.live_uid.clone());
+            is_complete &= own != Some(None);
+            let uid = match own {
+                Some(uid) => uid,
+                None => self.live.owner(reference, &item.id.namespace).await?,
+            };
+            match uid {
+                Some(uid) => {
+                    references.push(reference.clone());
+                    references.last_mut().into_iter().for_each(|reference| reference["uid"] = uid.as_str().into());
+                }
+                None if is_complete => {
+                    item.remark(&format!("its owner {} {} is gone", text(&reference["kind"]), text(&reference["name"])))
+                }
+                None => {}
+            }
+        }
+        Ok((references, is_complete))
+    }
+
+    /// Adds its owners to those that it has got meanwhile, and removes the mark of unfinished work.
+    pub(super) async fn link(&self, item: &mut Item) -> Result<()> {
+        let (stored, version) = (self.stored(item).await?, item.outline.api_version.clone());
+        let (wanted, is_complete) = self.owners(item, &stored).await?;
+        let live = self.live.get(&item.id, &version).await?.context("it has been deleted meanwhile")?;
+        let mut owners = Vec::from_iter(list(&live["metadata"]["ownerReferences"]).cloned());
+        for owner in wanted {
+            let clashes =
+                |it: &Value| it["uid"] == owner["uid"] || (it["controller"] == true && owner["controller"] == true);
+            owners.extend((!owners.iter().any(clashes)).then_some(owner));
+        }
+        let mut metadata = json!({"resourceVersion": live["metadata"]["resourceVersion"], "ownerReferences": owners});
+        if is_complete {
+            let mut managers = appliers(&stored);
+            if managers.is_empty() {
+                managers.extend(list(&live["metadata"]["managedFields"]).cloned());
+                managers
+                    .iter_mut()
+                    .filter(|it| it["manager"] == UNFINISHED)
+                    .for_each(|it| it["manager"] = MANAGER.into());
+            }
+            metadata["managedFields"] = managers.into();
+        } else {
+            item.remark("it gets its owner when that comes back");
+        }
+        let path = format!("{}?fieldManager={MANAGER}", item.id.path(&version));
+        self.live.api.merge(&path, &json!({"metadata": metadata})).await.map(drop)
+    }
+}

@@ -1,0 +1,96 @@
+//! Compares the stored objects with the cluster, and decides what becomes of each.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{
+    Action, Item,
+    existing::going,
+    rules, volumes,
+    write::{PARALLEL, Writer},
+};
+use crate::{
+    archive::{Head, Id, kinds::CRDS},
+    base::wait_for,
+};
+
+/// A namespace with pods takes their grace period, and a little more.
+const TERMINATION: Duration = Duration::from_secs(45);
+
+pub async fn make(
+    writer: &Writer,
+    mut items: Vec<Item>,
+    stored_volumes: BTreeMap<String, Id>,
+    target: &Id,
+    may_wait: bool,
+) -> Result<Vec<Item>> {
+    if may_wait {
+        await_deletion(writer, &items, target).await;
+    }
+    let defined = Vec::from_iter(items.iter().filter(|item| item.id.folder == CRDS).map(|it| it.id.clone()));
+    let (mut versions, mut homes) = (HashMap::new(), HashMap::new());
+    for item in items.iter_mut().filter(|item| item.action == Action::Create) {
+        let key = (item.id.folder.clone(), item.outline.api_version.clone());
+        if !versions.contains_key(&key) {
+            versions.insert(key.clone(), writer.live.served_version(&item.id, &key.1).await?);
+        }
+        match &versions[&key] {
+            Ok(version) => item.outline.api_version = version.clone(),
+            Err(_) if defined.iter().any(|crd| crd.contains(&item.id)) => {}
+            Err(reason) => item.set(Action::Blocked, reason),
+        }
+        if let Some(home) = item.id.home().filter(|home| !homes.contains_key(home)) {
+            homes.insert(home.clone(), writer.live.get(&home, "v1").await?);
+        }
+    }
+    let will_make = |home: &Id| home == target || home.contains(target);
+    let compare = async |item: &mut Item| {
+        match item.id.home().map(|home| (&homes[&home], home)) {
+            Some((None, home)) if will_make(&home) => {}
+            Some((None, home)) => {
+                item.set(Action::Blocked, format!("its namespace is gone; run `agent undelete {home}`"))
+            }
+            Some((Some(live), home)) if Head::of(live).is_terminating() => {
+                item.set(Action::Blocked, going(&home, live))
+            }
+            _ => match writer.live.get(&item.id, &item.outline.api_version).await {
+                Ok(Some(live)) => writer.compare(item, &live, &writer.stored(item).await?)?,
+                Ok(None) => {}
+                Err(error) => item.set(Action::Blocked, writer.complaint(error).await?),
+            },
+        }
+        anyhow::Ok(())
+    };
+    let open = items.iter_mut().filter(|item| item.action == Action::Create);
+    stream::iter(open).map(compare).buffer_unordered(PARALLEL).try_collect::<()>().await?;
+    // What merely contains the named object is made if it is missing, and else is not the subject.
+    items.retain(|item| {
+        !item.id.contains(target) || matches!(item.action, Action::Create | Action::Finish | Action::Blocked)
+    });
+    if let Some(crd) = items.iter().find(|it| it.action == Action::Blocked && defined.contains(&it.id)).cloned() {
+        let resources = items.iter_mut().filter(|item| crd.id.contains(&item.id) && item.action.writes());
+        resources.for_each(|item| item.set(Action::Blocked, &crd.reason));
+    }
+    volumes::plan(writer, &mut items, &stored_volumes).await?;
+    rules::put_in_order(&mut items);
+    Ok(items)
+}
+
+/// The operator may be faster than the deletion. What is still there afterwards is reported by the plan.
+async fn await_deletion(writer: &Writer, items: &[Item], target: &Id) {
+    let named = items.iter().filter(|item| item.id == *target || item.id.contains(target));
+    let is_over = async || {
+        for item in named.clone() {
+            let live = writer.live.get(&item.id, &item.outline.api_version).await.ok().flatten();
+            let live = live.filter(|live| Head::of(live).is_terminating());
+            ensure!(live.is_none(), "{}", going(&item.id, &live.unwrap_or_default()));
+        }
+        Ok(())
+    };
+    _ = wait_for("the deletion to end", TERMINATION, is_over).await;
+}
