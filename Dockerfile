@@ -11,10 +11,10 @@ RUN set -eu; packages="bash bzip2 ca-certificates curl jq openssh-client util-li
       apt-get update && apt-get install -y --no-install-recommends $packages && rm -rf /var/lib/apt/lists/*; }
 
 FROM ${RUST_IMAGE} AS agent-source
-RUN set -eu; packages="libprotobuf-dev protobuf-compiler"; \
-    dpkg -s $packages >/dev/null 2>&1 || { apt-get update && apt-get install -y --no-install-recommends $packages; }
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
+COPY build build
+COPY examples/systemd examples/systemd
 COPY src src
 # Static, because the agent copies itself to the host for its approver service, whatever C library that host has.
 RUN cargo rustc --locked --release --bin agent -- -C target-feature=+crt-static && \

@@ -22,10 +22,12 @@ mod ops;
 mod pki;
 #[cfg(test)]
 mod released;
+mod remote;
 mod services;
 #[cfg(test)]
 mod sim;
 mod steps;
+mod supply;
 
 fn main() -> std::io::Result<std::process::ExitCode> {
     // Operations run on this thread, which outlives their children; the workers keep connections and leases alive.

@@ -78,8 +78,10 @@ def idle(lab: Lab, _runs: int) -> None:
     """As the S3 server counts them, over one merge of segments. A base is counted apart, twice for a day."""
     location, variables = lab.minio()
     (SHARE / "backup.env").write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
-    host = lab.one_host(config={"backup": {"repository": location, "environmentFile": HOST_VARIABLES}})
-    host.configure({"backup": {"continuous": True}})
+    backup = {"repository": location, "environmentFile": HOST_VARIABLES, "continuous": True}
+    [host] = lab.up("cp1", config={"backup": backup})
+    host.agent("backup", "init")
+    host.agent("bootstrap")
     host.await_stream()
     settle(host)
     counts = []

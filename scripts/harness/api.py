@@ -79,6 +79,13 @@ class Api:
         except OSError:
             return False
 
+    def serves(self) -> bool:
+        """Also while it drains."""
+        try:
+            return self.request("GET", "/version") != b""
+        except OSError:
+            return False
+
     def write(self, name: str, data: dict[str, str]) -> None:
         config_map = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
         self.request("PATCH", f"{CONFIG_MAPS}/{name}?fieldManager=lab", config_map)

@@ -113,6 +113,11 @@ class Process:
             raise AssertionError(f"exit {self._child.returncode}, not {code}: {self.transcript()}")
         return Result(self._child.returncode, "".join(self.stdout), "".join(self.stderr), self._ended - self._started)
 
+    def stop(self) -> None:
+        """By SIGKILL. For a program of this machine; a host's needs `AgentProcess.kill`."""
+        self._child.kill()
+        self.wait(None)
+
     def transcript(self) -> str:
         return f"{self.title}\n{''.join(self.stderr[-80:] + self.stdout[-40:])}"
 

@@ -14,12 +14,14 @@ cmd__confine() {
 }
 
 cmd__boot() {
-  local dir=$LAB/hosts/$1 root=$LAB/hosts/$1/root layer name legacy=(SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
+  local dir=$LAB/hosts/$1 root=$LAB/hosts/$1/root base=base layer name legacy=(SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
   layer=$LAB/layers/$(<"$dir/layer")
   cgroup_v2 && legacy=()
-  mount -t overlay overlay -o "lowerdir=$layer:$LAB/base,upperdir=$dir/upper,workdir=$dir/work" "$root"
+  if is_bare "$1"; then base=bare; fi
+  mount -t overlay overlay -o "lowerdir=$layer:$LAB/$base,upperdir=$dir/upper,workdir=$dir/work" "$root"
   mount --bind "$dir/var" "$root/var" # containerd cannot stack overlayfs on overlayfs
-  mkdir -p "$root"/lab/{base,k8s,images,programs,tools,layer,share} "$root/etc/kubernetes/manifests"
+  mkdir -p "$root"/lab/{base,k8s,images,programs,tools,layer,share}
+  is_bare "$1" || mkdir -p "$root/etc/kubernetes/manifests"
   for name in base k8s images programs tools; do mount --bind -o ro "$LAB/$name" "$root/lab/$name"; done
   mount --bind -o ro "$layer" "$root/lab/layer"
   mount --bind "$LAB/share" "$root/lab/share"

@@ -9,17 +9,29 @@ debian() {
     --keyring=/usr/share/keyrings/debian-archive-keyring.gpg "${@:3}" "$1" "$2"
 }
 
+# Units that would touch the machine's own kernel or ports stay off.
+mask_units() {
+  chroot "$1" systemctl --quiet --root / mask etcd haproxy nftables systemd-sysctl systemd-binfmt \
+    systemd-modules-load systemd-udevd systemd-random-seed systemd-pstore systemd-journald-audit.socket getty.target \
+    console-getty proc-sys-fs-binfmt_misc.automount sys-kernel-{debug,config,tracing}.mount \
+    sys-fs-fuse-connections.mount fstrim.timer apt-daily.timer apt-daily-upgrade.timer
+}
+
+# What `agent apply` starts from.
+build_bare() {
+  debian trixie "$LAB/bare.part" --variant=apt --include=systemd,systemd-sysv,dbus,openssh-server,sudo
+  mask_units "$LAB/bare.part"
+  mkdir -p "$LAB/layers/bare"
+  mv "$LAB/bare.part" "$LAB/bare"
+}
+
 build_base() {
   local packages=(systemd systemd-sysv dbus containerd runc containernetworking-plugins etcd-server etcd-client restic
     iproute2 iptables nftables conntrack ethtool socat procps util-linux mount ca-certificates curl openssl
     busybox-static haproxy jq)
   debian trixie "$LAB/base.part" --variant=apt --include="${packages[*]}"
   cp -r "$PARTS/host/." "$LAB/base.part/"
-  # Units that would touch the machine's own kernel or ports stay off.
-  chroot "$LAB/base.part" systemctl --quiet --root / mask etcd haproxy nftables systemd-sysctl systemd-binfmt \
-    systemd-modules-load systemd-udevd systemd-random-seed systemd-pstore systemd-journald-audit.socket getty.target \
-    console-getty proc-sys-fs-binfmt_misc.automount sys-kernel-{debug,config,tracing}.mount \
-    sys-fs-fuse-connections.mount fstrim.timer apt-daily.timer apt-daily-upgrade.timer
+  mask_units "$LAB/base.part"
   chroot "$LAB/base.part" systemctl --quiet --root / enable kubelet
   mv "$LAB/base.part" "$LAB/base"
 }

@@ -21,6 +21,18 @@ new_disk() {
   echo "$layer" >"$dir/layer"
 }
 
+# bare_disk HOST dual|ipv6
+bare_disk() {
+  local dir=$LAB/hosts/$1
+  [[ -d $LAB/bare ]] || locked bare build_bare
+  mkdir -p "$dir"/{upper,work,root} "$LAB/share"
+  cp -aT "$LAB/bare/var" "$dir/var"
+  echo "$2" >"$dir/family"
+  echo bare >"$dir/layer"
+}
+
+is_bare() { [[ $(<"$LAB/hosts/$1/layer") == bare ]]; }
+
 power_on() {
   cmd_off "$1"
   plug "$1" "$(<"$LAB/hosts/$1/family")"
@@ -29,8 +41,9 @@ power_on() {
 }
 
 await_boot() {
-  local deadline=$((SECONDS + 90))
-  until (cmd_exec "$1" sh -c 'test -S /run/containerd/containerd.sock && ctr version') >/dev/null 2>&1; do
+  local deadline=$((SECONDS + 90)) check='test -S /run/containerd/containerd.sock && ctr version'
+  if is_bare "$1"; then check='systemctl is-active ssh'; fi
+  until (cmd_exec "$1" sh -c "$check") >/dev/null 2>&1; do
     if ((SECONDS > deadline)) || [[ ! -d /proc/$(<"$LAB/hosts/$1/pid") ]]; then
       die "$1 did not boot: $(tail "$LAB/hosts/$1/console.log")"
     fi
@@ -48,7 +61,9 @@ cmd_up() {
   for host; do
     [[ $host =~ ^(cp[1-5]|w[6-9])$ ]] || die "no host is called '$host': there are cp1 to cp5 and w6 to w9"
     init_pid "$host" >/dev/null && continue
-    if [[ ! -f $LAB/hosts/$host/layer ]]; then
+    if [[ ! -f $LAB/hosts/$host/layer && $images == bare ]]; then
+      bare_disk "$host" "$family"
+    elif [[ ! -f $LAB/hosts/$host/layer ]]; then
       store "$images"
       new_disk "$host" "$images" "$family"
       link_store "$images" "$host"

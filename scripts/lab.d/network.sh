@@ -47,7 +47,7 @@ IP
     ip -n "$ns" addr add "$NET$n/24" dev eth0
     ip -n "$ns" route add default via "${NET}1"
   fi
-  route_pods "$ns" "$2" "$n"
+  is_bare "$1" || route_pods "$ns" "$2" "$n"
 }
 
 unplug() {
@@ -67,6 +67,7 @@ network_files() {
     echo "${net}1 api.lab.test"
     for name in cp{1..5} w{6..9}; do echo "$net$(number "$name") $name $name.lab.test"; done
   } >"$3/etc/hosts"
+  if is_bare "$1"; then return; fi
   mkdir -p "$3/etc/cni/net.d"
   # Not a bridge: two pods on one would bypass the Services' address translation, unless the kernel has br_netfilter.
   cat >"$3/etc/cni/net.d/10-lab.conflist" <<JSON

@@ -12,7 +12,7 @@ use super::{Context, Outcome, digest, facts::Facts, manifests, objects::Objects,
 use crate::{
     base::{events, secrets::Secrets, wait_for},
     cluster::kinds::Kind,
-    config::{Addon, addons::Helm},
+    config::{Addon, addons::Helm, paths},
     host::{Host, process::Run},
     pki::sha256_hex,
 };
@@ -140,7 +140,9 @@ async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[V
     helm.arg(format!("--namespace={}", addon.namespace()));
     helm.arg(format!("--timeout={}ms", addon.timeout.as_millis()));
     helm.arg(format!("--labels={STARTED_BY}={}", mark(context, revision)));
-    helm.args(chart.repository.iter().map(|url| format!("--repo={url}")));
+    let bundled = paths::bundled(&chart.download_name());
+    let local = if context.host.exists(&bundled)? { Some(&bundled) } else { chart.is_local().then_some(&chart.chart) };
+    helm.args(chart.repository.iter().filter(|_| local.is_none()).map(|url| format!("--repo={url}")));
     helm.args(chart.version.iter().map(|version| format!("--version={version}")));
     let staging = tempfile::tempdir_in(context.scratch).context("cannot stage the values")?;
     helm.current_dir(staging.path());
@@ -150,7 +152,7 @@ async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[V
         helm.arg(format!("--values={name}"));
     }
     helm.args(["--", release(addon, chart)]);
-    helm.arg(if chart.is_local() { context.host.locate(&chart.chart)? } else { chart.chart.clone().into() });
+    helm.arg(local.map_or(Ok(chart.chart.clone().into()), |path| context.host.locate(path))?);
     helm.run(addon.timeout + MARGIN).await.map(drop)
 }
 

@@ -6,7 +6,10 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 
-use super::objects::{History, OfCluster, Undelete};
+use super::{
+    fleet,
+    objects::{History, OfCluster, Undelete},
+};
 use crate::config::{Role, parse_duration};
 
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
@@ -58,6 +61,14 @@ pub enum Output {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// From your own machine, bring every host under `nodes` to the config over SSH
+    #[command(after_help = "Example: agent apply --config agent.yaml --kubeconfig-out admin.conf")]
+    Apply(fleet::Apply),
+    /// Write one file with the programs, images and charts that `apply` needs without internet
+    #[command(after_help = "Example: agent bundle --config agent.yaml --out prod.tar")]
+    Bundle(fleet::Bundle),
+    #[command(subcommand, hide = true)]
+    Remote(fleet::Remote),
     /// Do whichever of bootstrap, join and restore this host needs, or nothing
     #[command(after_help = "Example: agent up --node cp2")]
     Up(Joining),
@@ -112,6 +123,11 @@ pub enum Command {
         /// Until it is healthy, at most for recovery.patience
         #[arg(long)]
         wait: bool,
+        /// From your own machine, ask every host under `nodes` over SSH
+        #[arg(long, conflicts_with = "wait")]
+        all: bool,
+        #[command(flatten)]
+        ssh: fleet::SshConfig,
     },
     /// List who ran which command on which host, and how it ended
     #[command(after_help = "Example: agent log --limit 20")]
@@ -303,6 +319,9 @@ impl Command {
         !matches!(
             self,
             Self::Backup { command: Some(Backup::List { .. }), .. }
+                | Self::Apply(_)
+                | Self::Bundle(_)
+                | Self::Remote(_)
                 | Self::Status { .. }
                 | Self::Log { .. }
                 | Self::Serve
@@ -400,7 +419,7 @@ mod tests {
     #[test]
     fn every_command_has_an_example_that_parses() {
         fn check(command: &clap::Command) {
-            for command in command.get_subcommands() {
+            for command in command.get_subcommands().filter(|command| !command.is_hide_set()) {
                 let help = command.get_after_help().unwrap_or_else(|| panic!("{command} has no example")).to_string();
                 let example = help.strip_prefix("Example: ").unwrap().split(" > ").next().unwrap();
                 assert!(Cli::try_parse_from(shlex::split(example).unwrap()).is_ok(), "{example}");

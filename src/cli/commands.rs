@@ -7,6 +7,7 @@ use clap::CommandFactory;
 
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
+    fleet,
     show::{self, Shown},
     status, time,
 };
@@ -55,6 +56,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
         dry_run: *dry_run,
         yes: *yes,
         skip_addons,
+        prints_json: global.output == args::Output::Json,
         is_chosen_by_up: false,
     }
 }
@@ -63,6 +65,9 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
     let accepting = |quorum: args::LoseQuorum, lost_data| Accepting { lost_quorum: quorum.lose_quorum, lost_data };
     let report = match command {
         Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,
+        Command::Apply(arguments) => Box::pin(arguments.run(agent)).await,
+        Command::Bundle(arguments) => Box::pin(arguments.run(agent)).await,
+        Command::Remote(command) => Box::pin(command.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
         Command::Join(joining) => join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await,
         Command::Restore { which, at, revision, replace } => {
@@ -147,8 +152,11 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 ..Report::idle("ticket", format!("The ticket is in the Secret {namespace}/{name}."))
             })
         }
-        Command::Status { wait: false } => return status::show(&ops::status::look(agent).await?),
-        Command::Status { wait: true } => return status::show(&ops::status::wait(agent).await?),
+        Command::Status { all: true, ssh, .. } => {
+            return fleet::status(ops::status::of_fleet(agent, ssh.ssh_config.as_deref()).await?);
+        }
+        Command::Status { wait: false, .. } => return status::show(&ops::status::look(agent).await?),
+        Command::Status { wait: true, .. } => return status::show(&ops::status::wait(agent).await?),
         Command::Log { limit } => return show::log(&ops::log::list(agent, limit).await?),
         Command::Serve => match services::serve(agent).await? {},
         Command::Metrics { textfile: Some(path), .. } => ops::metrics::write(agent, &path).await,

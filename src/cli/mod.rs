@@ -3,6 +3,7 @@
 pub mod args;
 mod commands;
 mod diagnostics;
+mod fleet;
 mod objects;
 mod progress;
 mod show;

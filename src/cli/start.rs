@@ -17,6 +17,7 @@ use crate::{
     host::Host,
     node::{Agent, history::Outcome},
     ops::{self, log::Recording},
+    services,
 };
 
 pub async fn main() -> ExitCode {
@@ -79,11 +80,15 @@ async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
 
 async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
+    let is_service = matches!(command, Command::Serve);
     let result = tokio::select! {
         biased;
         stopped = signals::termination() => Err(stopped),
         result = Box::pin(commands::execute(agent, command)) => result,
     };
+    if is_service {
+        _ = Box::pin(services::end(agent)).await;
+    }
     agent.unlock_cluster().await;
     result
 }

@@ -126,6 +126,8 @@ impl Api {
         // A proxy in the environment is for downloads; and waits decide themselves what to repeat.
         config.proxy_url = None;
         config.default_retry = false;
+        // Else the system's CAs would be loaded, and a minimal host has none.
+        config.root_cert.get_or_insert_default();
         Ok(Self { client: config.try_into()?, url: url.into(), limit: REQUEST })
     }
 

@@ -44,6 +44,13 @@ pub enum Wait {
     Url(String),
 }
 
+impl Helm {
+    /// Among a bundle's downloads.
+    pub fn download_name(&self) -> String {
+        json!([self.repository, self.chart, self.version]).to_string()
+    }
+}
+
 impl Addon {
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("default")

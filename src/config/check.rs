@@ -96,6 +96,31 @@ pub fn file(file: &File) -> Result<(), Fault> {
     Ok(())
 }
 
+/// The virtual IP and the pod network.
+pub fn own_network(file: &File, nodes: &[ListedNode], networking: &Networking) -> Result<(), Fault> {
+    let has_subnet = file.pod_network.is_none() || !networking.pod_subnets.is_empty();
+    require!(has_subnet, ["podNetwork"], "with IPv6 it needs networking.podSubnet, such as fd00:244::/56");
+    let Some(address) = file.virtual_ip.as_ref().map(|address| address.0) else { return Ok(()) };
+    if let Some(node) = nodes.iter().find(|node| node.host == address.to_string()) {
+        require!(false, ["virtualIP"], "is the address of {}; choose a free one in the hosts' subnet", node.name);
+    }
+    if let Some(subnet) =
+        networking.pod_subnets.iter().chain(&networking.service_subnets).find(|it| it.contains(&address))
+    {
+        require!(
+            false,
+            ["virtualIP"],
+            "is in {subnet}, which is for pods or Services; choose one in the hosts' subnet"
+        );
+    }
+    let (port, elsewhere) = (file.api_server.port, |(host, port): &(String, u16)| {
+        *host == address.to_string() && *port != file.api_server.port
+    });
+    let is_served = !file.endpoint.as_ref().is_some_and(|endpoint| elsewhere(&endpoint.0));
+    require!(is_served, ["endpoint"], "the virtual IP is served at apiServer.port, {port}; leave `endpoint` out");
+    Ok(())
+}
+
 fn family(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }

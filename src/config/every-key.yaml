@@ -3,6 +3,20 @@ version: 1
 clusterName: every
 kubernetesVersion: v1.33.4
 endpoint: api.example.org:443
+virtualIP: 192.0.2.100
+localBalancer: true
+podNetwork: routed
+ssh: {user: admin, port: 2222, identityFile: ~/.ssh/cluster}
+downloads:
+  mirror: https://mirror.example.org
+  registryMirror: https://registry.example.org
+  images: [nginx]
+  containerd: 2.1.4
+  runc: 1.3.3
+  cniPlugins: 1.8.0
+  restic: 0.18.1
+  helm: 3.19.0
+  etcd: 3.5.32
 domain: example.org
 cloudProvider: external
 featureGates: {RotateKubeletServerCertificate: true}
@@ -105,6 +119,7 @@ nodes:
     providerID: aws:///eu-central-1a/i-0123
     etcdName: etcd-a
     etcdHost: etcd-a
+    ssh: root@192.0.2.11
     apiServer: {extraArgs: {v: 4}}
     patches:
       - {target: kube-scheduler, type: json, patch: [{op: copy, from: /metadata/labels/layer, path: /metadata/labels/seen}]}

@@ -5,7 +5,13 @@ use std::{collections::BTreeMap, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Hardening, Keep, KeyAlgorithm, PullPolicy, Role, addons, parts::*, paths, values::*};
+use super::{
+    Hardening, Keep, KeyAlgorithm, PullPolicy, Role, addons,
+    parts::*,
+    paths,
+    remote::{Downloads, SshEntry},
+    values::*,
+};
 
 pub const FORMAT: u32 = 1;
 const DAY: u64 = 86_400;
@@ -27,6 +33,21 @@ section!(File {
     cluster_name: Option<Name>,
     /// Where clients reach the API servers, as host:port.
     endpoint: Option<HostPort>,
+    /// An address that one ready control-plane host holds. It is the default endpoint.
+    #[serde(rename = "virtualIP", skip_serializing_if = "Option::is_none")]
+    virtual_ip: Option<Address>,
+    /// Whether workers and kube-proxy reach the API servers through a balancer on their own loopback.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    local_balancer: bool,
+    /// A pod network that the agent runs itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pod_network: Option<PodNetwork>,
+    /// How `agent apply` reaches every host.
+    #[serde(skip_serializing)]
+    ssh: SshEntry,
+    /// Where `agent apply` and `agent bundle` get programs and images.
+    #[serde(skip_serializing)]
+    downloads: Downloads,
     /// All three numbers, as in v1.33.4.
     // The digest takes the version in use, and only the suffix from here.
     #[serde(skip_serializing)]
@@ -101,7 +122,16 @@ section!(Node {
     etcd_name: Option<Name>,
     /// The host in the etcd member's URLs, by default the address.
     etcd_host: Option<HostName>,
+    /// How `agent apply` reaches this host.
+    #[serde(skip_serializing)]
+    ssh: SshEntry,
 });
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PodNetwork {
+    Routed,
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

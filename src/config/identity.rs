@@ -57,6 +57,8 @@ impl Entry {
             etcd_name: self.node.etcd_name.as_ref().map_or(self.name(), |name| &name.0).into(),
             etcd_host: self.node.etcd_host.as_ref().map_or_else(|| host.clone(), |name| completed(&name.0, file)),
             host,
+            key: self.hostname.clone(),
+            ssh: self.node.ssh.0.clone().or(&file.ssh.0),
         }
     }
 }

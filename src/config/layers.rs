@@ -45,7 +45,7 @@ pub const ADDING: &[&str] = &[
     "etcd.extraVolumes",
 ];
 
-const NODE_KEYS: &[&str] = &["name", "role", "address", "providerID", "etcdName", "etcdHost"];
+const NODE_KEYS: &[&str] = &["name", "role", "address", "providerID", "etcdName", "etcdHost", "ssh"];
 const ROLE_KEYS: &[&str] = &["controlPlane", "control-plane", "worker"];
 
 /// The file as each kind of host sees it.
@@ -181,6 +181,7 @@ pub fn schema() -> Value {
     schema["properties"]["nodes"] =
         json!({"description": "The hosts, by host name.", "type": ["object", "null"], "additionalProperties": node});
     schema["title"] = "controlplane-agent config".into();
-    schema["required"] = json!(["clusterName", "endpoint"]);
+    schema["required"] = json!(["clusterName"]);
+    schema["anyOf"] = json!([{"required": ["endpoint"]}, {"required": ["virtualIP"]}]);
     schema
 }

@@ -12,6 +12,7 @@ pub mod kubezero;
 mod layers;
 mod parts;
 pub mod paths;
+pub mod remote;
 mod resolve;
 mod settings;
 #[cfg(test)]
@@ -66,10 +67,13 @@ impl Config {
         let file = &layers.cluster;
         let missing = |example| Fault::at(&[], format!("a required key is missing; add a line such as `{example}`"));
         let cluster_name = file.cluster_name.clone().ok_or_else(|| missing("clusterName: prod"))?.0;
-        let (host, port) = file.endpoint.clone().ok_or_else(|| missing("endpoint: api.example.org:6443"))?.0;
+        let virtual_ip = file.virtual_ip.as_ref().map(|address| (address.0.to_string(), file.api_server.port));
+        let endpoint = file.endpoint.clone().map(|endpoint| endpoint.0).or(virtual_ip);
+        let (host, port) = endpoint.ok_or_else(|| missing("endpoint: api.example.org:6443"))?;
         let networking = resolve::networking(file);
         let nodes: Vec<_> = layers.nodes.iter().map(|entry| entry.listed(file, &networking)).collect();
         check::nodes(&layers.nodes, &nodes, &networking)?;
+        check::own_network(file, &nodes, &networking)?;
         Ok(Self {
             name: name.into(),
             text: bytes.into(),
@@ -102,6 +106,35 @@ impl Config {
         self.kubernetes_version
     }
 
+    pub fn nodes(&self) -> &[ListedNode] {
+        &self.nodes
+    }
+
+    pub fn downloads(&self) -> &remote::Downloads {
+        &self.layers.cluster.downloads
+    }
+
+    /// How to reach a host that is not listed.
+    pub fn default_ssh(&self) -> &remote::Ssh {
+        &self.layers.cluster.ssh.0
+    }
+
+    /// What the config means for a listed host, seen from another machine. An address that its entry lacks is made up.
+    pub fn settings_of(&self, node: &ListedNode, version: Version) -> Result<Settings, ConfigError> {
+        let (ipv4, ipv6) = (Some([192, 0, 2, 1].into()), Some([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1].into()));
+        self.settings(&Identity { hostname: node.key.clone(), ipv4, ipv6, ..Identity::default() }, version)
+    }
+
+    /// A hash of what it means with this version. Add-ons are not in it.
+    pub fn digest(&self, version: Version) -> String {
+        let tag = resolve::images(&self.layers.cluster, version).map(|images| images.kubernetes_tag).ok();
+        sha256(json!([self.layers, tag]).to_string().as_bytes())
+    }
+
+    pub fn has_addons_of(&self, other: &Self) -> bool {
+        json!(self.layers.cluster.addons) == json!(other.layers.cluster.addons)
+    }
+
     pub fn backup(&self) -> Option<Backup> {
         Some(Backup { variables: self.kubezero.clone().unwrap_or_default(), ..resolve::backup(&self.layers.cluster)? })
     }
@@ -130,6 +163,9 @@ impl Config {
             cluster_name: self.cluster_name.clone(),
             kubernetes_version: version,
             endpoint: self.endpoint.clone(),
+            virtual_ip: file.virtual_ip.as_ref().map(|address| address.0),
+            has_local_balancer: file.local_balancer,
+            routes_pods: file.pod_network.is_some(),
             networking,
             node,
             nodes: self.nodes.clone(),
@@ -150,7 +186,7 @@ impl Config {
             addons: resolve::addons(file)?,
             kube_proxy_config: file.kube_proxy.config.clone(),
             shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),
-            digest: sha256(json!([self.layers, images.kubernetes_tag]).to_string().as_bytes()),
+            digest: self.digest(version),
             images,
         })
     }

@@ -66,6 +66,17 @@ pub const KUBELET_SERVING_KEY: &str = "/var/lib/kubelet/pki/kubelet.key";
 /// The agent's own: the journal, locks, staging and what was set aside.
 pub const STATE: &str = "/var/lib/controlplane-agent";
 
+/// What `apply` has put there for the next operation. It goes when the host is up to date.
+pub const DELIVERED: &str = "/var/lib/controlplane-agent/delivered";
+/// Charts and components from a bundle.
+pub const BUNDLED: &str = "/var/lib/controlplane-agent/bundled";
+pub const POD_NETWORK: &str = "/etc/cni/net.d/10-controlplane-agent.conflist";
+
+/// Where a host has the download of that name, if a bundle has brought it.
+pub fn bundled(name: &str) -> String {
+    format!("{BUNDLED}/{}", super::sha256(name.as_bytes()))
+}
+
 pub fn manifest(pod: &str) -> String {
     format!("{MANIFESTS}/{pod}.yaml")
 }

@@ -16,6 +16,7 @@ use super::{
 };
 
 const DEFAULT_SERVICES: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12));
+const DEFAULT_PODS: IpNet = IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16));
 const UPSTREAM: &str = "registry.k8s.io";
 /// The next after the DNS Service's, in the band that Kubernetes leaves for fixed addresses.
 pub const KONNECTIVITY_SERVICE_OFFSET: usize = 11;
@@ -27,8 +28,12 @@ pub fn addons(file: &File) -> Result<Vec<Addon>, Fault> {
 pub fn networking(file: &File) -> Networking {
     let flat = |list: &List<Subnets>| list.0.iter().flat_map(|subnets| subnets.0.clone()).collect::<Vec<_>>();
     let services = flat(&file.networking.service_subnet);
+    let mut pod_subnets = flat(&file.networking.pod_subnet);
+    if pod_subnets.is_empty() && services.iter().all(|it| it.addr().is_ipv4()) && file.pod_network.is_some() {
+        pod_subnets.push(DEFAULT_PODS);
+    }
     Networking {
-        pod_subnets: flat(&file.networking.pod_subnet),
+        pod_subnets,
         service_subnets: if services.is_empty() { vec![DEFAULT_SERVICES] } else { services },
         dns_domain: file.networking.dns_domain.0.clone(),
     }
@@ -131,9 +136,15 @@ pub fn etcd(file: &File) -> Etcd {
 
 pub fn api_server(file: &File) -> ApiServer {
     let api = file.api_server.clone();
+    let own =
+        [file.virtual_ip.as_ref().map(|address| address.0), file.local_balancer.then(|| Ipv4Addr::LOCALHOST.into())];
+    let mut extra_sans = Vec::from_iter(api.extra_sans.0.into_iter().map(|san| san.0));
+    for address in own.into_iter().flatten().map(|address| address.to_string()) {
+        extra_sans.extend((!extra_sans.contains(&address)).then_some(address));
+    }
     ApiServer {
         port: api.port,
-        extra_sans: api.extra_sans.0.into_iter().map(|san| san.0).collect(),
+        extra_sans,
         drain: if api.graceful_shutdown { api.drain_time.0 } else { Duration::ZERO },
         encrypt_secrets: api.encrypt_secrets,
         verify_kubelets: api.verify_kubelets,

@@ -1,13 +1,19 @@
 //! What the config means for one host, with its layers merged and its defaults filled in.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Addon, Version, parts::*};
+use super::{Addon, Version, parts::*, remote::Ssh};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -15,6 +21,10 @@ pub struct Settings {
     /// The config's, or else the one that the caller found for it.
     pub kubernetes_version: Version,
     pub endpoint: Endpoint,
+    pub virtual_ip: Option<IpAddr>,
+    pub has_local_balancer: bool,
+    /// Whether the agent itself routes between the nodes' pods.
+    pub routes_pods: bool,
     pub networking: Networking,
     pub node: Node,
     /// Every entry of `nodes`, in the file's order.
@@ -131,6 +141,9 @@ pub struct ListedNode {
     pub host: String,
     pub etcd_name: String,
     pub etcd_host: String,
+    /// Its key under `nodes`.
+    pub key: String,
+    pub ssh: Ssh,
 }
 
 /// The settings that layer.
@@ -342,6 +355,11 @@ impl Settings {
         Endpoint::new(self.node.address, self.api_server.port)
     }
 
+    /// The balancer on this host's loopback, if there is one.
+    pub fn balancer(&self) -> Option<Endpoint> {
+        self.has_local_balancer.then(|| Endpoint::new(Ipv4Addr::LOCALHOST, BALANCER_PORT))
+    }
+
     pub fn etcd_peer_url(&self) -> String {
         Endpoint::new(&self.node.etcd_host, ETCD_PEER_PORT).url()
     }
@@ -357,3 +375,4 @@ impl Settings {
 
 pub const ETCD_CLIENT_PORT: u16 = 2379;
 pub const ETCD_PEER_PORT: u16 = 2380;
+pub const BALANCER_PORT: u16 = 7445;

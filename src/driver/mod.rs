@@ -10,6 +10,6 @@ mod work;
 pub use drive::drive;
 pub use plan::{Plan, Recovery, Step};
 pub use proposal::Proposal;
-pub use report::Report;
+pub use report::{PlannedStep, Report};
 pub use runner::run_unjournalled;
 pub use work::Work;

@@ -1,6 +1,6 @@
 //! Calls to etcd. Each goes to one member: a balanced client would hide which of them answered.
 
-use std::{path::Path, time::Duration};
+use std::{sync::{Arc, Mutex}, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{
@@ -24,6 +24,8 @@ const STREAM_START: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Etcd {
     pub(super) tls: TlsOptions,
+    /// For a caller that asks one member several times a second.
+    pub(super) kept: Option<Arc<Mutex<Option<Client>>>>,
 }
 
 /// The gRPC message and its root cause, without the library's framing.
@@ -42,10 +44,10 @@ impl Etcd {
         let tls = TlsOptions::new()
             .ca_certificate(Certificate::from_pem(&identity.ca))
             .identity(Identity::from_pem(&identity.cert, identity.key.expose_secret()));
-        Self { tls }
+        Self { tls, kept: None }
     }
 
-    /// Runs `request` on a new connection to the member at `url`.
+    /// Runs `request` on a connection to the member at `url`.
     pub(super) async fn ask<T, F: Future<Output = Result<T, etcd_client::Error>>>(
         &self,
         url: &str,
@@ -55,7 +57,14 @@ impl Etcd {
         let options = ConnectOptions::new().with_connect_timeout(Duration::from_secs(2)).with_tls(self.tls.clone());
         // Boxed, or a caller that makes several requests at once would overflow its stack.
         let exchange = Box::pin(async {
-            request(Client::connect([url], Some(options)).await.map_err(plain)?).await.map_err(plain)
+            let kept = || self.kept.as_ref().and_then(|kept| kept.lock().ok());
+            let client = match kept().and_then(|mut kept| kept.take()) {
+                Some(client) => client,
+                None => Client::connect([url], Some(options)).await.map_err(plain)?,
+            };
+            let answer = request(client.clone()).await.map_err(plain)?;
+            kept().into_iter().for_each(|mut kept| *kept = Some(client.clone()));
+            Ok::<_, anyhow::Error>(answer)
         });
         within(limit, exchange).await
     }
@@ -98,6 +107,7 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
         Request::Put { key, stored, only_if } => {
             let compare = only_if.as_ref().map(|condition| match condition {
                 Condition::Absent => Compare::version(key.as_str(), CompareOp::Equal, 0),
+                Condition::Holds(value) => Compare::value(key.as_str(), CompareOp::Equal, value.clone()),
                 Condition::Leased { key, lease } => Compare::lease(key.as_str(), CompareOp::Equal, *lease),
             });
             let options = PutOptions::new().with_lease(stored.lease);

@@ -192,6 +192,12 @@ impl Store {
         self.get(name).await?.context("the record was deleted at once")
     }
 
+    /// Whether the record was still `old`, and so was replaced.
+    pub async fn replace<R: Record>(&self, name: &str, old: Option<&R>, new: &R) -> Result<bool> {
+        let only_if = Some(old.map(stored).transpose()?.map_or(Condition::Absent, |old| Condition::Holds(old.value)));
+        Ok(self.call(Request::Put { key: key::<R>(name), stored: stored(new)?, only_if }).await? == Reply::Done)
+    }
+
     pub async fn note_former_member(&self, name: &str) -> Result<()> {
         self.put(name, &FormerMember { member: name.into(), until: clock::now() }).await
     }

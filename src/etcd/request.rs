@@ -51,6 +51,8 @@ impl std::fmt::Debug for Stored {
 pub enum Condition {
     /// The key to be written does not exist.
     Absent,
+    /// The key to be written has this value.
+    Holds(Vec<u8>),
     /// That key is attached to that lease.
     Leased { key: String, lease: i64 },
 }

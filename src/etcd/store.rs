@@ -22,6 +22,11 @@ impl Etcd {
         let urls = members.iter().filter_map(|m| m.status.as_ref().map(|p| &p.url).or(m.client_urls.first()));
         Store { etcd: self.clone(), urls: urls.cloned().collect(), fence: None }
     }
+
+    /// Through one member alone, on one connection.
+    pub fn store_at(&self, url: String) -> Store {
+        Store { etcd: Self { kept: Some(Default::default()), ..self.clone() }, urls: vec![url], fence: None }
+    }
 }
 
 impl Store {

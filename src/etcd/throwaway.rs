@@ -69,7 +69,7 @@ impl Throwaway {
     }
 
     pub fn credentials(&self) -> super::Etcd {
-        super::Etcd { tls: self.tls.clone() }
+        super::Etcd { tls: self.tls.clone(), kept: None }
     }
 
     pub fn data_dir(&self) -> PathBuf {

@@ -4,16 +4,15 @@ use std::{
     fs,
     io::{self, BufRead, BufReader, Read, Write},
     path::{Component as PathPart, Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest;
 
-use super::{File, Host};
+use super::{File, Host, download};
 use crate::config::{Component, Source, paths};
 
-fn copy_hashing(mut from: impl Read, mut to: impl Write) -> io::Result<String> {
+pub fn copy_hashing(mut from: impl Read, mut to: impl Write) -> io::Result<String> {
     let mut hash = digest::Context::new(&digest::SHA256);
     let mut buffer = vec![0; 1 << 16];
     loop {
@@ -24,17 +23,6 @@ fn copy_hashing(mut from: impl Read, mut to: impl Write) -> io::Result<String> {
         hash.update(&buffer[..count]);
         to.write_all(&buffer[..count])?;
     }
-}
-
-fn download(url: &str) -> Result<impl Read + use<>> {
-    let tls = ureq::tls::TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .root_certs(ureq::tls::RootCerts::PlatformVerifier)
-        .build();
-    let limits = ureq::Agent::config_builder()
-        .timeout_connect(Some(Duration::from_secs(20)))
-        .timeout_global(Some(Duration::from_secs(1800)));
-    Ok(limits.tls_config(tls).build().new_agent().get(url).call()?.into_body().into_reader())
 }
 
 /// An archive leaves no single file to hash, so what was unpacked is noted.
@@ -67,8 +55,11 @@ impl Host {
         use std::os::unix::fs::OpenOptionsExt;
         let name = &component.name;
         let source: Box<dyn Read> = match &component.source {
+            Source::Url(url) if self.exists(paths::bundled(url))? => {
+                Box::new(fs::File::open(self.locate(paths::bundled(url))?)?)
+            }
             Source::Url(url) => {
-                Box::new(download(url).with_context(|| format!("cannot download the component {name}"))?)
+                Box::new(download::get(url).with_context(|| format!("cannot download the component {name}"))?)
             }
             Source::File(path) => Box::new(
                 fs::File::open(self.locate(path)?)

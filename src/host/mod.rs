@@ -1,7 +1,9 @@
 //! The only code that touches the host: files under its root, child processes, services, the container runtime.
 
 mod components;
+pub mod download;
 mod files;
+pub mod links;
 mod lock;
 mod namespaces;
 pub mod network;
@@ -20,6 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use components::copy_hashing;
 pub use files::{Draft, File, FileSet};
 pub use lock::{FileLock, Staging};
 pub use permissions::Permissions;

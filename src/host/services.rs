@@ -125,7 +125,7 @@ impl Services<'_> {
             Init::Systemd => {
                 let words: Vec<_> = command.iter().map(|word| systemd_word(word)).collect();
                 File::public(format!(
-                    "[Unit]\nDescription={description}\nStartLimitIntervalSec=0\n\n[Service]\nExecStart={}\n\
+                    "[Unit]\nDescription={description}\nAfter=network.target\nStartLimitIntervalSec=0\n\n[Service]\nExecStart={}\n\
                      Restart=always\nRestartSec=5\nNoNewPrivileges=true\n\n[Install]\nWantedBy=multi-user.target\n",
                     words.join(" ")
                 ))

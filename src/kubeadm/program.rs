@@ -12,7 +12,7 @@ use tokio::process::Command;
 use super::{static_pod::CORE, unknown_keys};
 use crate::{
     base::events,
-    config::{Role, Version, paths, yaml},
+    config::{Endpoint, Role, Version, paths, yaml},
     host::{
         File, FileSet, Host,
         process::{self, Run},
@@ -171,6 +171,18 @@ impl Kubeadm {
     pub async fn publish(&self, input: &Input, phase: &[&str], kubeconfig: &Path) -> Result<()> {
         let mut command = self.phase(phase, input.dir.join("shared.yaml"))?;
         command.arg("--kubeconfig").arg(kubeconfig).run(PHASE).await.map(drop)
+    }
+
+    /// kube-proxy's kubeconfig gets its server from the endpoint, so this one phase is given another.
+    pub async fn publish_kube_proxy(&self, input: &Input, server: &Endpoint, kubeconfig: &Path) -> Result<()> {
+        let mut documents: Vec<Value> = yaml::parse_all(&self.host.require(input.dir.join("shared.yaml"))?)?;
+        for document in documents.iter_mut().filter(|document| document["kind"] == "ClusterConfiguration") {
+            document["controlPlaneEndpoint"] = server.to_string().into();
+        }
+        let (apart, texts) = (Input { dir: input.dir.join("kube-proxy") }, documents.iter().map(yaml::to_string));
+        self.host
+            .write(apart.dir.join("shared.yaml"), &File::private(texts.collect::<Result<Vec<_>>>()?.join("---\n")))?;
+        self.publish(&apart, &["addon", "kube-proxy"], kubeconfig).await
     }
 
     /// kubeadm 1.31 refuses `--print-manifest` beside `--config`.

@@ -28,6 +28,7 @@ pub struct Options {
     pub dry_run: bool,
     pub yes: bool,
     pub skip_addons: bool,
+    pub prints_json: bool,
     /// `up` has chosen the operation, and nobody has asked for it by name.
     pub is_chosen_by_up: bool,
 }

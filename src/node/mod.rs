@@ -6,6 +6,7 @@ mod applied;
 pub mod as_stored;
 pub mod audit;
 pub mod changes;
+pub mod delivered;
 pub mod fixed;
 pub mod history;
 pub mod identity;

@@ -9,14 +9,14 @@ use anyhow::{Context, Result};
 use futures::future::try_join_all;
 
 use super::{
-    Agent, Applied, Wanted, identity,
+    Agent, Applied, Wanted, delivered, identity,
     running::{self, pod_name},
 };
 use crate::{
     backup,
     base::{Refusal, clock, events, refuse, refuse_unless, task},
     config::{Component, List, PullPolicy, Role, Settings, paths, values},
-    host::{File, FileSet, Host, Permissions, Staging, network},
+    host::{File, FileSet, Host, Permissions, Staging, links, network},
     kubeadm::{
         Input, Kubeadm, flag_history, minor, render, spelling,
         static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
@@ -59,6 +59,9 @@ impl Target {
             network::is_own_address(address),
             "{address} is not an address of this host; correct its entry under `nodes`, or name the right one with --node"
         );
+        if let Some(virtual_ip) = settings.virtual_ip.filter(|_| settings.node.role == Role::ControlPlane) {
+            links::Link::toward(virtual_ip, address)?;
+        }
         minor::warning(version).into_iter().chain(render::overridden_hardening(settings)).for_each(events::warn);
         require_one_pki(&agent.host, &settings.certificates.directory)?;
         let mut settings = settings.clone();
@@ -66,6 +69,7 @@ impl Target {
             settings = settings.succeeding(&applied);
         }
         identity::pin_name(&agent.host, &mut settings)?;
+        delivered::add_to(&mut settings, &agent.host)?;
         let signing = use_signing_certificate(&mut settings, credentials);
         let settings = &settings;
         let issuing = {

@@ -8,7 +8,7 @@ use super::{Admission, Agent, journal::Journal};
 use crate::{
     base::{Usage, events},
     config::{
-        Config,
+        Config, Version,
         kubezero::{self, Site},
         paths, sha256,
     },
@@ -64,6 +64,21 @@ impl Wanted {
 
     pub fn read(agent: &Agent) -> Result<Self> {
         Ok(Self::if_any(agent)?.ok_or_else(Self::missing)?)
+    }
+
+    /// For a command on the operator's machine, which needs every host and the version to be named.
+    pub fn of_fleet(agent: &Agent) -> Result<(Config, Version)> {
+        let here = Path::new("agent.yaml");
+        let config = match agent.options.config.is_none() && here.exists() {
+            true => Config::parse("agent.yaml", &read_config(here, here)?)?,
+            false => Self::in_our_format(agent)?
+                .ok_or(Usage("there is no agent.yaml here; name a config with --config".into()))?,
+        };
+        anyhow::ensure!(!config.nodes().is_empty(), Usage("the config lists no host; add each under `nodes`".into()));
+        let version = config
+            .kubernetes_version()
+            .ok_or(Usage("the config needs a line such as `kubernetesVersion: v1.37.2`".into()))?;
+        Ok((config, version))
     }
 
     pub fn missing() -> Usage {

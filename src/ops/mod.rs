@@ -2,8 +2,10 @@
 
 pub mod addons;
 pub mod adopt;
+pub mod apply;
 pub mod backup;
 pub mod bootstrap;
+pub mod bundle;
 pub mod credentials;
 pub mod debug_shell;
 pub mod defrag;
@@ -12,6 +14,7 @@ pub mod join;
 pub mod leave;
 pub mod log;
 pub mod metrics;
+pub mod receive;
 pub mod recover;
 pub mod render;
 pub mod renew;

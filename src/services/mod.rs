@@ -1,32 +1,84 @@
 //! What runs for long, under `agent serve`.
 
 pub mod approver;
+mod balancer;
+mod pod_network;
 mod status_port;
 mod streamer;
+mod virtual_ip;
 
 use std::convert::Infallible;
 
 use anyhow::Result;
-use futures::future::pending;
+use futures::{
+    FutureExt,
+    future::{LocalBoxFuture, select_all},
+};
 
-use crate::{fleet::Diagnosis, node::Agent, steps};
+use crate::{
+    base::{events, first_line},
+    config::Role,
+    fleet::{Diagnosis, Session},
+    node::Agent,
+    steps,
+};
 
 /// The streamer follows the config by itself. An upgrade that changes which of the others run restarts the service.
 pub async fn serve(agent: &Agent) -> Result<Infallible> {
     let session = Diagnosis::find(agent)?.session;
-    session.require_control_plane("serve")?;
-    let settings = session.settings;
-    let approver = async { if steps::approves(&settings) { approver::watch(agent).await } else { pending().await } };
-    let status_port = async {
-        match settings.status_port {
-            Some(port) => status_port::serve(agent, settings.node.address, port).await,
-            None => pending().await,
+    let (settings, mut services) = (&session.settings, Vec::<LocalBoxFuture<Result<Infallible>>>::new());
+    if settings.node.role == Role::ControlPlane || !steps::runs_on_every_node(settings) {
+        session.require_control_plane("serve")?;
+        services.push(streamer::serve(agent).map(Ok).boxed_local());
+        services.extend(steps::approves(settings).then(|| approver::watch(agent).boxed_local()));
+        let status_port = |port| status_port::serve(agent, settings.node.address, port).map(Ok).boxed_local();
+        services.extend(settings.status_port.map(status_port));
+    }
+    // A copy in a pod would compete with the host's own service.
+    if agent.host.is_own_root() {
+        services
+            .extend(own_virtual_ip(&session).map(|address| virtual_ip::serve(agent, address).map(Ok).boxed_local()));
+        services.extend(settings.balancer().map(|own| balancer::serve(agent, settings, own).map(Ok).boxed_local()));
+        services.extend(settings.routes_pods.then(|| pod_network::serve(agent).map(Ok).boxed_local()));
+    }
+    anyhow::ensure!(!services.is_empty(), "on a worker this runs only as the host's own service");
+    select_all(services).await.0
+}
+
+fn own_virtual_ip(session: &Session) -> Option<std::net::IpAddr> {
+    session
+        .settings
+        .virtual_ip
+        .filter(|_| session.settings.node.role == Role::ControlPlane && session.host().is_own_root())
+}
+
+/// After a signal has ended [`serve`].
+pub async fn end(agent: &Agent) -> Result<()> {
+    let session = Session::open(agent)?;
+    let Some(address) = own_virtual_ip(&session) else { return Ok(()) };
+    virtual_ip::hand_over(&session, address).await
+}
+
+/// Warns once of a failure that keeps coming.
+#[derive(Default)]
+struct Trouble(String);
+
+impl Trouble {
+    fn say(&mut self, effect: &str, error: &anyhow::Error) {
+        let text = format!("{effect}: {}", first_line(error));
+        if std::mem::replace(&mut self.0, text.clone()) != text {
+            events::warn(text);
         }
-    };
-    tokio::select! {
-        biased;
-        never = Box::pin(streamer::serve(agent)) => match never {},
-        ended = approver => ended,
-        never = status_port => match never {},
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    fn report<T>(&mut self, effect: &str, result: Result<T>) {
+        match result {
+            Ok(_) => self.clear(),
+            Err(error) => self.say(effect, &error),
+        }
     }
 }

@@ -16,8 +16,9 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
+use super::Trouble;
 use crate::{
-    base::{clock, events, task, within},
+    base::{clock, task, within},
     fleet::{Diagnosis, peers},
     health,
     node::{Agent, audit, history},
@@ -33,7 +34,7 @@ const LOG_ENTRIES: usize = 500;
 /// A port that cannot be served is no reason to stop the other services.
 pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (mut said, mut listener) = (String::new(), None);
+    let (mut trouble, mut listener) = (Trouble::default(), None);
     loop {
         let round = async {
             let session = Diagnosis::find(agent)?.session;
@@ -54,10 +55,7 @@ pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
             anyhow::Ok(())
         };
         if let Err(error) = round.await {
-            let trouble = format!("the status port {port} is not served: {error:#}");
-            if std::mem::replace(&mut said, trouble.clone()) != trouble {
-                events::warn(trouble);
-            }
+            trouble.say(&format!("the status port {port} is not served"), &error);
             tokio::time::sleep(Duration::from_secs(5)).await;
         }
     }

@@ -231,6 +231,7 @@ impl World {
                 let holds = match only_if {
                     None => true,
                     Some(Condition::Absent) => !log.keys.contains_key(key),
+                    Some(Condition::Holds(value)) => log.keys.get(key).is_some_and(|it: &Stored| it.value == *value),
                     Some(Condition::Leased { key, lease }) => {
                         log.keys.get(key).is_some_and(|it: &Stored| it.lease == *lease)
                     }

@@ -111,8 +111,14 @@ pub fn core_addons() -> Step {
         async move |work| {
             let (session, api) = (&work.session, work.session.api().await?);
             let tuning = &session.settings.shared_tuning;
-            let kube_proxy =
-                async { if tuning.kube_proxy { run_phases(work, &[&["addon", "kube-proxy"]]).await } else { Ok(()) } };
+            let kube_proxy = async {
+                let target = work.target()?;
+                match session.settings.balancer() {
+                    _ if !tuning.kube_proxy => Ok(()),
+                    Some(own) => target.kubeadm.publish_kube_proxy(&target.input, &own, &work.kubeconfig()?).await,
+                    None => run_phases(work, &[&["addon", "kube-proxy"]]).await,
+                }
+            };
             let dns = async { if tuning.core_dns { install_dns(work, &api).await } else { Ok(()) } };
             futures::try_join!(kube_proxy, dns)?;
             for object in render::objects_with_secrets(&session.settings, &work.target()?.material)? {

@@ -1,4 +1,4 @@
-"""Fixtures for the lab scenarios; scripts/harness does the work. There is one lab, so a module uses one of the two."""
+"""Fixtures for the lab scenarios; scripts/harness does the work. There is one lab, so a module uses one at a time."""
 
 import pytest
 
@@ -23,6 +23,12 @@ def lab(request):
 @pytest.fixture(scope="module")
 def module_lab(request):
     """An empty lab for a whole module, on which its own fixture builds a cluster to share."""
+    yield from open_lab(request)
+
+
+@pytest.fixture(scope="class")
+def class_lab(request):
+    """The same for one class."""
     yield from open_lab(request)
 
 

@@ -19,6 +19,7 @@ def test_at_most_one_second_of_writes_is_lost(lab, kind, rounds):
     for host in hosts:
         host.configure({"backup": backup | {"continuous": True}})
         prepare(host)
+    cp1.agent("backup", "init")
     cp1.agent("bootstrap")
     cp1.await_stream()
     chance, losses = random.Random(kind), []

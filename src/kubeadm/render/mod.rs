@@ -67,7 +67,26 @@ pub fn objects(settings: &Settings) -> Vec<Value> {
         objects.push(binding("public-oidc-discovery", None, "system:service-account-issuer-discovery", everyone));
     }
     objects.extend(aws_iam::objects(settings));
+    objects.extend(network_access(settings));
     objects
+}
+
+/// What `agent serve` reads on a worker, as its kubelet.
+fn network_access(settings: &Settings) -> Vec<Value> {
+    const NAME: &str = "controlplane-agent:network";
+    let nodes = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]});
+    let servers = json!({
+        "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "resourceNames": ["kubernetes"], "verbs": ["get"],
+    });
+    let rules = Vec::from_iter(
+        [settings.routes_pods.then_some(nodes), settings.has_local_balancer.then_some(servers)].into_iter().flatten(),
+    );
+    if rules.is_empty() {
+        return Vec::new();
+    }
+    let role =
+        json!({"apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": NAME}, "rules": rules});
+    vec![role, binding(NAME, None, NAME, json!({"kind": "Group", "apiGroup": RBAC, "name": "system:nodes"}))]
 }
 
 /// `objects`, after the Secrets that they mount. `pki` has the host's PKI files by their path.

@@ -71,7 +71,8 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
             (!target.components.is_empty()).then(steps::install_components).into_iter().chain([steps::apply_sysctls()]),
         )
         .then([steps::write_files(Changes::toward(&agent.host, &target)?)])
-        .then([join_worker(join_config, own_ca.is_some() || resumes, api)]);
+        .then([join_worker(join_config, own_ca.is_some() || resumes, api)])
+        .then(steps::runs_on_every_node(&session.settings).then(steps::service));
     let done = format!("{} has joined as a worker.", session.settings.node.name);
     Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).saying(done, ""))
 }
@@ -108,15 +109,18 @@ pub async fn rejoin(session: Session, wrong_ticket: bool) -> Result<Proposal> {
         Usage("a worker joins by ticket: run `agent ticket` on a control-plane host, and pass it with --ticket".into())
     };
     ensure!(session.host().exists(paths::KUBELET_CONF)?, needs_ticket());
+    let service = steps::is_service_due(session.host(), &session.settings).await?.then(steps::service);
     let registered =
         wait_for("the cluster", session.settings.recovery.patience, async || is_registered(&session).await);
+    let mut plan = Plan::new("join").then(service);
     if registered.await.map_err(|error| refusals::cannot_tell(format!("{error:#}")))? {
-        return Ok(Proposal::idle(
-            "join",
-            format!("{} is a worker of this cluster already.", session.settings.node.name),
-        ));
+        let done = format!("{} is a worker of this cluster already.", session.settings.node.name);
+        return Ok(match plan.is_empty() {
+            true => Proposal::idle("join", done),
+            false => Proposal::unjournalled(plan, Work::new(session)?).saying(done, ""),
+        });
     }
-    let plan = Plan::new("join").then([restart_kubelet()]).then([steps::await_kubelet()]);
+    plan = plan.then([restart_kubelet()]).then([steps::await_kubelet()]);
     let done = format!("{} has registered again.", session.settings.node.name);
     Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(done, ""))
 }

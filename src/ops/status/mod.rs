@@ -1,15 +1,17 @@
 //! `status`: what is healthy, what is not, and what to do.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use anyhow::Result;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::{
     base::events::{self, Event},
     fleet::Diagnosis,
     health::Status,
-    node::Agent,
+    node::{Agent, Wanted},
+    remote,
 };
 
 pub async fn look(agent: &Agent) -> Result<Status> {
@@ -38,4 +40,16 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
         }
         tokio::time::sleep((began.elapsed() / 30).clamp(Duration::from_millis(250), Duration::from_secs(5))).await;
     }
+}
+
+/// What each listed host says of itself over SSH, or why it says nothing.
+pub async fn of_fleet(agent: &Agent, ssh_config: Option<&Path>) -> Result<Vec<(String, Result<Value>)>> {
+    const STATUS: &str =
+        r#"command -v agent >/dev/null || { echo "it has no agent; run agent apply" >&2; exit 1; }; exec agent "$@""#;
+    let (config, _) = Wanted::of_fleet(agent)?;
+    let answers = remote::each(&config, ssh_config, async |_, remote| {
+        let answer = remote.ask(&["sh", "-c", STATUS, "sh", "status"]).await?;
+        if answer.json["healthy"].is_boolean() { Ok(answer.json) } else { answer.succeeded() }
+    });
+    Ok(config.nodes().iter().map(|node| node.key.clone()).zip(answers.await).collect())
 }

@@ -10,7 +10,7 @@ use crate::archive::Id;
 pub enum Action {
     Create,
     Overwrite,
-    /// An interrupted run has made it, and has yet to give it its owners.
+    /// It exists and gets its owners: an interrupted run has made it, or the garbage collector has not taken it yet.
     Finish,
     /// A volume that is given to its claim again.
     Rebind,
@@ -51,6 +51,8 @@ pub struct Item {
     /// Of the object that has its place in the cluster now.
     #[serde(skip)]
     pub(super) live_uid: Option<String>,
+    #[serde(skip)]
+    pub(super) live_owners: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -80,6 +82,7 @@ impl Item {
             outline: Outline { api_version, uid, owners, storage, claim: None },
             rank: 0,
             live_uid: None,
+            live_owners: Vec::new(),
         }
     }
 

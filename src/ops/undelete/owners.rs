@@ -1,6 +1,6 @@
 //! Points references to the owners that exist now, and gives fields back to their managers.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::{
@@ -42,8 +42,12 @@ impl Writer {
     pub(super) async fn link(&self, item: &mut Item) -> Result<()> {
         let (stored, version) = (self.stored(item).await?, item.outline.api_version.clone());
         let (wanted, is_complete) = self.owners(item, &stored).await?;
-        let live = self.live.get(&item.id, &version).await?.context("it has been deleted meanwhile")?;
-        let mut owners = Vec::from_iter(list(&live["metadata"]["ownerReferences"]).cloned());
+        let live = match self.live.get(&item.id, &version).await? {
+            Some(live) => live,
+            None => self.create(item, &stored).await?,
+        };
+        let is_old = |it: &&Value| item.outline.owners.iter().any(|uid| it["uid"] == *uid);
+        let mut owners = Vec::from_iter(list(&live["metadata"]["ownerReferences"]).filter(|it| !is_old(it)).cloned());
         for owner in wanted {
             let clashes =
                 |it: &Value| it["uid"] == owner["uid"] || (it["controller"] == true && owner["controller"] == true);

@@ -76,6 +76,11 @@ pub async fn make(
         let resources = items.iter_mut().filter(|item| crd.id.contains(&item.id) && item.action.writes());
         resources.for_each(|item| item.set(Action::Blocked, &crd.reason));
     }
+    for index in 0..items.len() {
+        if matches!(items[index].action, Action::Same | Action::Differs) && rules::is_orphan(&items[index], &items) {
+            items[index].set(Action::Finish, "the garbage collector would delete it, so it gets its new owner");
+        }
+    }
     volumes::plan(writer, &mut items, &stored_volumes).await?;
     rules::put_in_order(&mut items);
     Ok(items)

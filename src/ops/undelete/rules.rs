@@ -92,6 +92,13 @@ pub fn put_in_order(items: &mut [Item]) {
     items.sort_by(|a, b| (a.rank, &a.id).cmp(&(b.rank, &b.id)));
 }
 
+/// Whether it exists, and still names an owner that is gone and comes back with a new UID.
+pub fn is_orphan(item: &Item, items: &[Item]) -> bool {
+    let is_replaced =
+        |owner: &Item| owner.action != Action::Skip && owner.live_uid.as_ref() != Some(&owner.outline.uid);
+    item.live_owners.iter().any(|uid| items.iter().any(|owner| owner.outline.uid == *uid && is_replaced(owner)))
+}
+
 /// A claim that has not come back, for which this StatefulSet would make an empty one.
 pub fn missing_claim<'a>(set: &Item, items: &'a [Item]) -> Option<&'a Item> {
     let is_its = |claim: &Item| {

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     archive::{
-        Archive, Decoder, Id, hidden,
+        Archive, Decoder, Head, Id, hidden,
         kinds::{CLAIMS, CRDS, VOLUMES},
     },
     base::{events, wait_for},
@@ -76,6 +76,7 @@ impl Writer {
         item.set(action, reason);
         if action != Action::Blocked {
             item.live_uid = live["metadata"]["uid"].as_str().map(String::from);
+            item.live_owners = Head::of(live).owner_references.into_iter().map(|owner| owner.uid).collect();
             let labels = ["now", "then"].map(|when| format!("{} {when}", item.id.arguments()));
             let sides = fields::comparable(&item.id, live, stored).map(Some);
             item.diff = hidden::diff(sides, [&labels[0], &labels[1]], self.shows_secrets)?;
@@ -149,24 +150,23 @@ impl Writer {
         let (id, version) = (item.id.clone(), item.outline.api_version.clone());
         let written = match item.action {
             Action::Create => self.create(item, stored).await?,
-            Action::Overwrite | Action::Finish => {
+            Action::Finish => {
+                self.unfinished.borrow_mut().insert(index);
+                return Ok(());
+            }
+            Action::Overwrite => {
                 let live = self.live.get(&id, &version).await?.context("it has been deleted meanwhile")?;
                 let path = format!(
                     "{}?fieldManager={}",
                     id.path(&version),
                     if is_unfinished(&live) { UNFINISHED } else { MANAGER }
                 );
-                match item.action {
-                    Action::Overwrite => {
-                        self.live.api.replace(&path, &fields::to_overwrite(&id, &live, stored)).await?
-                    }
-                    _ => live,
-                }
+                self.live.api.replace(&path, &fields::to_overwrite(&id, &live, stored)).await?
             }
             _ => return Ok(()),
         };
         item.live_uid = written["metadata"]["uid"].as_str().map(String::from);
-        if is_unfinished(&written) {
+        if is_unfinished(&written) || rules::is_orphan(item, &self.items.borrow()) {
             self.unfinished.borrow_mut().insert(index);
         }
         if id.folder == CRDS {
@@ -182,7 +182,7 @@ impl Writer {
         Ok(())
     }
 
-    async fn create(&self, item: &mut Item, stored: &Value) -> Result<Value> {
+    pub(super) async fn create(&self, item: &mut Item, stored: &Value) -> Result<Value> {
         let mut object = fields::to_create(&item.id, stored);
         let (owners, is_complete) = self.owners(item, stored).await?;
         if !owners.is_empty() {

@@ -42,6 +42,7 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     let edited =
         changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect::<Vec<_>>();
     let (details, question) = changes.question(&edited).unzip();
+    let has_service = steps::runs_on_every_node(&session.settings) || agent.host.exists(steps::SERVICE_PROGRAM)?;
     let mut plan = Plan::new("upgrade");
     if !changes.is_empty() || resumes {
         plan = plan
@@ -49,8 +50,9 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
             .then(drain.then(own_steps::drain))
             .then([own_steps::save_rollback(changes.clone())])
             .then([steps::swap(changes.clone(), Disruption::Accepted)])
-            .then([steps::await_kubelet()])
+            .then((resumes || !changes.restart.is_empty()).then(steps::await_kubelet))
             .then([own_steps::commit()])
+            .then(has_service.then(steps::service))
             .then([own_steps::uncordon()]);
     }
     let change =

@@ -9,9 +9,10 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
+use super::Trouble;
 use crate::{
     backup::{Repository, stream::Storage},
-    base::{clock, events, first_line},
+    base::{clock, events},
     etcd::{
         Cluster, Store,
         records::{FAILED_STREAM, Failure},
@@ -94,7 +95,7 @@ impl Member {
 }
 
 pub async fn serve(agent: &Agent) -> Infallible {
-    let (mut said, mut is_fresh) = (String::new(), true);
+    let (mut trouble, mut is_fresh) = (Trouble::default(), true);
     loop {
         let round = async {
             let Some(member) = Member::look(agent).await? else {
@@ -112,12 +113,9 @@ pub async fn serve(agent: &Agent) -> Infallible {
             anyhow::Ok(())
         };
         match Box::pin(round).await {
-            Ok(()) => said.clear(),
+            Ok(()) => trouble.clear(),
             Err(error) => {
-                let trouble = format!("this host cannot stream: {}", first_line(&error));
-                if std::mem::replace(&mut said, trouble.clone()) != trouble {
-                    events::warn(trouble);
-                }
+                trouble.say("this host cannot stream", &error);
                 sleep(POLL).await;
             }
         }

@@ -1,0 +1,140 @@
+"""The makers' downloads and a registry, made from the lab's own programs and images.
+
+usage: mirror.py FOLDER, which serves that folder at the lab's own address
+"""
+
+import bz2
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tarfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+URL = "http://10.77.0.1:5000"
+# Debian's builds stand in for the makers' own.
+VERSIONS = {"containerd": "1.7.24", "runc": "1.1.15", "cniPlugins": "1.1.1", "restic": "0.18.0", "helm": "3.15.1"}
+ETCD = "3.5.16"
+MANIFEST, INDEX = (f"application/vnd.oci.image.{kind}.v1+json" for kind in ("manifest", "index"))
+
+
+def publish(path: Path, checksums: str, content: Path | bytes | dict[str, Path]) -> None:
+    """A file, or a .tar.gz of several."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, dict):
+        with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
+            for name, source in content.items():
+                archive.add(source, name)
+    elif isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        os.link(content, path)
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    path.with_name(checksums).write_text(digest if path.name.startswith("kube") else f"{digest}  {path.name}\n")
+
+
+def publish_tools(lab: Path, root: Path) -> None:
+    programs = lab / "base/usr/bin"
+
+    def release(project: str, version: str) -> Path:
+        return root / f"github.com/{project}/releases/download/v{version}"
+
+    version = VERSIONS["containerd"]
+    name = f"containerd-static-{version}-linux-amd64.tar.gz"
+    files = {f"bin/{it}": programs / it for it in ("containerd", "containerd-shim-runc-v2", "ctr")}
+    publish(release("containerd/containerd", version) / name, f"{name}.sha256sum", files)
+    runc = (programs / "runc").read_bytes()
+    publish(release("opencontainers/runc", VERSIONS["runc"]) / "runc.amd64", "runc.sha256sum", runc)
+    version = VERSIONS["cniPlugins"]
+    name = f"cni-plugins-linux-amd64-v{version}.tgz"
+    files = {f"./{it}": lab / "base/usr/lib/cni" / it for it in ("host-local", "loopback", "portmap", "ptp")}
+    publish(release("containernetworking/plugins", version) / name, f"{name}.sha256", files)
+    version, packed = VERSIONS["restic"], bz2.compress((programs / "restic").read_bytes(), 1)
+    publish(release("restic/restic", version) / f"restic_{version}_linux_amd64.bz2", "SHA256SUMS", packed)
+    files = {f"etcd-v{ETCD}-linux-amd64/{it}": programs / it for it in ("etcd", "etcdctl", "etcdutl")}
+    publish(release("etcd-io/etcd", ETCD) / f"etcd-v{ETCD}-linux-amd64.tar.gz", "SHA256SUMS", files)
+    name = f"helm-v{VERSIONS['helm']}-linux-amd64.tar.gz"
+    publish(root / "get.helm.sh" / name, f"{name}.sha256sum", {"linux-amd64/helm": lab / "tools/bin/helm"})
+
+
+def publish_images(archive_path: Path, root: Path) -> None:
+    """Each tag leads to a list of platforms, as upstream."""
+
+    def store(folder: Path, kind: str, content: bytes) -> dict[str, Any]:
+        digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / digest).write_bytes(content)
+        return {"mediaType": kind, "digest": digest, "size": len(content)}
+
+    with tarfile.open(archive_path) as archive:
+
+        def read(name: str) -> bytes:
+            member = archive.extractfile(name)
+            assert member
+            return member.read()
+
+        for image in json.loads(read("manifest.json")):
+            for name, tag in (it.removeprefix("registry.k8s.io/").split(":") for it in image["RepoTags"]):
+                blobs, manifests = root / "v2" / name / "blobs", root / "v2" / name / "manifests"
+                config = store(blobs, "application/vnd.oci.image.config.v1+json", read(image["Config"]))
+                layers = [store(blobs, "application/vnd.oci.image.layer.v1.tar", read(it)) for it in image["Layers"]]
+                manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers}
+                own = store(manifests, MANIFEST, json.dumps(manifest).encode())
+                other = own | {"digest": "sha256:" + "0" * 64, "platform": {"os": "linux", "architecture": "s390x"}}
+                platforms = [other, own | {"platform": {"os": "linux", "architecture": "amd64"}}]
+                index = json.dumps({"schemaVersion": 2, "mediaType": INDEX, "manifests": platforms}).encode()
+                store(manifests, INDEX, index)
+                (manifests / tag).write_bytes(index)
+
+
+def build(lab: Path, parts: list[str]) -> Path:
+    """`parts` are names that `scripts/lab setup` has prepared. The result is kept in the lab's cache."""
+    root = lab / "mirrors" / "+".join(parts)
+    if not root.exists():
+        partial = root.with_name("part")
+        shutil.rmtree(partial, ignore_errors=True)
+        publish_tools(lab, partial)
+        for part in parts:
+            publish_images(lab / "images" / f"{part}.tar", partial)
+            kind, version = part.split("-")
+            for name in ("kubeadm", "kubelet", "kubectl") if kind == "kubernetes" else ():
+                path = partial / f"dl.k8s.io/release/v{version}/bin/linux/amd64/{name}"
+                publish(path, f"{name}.sha256", lab / "k8s" / version / "bin" / name)
+        partial.rename(root)
+    return root
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Asks for a token that anybody gets, as public registries do."""
+
+    def send_head(self) -> Any:
+        if self.path.startswith("/token"):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"token": "anybody"}')
+            return None
+        if self.path.startswith("/v2/") and self.headers["Authorization"] != "Bearer anybody":
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", f'Bearer realm="{URL}/token",service="lab"')
+            self.end_headers()
+            return None
+        return super().send_head()
+
+    def guess_type(self, path: Any) -> str:
+        is_manifest = "/manifests/" in str(path) and Path(path).exists()
+        return str(json.loads(Path(path).read_bytes())["mediaType"]) if is_manifest else "text/plain"
+
+    def do_POST(self) -> None:
+        """containerd tries this way to a token first."""
+        self.send_error(404)
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    ThreadingHTTPServer(("10.77.0.1", 5000), Handler).serve_forever()

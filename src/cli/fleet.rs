@@ -1,0 +1,145 @@
+//! The commands that run on the operator's machine, `apply`, `bundle` and `status --all`: their arguments and their output.
+
+use std::{io::IsTerminal, num::NonZero, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::show::{Shown, table};
+use crate::{
+    driver::Report,
+    node::Agent,
+    ops::{self, receive},
+    supply::Arch,
+};
+
+#[derive(Args)]
+pub struct SshConfig {
+    /// In place of ~/.ssh/config
+    #[arg(long, value_name = "FILE")]
+    pub ssh_config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    #[command(flatten)]
+    ssh: SshConfig,
+    /// Take programs, images and charts from this file of `agent bundle`, and download nothing
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// Write an admin's kubeconfig
+    #[arg(long, value_name = "FILE")]
+    kubeconfig_out: Option<PathBuf>,
+    /// Send FILE to the control-plane hosts that lack PATH, the config's backup.passwordFile or environmentFile
+    #[arg(long, value_name = "PATH=FILE", value_parser = parse_secret)]
+    secret: Vec<(String, PathBuf)>,
+    /// Drain and remove the Nodes that are not in the config
+    #[arg(long)]
+    prune: bool,
+    /// How many workers are drained and upgraded at a time [default: a tenth, and at least 1]
+    #[arg(long, value_name = "COUNT")]
+    workers_at_once: Option<NonZero<usize>>,
+}
+
+#[derive(Args)]
+pub struct Bundle {
+    /// [default: CLUSTER-VERSION.tar]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// The hosts' processors; may be repeated
+    #[arg(long, value_delimiter = ',', default_values_t = [Arch::OWN])]
+    arch: Vec<Arch>,
+}
+
+/// What `apply` runs on a host.
+#[derive(Subcommand)]
+pub enum Remote {
+    Receive,
+    Settle,
+    Silence,
+    AwaitNodes { names: Vec<String> },
+    Drain { name: String },
+    DeleteNode { name: String },
+}
+
+fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
+    let parts = text.split_once('=').filter(|(path, _)| path.starts_with('/'));
+    let expected = "expected PATH=FILE, as in /etc/kubernetes/backup-password=./password";
+    parts.map(|(path, file)| (path.into(), file.into())).ok_or(expected.into())
+}
+
+impl Apply {
+    pub async fn run(self, agent: &Agent) -> Result<Report> {
+        let request = ops::apply::Request {
+            ssh_config: self.ssh.ssh_config,
+            bundle: self.bundle,
+            kubeconfig: self.kubeconfig_out,
+            secrets: self.secret,
+            prunes: self.prune,
+            workers_at_once: self.workers_at_once.map(Into::into),
+            can_ask: std::io::stdin().is_terminal() && !agent.options.prints_json,
+        };
+        ops::apply::run(agent, request).await
+    }
+}
+
+impl Bundle {
+    pub async fn run(self, agent: &Agent) -> Result<Report> {
+        ops::bundle::run(agent, self.out, self.arch).await
+    }
+}
+
+impl Remote {
+    pub async fn run(self, agent: &Agent) -> Result<Report> {
+        match self {
+            Self::Receive => receive::parcel(agent).await,
+            Self::Settle => receive::settle(agent).await,
+            Self::Silence => receive::silence(agent).await,
+            Self::AwaitNodes { names } => receive::await_nodes(agent, &names, Duration::from_secs(300)).await,
+            Self::Drain { name } => receive::retire(agent, &name, true).await,
+            Self::DeleteNode { name } => receive::retire(agent, &name, false).await,
+        }
+    }
+}
+
+pub fn status(hosts: Vec<(String, Result<Value>)>) -> Result<Shown> {
+    let entry = |(host, answer): (String, Result<Value>)| match answer {
+        Ok(status) => json!({"host": host, "status": status}),
+        Err(error) => json!({"host": host, "error": format!("{error:#}")}),
+    };
+    let hosts = Vec::from_iter(hosts.into_iter().map(entry));
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let row = |host: &Value| {
+        let status = &host["status"];
+        let nodes = hosts.iter().flat_map(|other| list(&other["status"]["nodes"]));
+        let node = nodes
+            .into_iter()
+            .find(|node| node["name"] == *status.get("node").unwrap_or(&host["host"]))
+            .unwrap_or_default();
+        let ready = node["ready"].as_bool().map_or("-", |ready| if ready { "Ready" } else { "NotReady" });
+        let faults = status["faults"].as_array().map_or("unreachable".into(), |faults| faults.len().to_string());
+        [text(&host["host"]), text(&status["state"]), text(&node["kubeletVersion"]), ready.into(), faults]
+    };
+    let (mut shown, mut said) =
+        (table(["HOST", "STATE", "KUBELET", "NODE", "FAULTS"], hosts.iter().map(row)), Vec::new());
+    for host in &hosts {
+        shown.extend(host["error"].as_str().map(|error| format!("FAULT on {}: {error}\n", text(&host["host"]))));
+        // Every control-plane host reports the faults of the whole cluster.
+        for fault in list(&host["status"]["faults"]) {
+            if !said.contains(&fault) {
+                shown += &format!(
+                    "FAULT on {}: {}\n  -> {}\n",
+                    text(&host["host"]),
+                    text(&fault["problem"]),
+                    text(&fault["remedy"])
+                );
+                said.push(fault);
+            }
+        }
+    }
+    let is_healthy = hosts.iter().all(|host| host["status"]["healthy"] == true);
+    shown += if is_healthy { "Healthy." } else { "Not healthy." };
+    Ok(Shown::new(&json!({"healthy": is_healthy, "hosts": hosts}), shown)?.failing_if(!is_healthy))
+}

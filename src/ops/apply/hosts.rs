@@ -1,0 +1,228 @@
+//! The fleet as it is, and what stops a run before it has changed anything.
+
+use std::{collections::BTreeSet, path::Path, time::Duration};
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    base::{Refusal, events, refuse, refuse_unless, wait_for},
+    config::{Config, Password, Role, Settings, Version},
+    pki,
+    remote::{self, Facts, Remote, Standing},
+};
+
+pub const AGENT: &str = "/usr/local/bin/agent";
+/// Where the packages put it.
+const PACKAGED_AGENT: &str = "/usr/bin/agent";
+/// A join refuses a larger difference.
+const CLOCK_SECONDS: i64 = 30;
+
+pub struct Machine {
+    pub remote: Remote,
+    pub settings: Settings,
+    pub facts: Facts,
+}
+
+/// The cluster, by `agent status` on one of its hosts. Every release has these fields.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct View {
+    pub etcd: Option<Etcd>,
+    pub nodes: Option<Vec<Node>>,
+    pub faults: Vec<Value>,
+    pub warnings: Vec<Value>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Etcd {
+    pub has_quorum: bool,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub serving: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Node {
+    pub name: String,
+    pub ready: bool,
+    pub addresses: Vec<String>,
+}
+
+impl View {
+    pub fn has_quorum(&self) -> bool {
+        self.etcd.as_ref().is_some_and(|etcd| etcd.has_quorum)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.etcd.iter().flat_map(|etcd| &etcd.members)
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.iter().flatten().find(|node| node.name == name)
+    }
+}
+
+impl Machine {
+    pub fn name(&self) -> &str {
+        &self.remote.name
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.settings.node.role == Role::ControlPlane
+    }
+
+    /// The one that the host has now.
+    pub fn agent(&self) -> &'static str {
+        let has = |path| self.facts.agents.contains_key(path);
+        if !has(AGENT) && has(PACKAGED_AGENT) { PACKAGED_AGENT } else { AGENT }
+    }
+
+    /// The files that its config names for the repository.
+    pub fn secrets(settings: &Settings) -> Vec<String> {
+        let Some(backup) = settings.backup.as_ref().filter(|_| settings.node.role == Role::ControlPlane) else {
+            return Vec::new();
+        };
+        let password = if let Some(Password::File(path)) = &backup.password { Some(path) } else { None };
+        password.into_iter().chain(&backup.environment_file).map(|path| path.to_string_lossy().into()).collect()
+    }
+}
+
+/// Waits for work that an earlier run has left going.
+pub async fn look(
+    config: &Config,
+    version: Version,
+    ssh_config: Option<&Path>,
+    may_wait: bool,
+) -> Result<Vec<Machine>> {
+    let mut all = look_once(config, version, ssh_config).await?;
+    while let Some(busy) = all.iter().find(|host| host.facts.is_busy) {
+        refuse_unless!(may_wait, "{} is still doing what an earlier `apply` has started; wait for that", busy.name());
+        events::note(format!("{} is still doing what an earlier `apply` has started", busy.name()));
+        wait_for(busy.name(), Duration::from_secs(3600), async || {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            anyhow::ensure!(!busy.remote.look(&busy.settings, &[]).await?.is_busy, "it is at work");
+            Ok(())
+        })
+        .await?;
+        all = look_once(config, version, ssh_config).await?;
+    }
+    Ok(all)
+}
+
+async fn look_once(config: &Config, version: Version, ssh_config: Option<&Path>) -> Result<Vec<Machine>> {
+    let looks = remote::each(config, ssh_config, async |node, remote| {
+        let settings = config.settings_of(node, version)?;
+        Ok(Machine { facts: remote.look(&settings, &Machine::secrets(&settings)).await?, remote, settings })
+    });
+    let (mut hosts, mut failures) = (Vec::new(), String::new());
+    for (node, look) in config.nodes().iter().zip(looks.await) {
+        match look {
+            Ok(host) => hosts.push(host),
+            Err(error) => failures += &format!("\n  {}: {error:#}", node.key),
+        }
+    }
+    refuse_unless!(failures.is_empty(), "nothing was changed, since not every host can be used:{failures}");
+    Ok(hosts)
+}
+
+/// From the first control-plane host that sees a quorum and the Nodes, or else from the last that answers.
+pub async fn view(hosts: &[Machine]) -> Result<View> {
+    let mut view = View::default();
+    for host in
+        hosts.iter().filter(|host| host.facts.standing == Standing::ControlPlane && !host.facts.agents.is_empty())
+    {
+        let answer = host.remote.ask(&[host.agent(), "status"]).await?;
+        view = serde_json::from_value(answer.json).unwrap_or(view);
+        if view.has_quorum() && view.nodes.is_some() {
+            break;
+        }
+    }
+    Ok(view)
+}
+
+pub fn check(hosts: &[Machine], config: &Config) -> Result<(), Refusal> {
+    let mut problems = String::new();
+    for host in hosts {
+        problems.extend(check_one(host, config).err().map(|problem| format!("\n  {}: {problem}", host.name())));
+    }
+    let pin =
+        |host: &Machine| pki::ca_pin(host.facts.ca.as_ref()?).ok().filter(|_| host.facts.standing != Standing::Blank);
+    let first = hosts.iter().filter(|host| host.is_control_plane()).find_map(|host| Some((host, pin(host)?)));
+    if let Some((first, own)) = first {
+        for other in hosts.iter().filter(|host| pin(host).is_some_and(|pin| pin != own)) {
+            let remedy = "if that is not wanted, run `agent reset` there";
+            problems += &format!("\n  {}: it is in another cluster than {}; {remedy}", other.name(), first.name());
+        }
+    }
+    let clocks = BTreeSet::from_iter(hosts.iter().map(|host| (host.facts.clock_seconds, host.name())));
+    if let Some(((slow, behind), (fast, ahead))) = clocks.first().zip(clocks.last()) {
+        let text = format!("its clock is {} s ahead of that of {behind}; set both by NTP", fast.saturating_sub(*slow));
+        match fast.saturating_sub(*slow) {
+            ..=2 => {}
+            3..=CLOCK_SECONDS => events::warn(format!("{ahead}: {text}")),
+            _ => problems += &format!("\n  {ahead}: {text}"),
+        }
+    }
+    refuse_unless!(problems.is_empty(), "nothing was changed:{problems}");
+    Ok(())
+}
+
+fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
+    let Machine { facts, settings, .. } = host;
+    refuse_unless!(facts.arch.is_some(), "its processor is neither x86-64 nor arm64");
+    refuse_unless!(
+        facts.has("/run/systemd/system"),
+        "it does not run systemd, which `apply` needs; run `agent up` there"
+    );
+    match (facts.standing, host.is_control_plane()) {
+        (Standing::Worker, true) => {
+            refuse!("it is a worker, and is listed as a control plane; run `agent reset` there first")
+        }
+        (Standing::ControlPlane | Standing::Stopped, false) => {
+            refuse!("it has a control plane or etcd's data, and is listed as a worker; run `agent reset` there first")
+        }
+        (Standing::ControlPlane, true) if !facts.is_managed() && facts.unfinished.is_none() => {
+            refuse!("its control plane was not made by the agent; copy the agent there, and run `agent adopt`")
+        }
+        _ => {}
+    }
+    let applied = facts
+        .applied
+        .as_ref()
+        .and_then(|text| Config::parse("", text).ok())
+        .filter(|_| facts.standing != Standing::Blank);
+    if let Some(other) = applied.filter(|applied| applied.cluster_name() != config.cluster_name()) {
+        refuse!("it is in the cluster `{}`, and this config is of `{}`", other.cluster_name(), config.cluster_name());
+    }
+    if facts.standing != Standing::Blank {
+        return Ok(());
+    }
+    let warn = |text: String| events::warn(format!("{}: {text}", host.name()));
+    if !facts.firewalls.is_empty() {
+        warn(format!(
+            "a firewall is on ({}), and is left as it is; docs/commands.md lists the ports",
+            facts.firewalls.join(", ")
+        ));
+    }
+    if !facts.has_public_cas {
+        warn("it has no CA certificates, so it cannot pull images over HTTPS; install ca-certificates".into());
+    }
+    if settings.routes_pods && !["nft", "iptables"].iter().any(|name| facts.programs.contains_key(*name)) {
+        warn("it has neither nft nor iptables, so its pods reach nothing outside the cluster; install nftables".into());
+    }
+    let allows_swap = settings.tuning.kubelet_config.get("failSwapOn") == Some(&false.into());
+    refuse_unless!(
+        facts.swap.is_empty() || allows_swap,
+        "it swaps to {}, and the kubelet would not start; turn that off, or set `kubelet: {{config: {{failSwapOn: false}}}}`",
+        facts.swap.join(", ")
+    );
+    Ok(())
+}

@@ -1,0 +1,207 @@
+//! `apply`: from the operator's machine, bring every host under `nodes` to the config.
+//!
+//! It keeps no state. Each host's own operations hold the locks and make the safety checks, as if they were typed there.
+
+mod hosts;
+mod kubeconfig;
+mod needs;
+mod plan;
+mod rollout;
+mod stock;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use anyhow::Result;
+
+use self::{
+    hosts::{AGENT, Machine},
+    needs::Needs,
+    plan::{Choices, Stage, Task},
+    rollout::{Rollout, run_steps},
+    stock::Stock,
+};
+use crate::{
+    base::{events, refuse_unless},
+    config::{Config, paths},
+    driver::{PlannedStep, Report},
+    node::{Agent, Wanted},
+    remote::{PARALLEL, Standing},
+    supply::{self, Arch, Blob, bundle, bundle::Bundle},
+};
+
+pub struct Request {
+    pub ssh_config: Option<PathBuf>,
+    pub bundle: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
+    /// Local files, by their paths on a control-plane host.
+    pub secrets: Vec<(String, PathBuf)>,
+    pub prunes: bool,
+    pub workers_at_once: Option<usize>,
+    /// Somebody is there to agree to the plan.
+    pub can_ask: bool,
+}
+
+pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
+    let (config, version) = Wanted::of_fleet(agent)?;
+    request.kubeconfig.iter().try_for_each(|path| kubeconfig::check(path, &config))?;
+    let bundle = request.bundle.as_deref().map(Bundle::open).transpose()?;
+    if let Some(own) = bundle.as_ref().map(|bundle| bundle.kubernetes_version) {
+        refuse_unless!(
+            own == version,
+            "the bundle has Kubernetes {own}, and the config {version}; make one with `agent bundle`"
+        );
+    }
+    let mut agreed = None;
+    loop {
+        let hosts = hosts::look(&config, version, request.ssh_config.as_deref(), !agent.options.dry_run).await?;
+        hosts::check(&hosts, &config)?;
+        let builds = builds(&hosts, bundle.as_ref())?;
+        let build = |host: &Machine| &builds[&host.facts.arch.unwrap_or(Arch::OWN)];
+        let needs =
+            Vec::from_iter(hosts.iter().map(|host| Needs::of(host, &config, &build(host).sha256, bundle.as_ref())));
+        let view = hosts::view(&hosts).await?;
+        let workers = hosts.iter().filter(|host| !host.is_control_plane()).count();
+        let choices = Choices {
+            prunes: request.prunes,
+            workers_at_once: request.workers_at_once.unwrap_or((workers / 10).max(1)),
+        };
+        let stages =
+            plan::plan(&hosts, &Vec::from_iter(needs.iter().map(|needs| needs.agent)), &view, &config, &choices)?;
+        let secrets = stock::secrets(&hosts, &needs, &request.secrets).await?;
+        for name in plan::strangers(&hosts, &view).iter().filter(|_| !request.prunes) {
+            events::warn(format!("{name} is in the cluster and not in the config, and stays; --prune removes it"));
+        }
+
+        let deliveries = deliveries(&hosts, &needs, &stages, &config);
+        let tasks = stages
+            .iter()
+            .flat_map(|stage| &stage.tasks)
+            .map(|(index, task)| (task.name(), task.describe(&hosts[*index])));
+        let steps = deliveries.iter().map(|(name, description, _)| (*name, description.clone())).chain(tasks);
+        let steps = Vec::from_iter(steps.map(|(name, description)| PlannedStep { name, description }));
+        let (dry_run, terms) =
+            (agent.options.dry_run, Vec::from_iter(steps.iter().map(|step| step.description.clone())));
+        let report = Report { dry_run, changed: !dry_run && !steps.is_empty(), steps, ..Report::idle("apply", "") };
+        if report.changed && agreed.as_ref() != Some(&terms) {
+            terms.iter().zip(1..).for_each(|(step, number)| events::note(format!("{number:>2}. {step}")));
+            if request.can_ask && !agent.options.yes {
+                agent.ask("That is the plan.").await?;
+                agreed = Some(terms);
+                continue;
+            }
+        }
+
+        let serves = |host: &Machine| view.members().any(|it| it.serving && it.name == host.settings.node.etcd_name);
+        let has_data = |host: &Machine| host.facts.standing == Standing::ControlPlane;
+        let helper = hosts
+            .iter()
+            .position(|it| has_data(it) && serves(it))
+            .or(hosts.iter().position(has_data))
+            .unwrap_or(0)
+            .into();
+        let (ssh_config, tickets) = (request.ssh_config.as_deref(), Default::default());
+        let rollout =
+            Rollout { agent, config: &config, ssh_config, hosts: &hosts, needs: &needs, view: &view, helper, tickets };
+        if report.changed {
+            let stock = Stock::gather(&hosts, &needs, &config, bundle.as_ref(), secrets).await?;
+            agent.note_change();
+            Box::pin(carry_out(&rollout, &stock, &builds, deliveries, &stages)).await?;
+        } else {
+            view.faults.iter().for_each(|it| {
+                events::warn(format!("{}; see `agent status --all`", it["problem"].as_str().unwrap_or_default()))
+            });
+        }
+        if let Some(path) = request.kubeconfig.as_ref().filter(|_| !dry_run) {
+            kubeconfig::write(path, &rollout.ask_helper(&["kubeconfig"]).await?)?;
+        }
+        let done = format!("{} is as the config says, at {}.", config.cluster_name(), hosts[0].settings.endpoint.url());
+        return Ok(report.saying(done, "Every host is up to date."));
+    }
+}
+
+fn builds(hosts: &[Machine], bundle: Option<&Bundle>) -> Result<BTreeMap<Arch, Blob>> {
+    let build = |arch: Arch| match (supply::agent_for(arch), bundle) {
+        (Err(_), Some(bundle)) => Ok((arch, bundle.take(&bundle::agent(arch))?)),
+        (own, _) => Ok((arch, own?)),
+    };
+    BTreeSet::from_iter(hosts.iter().filter_map(|host| host.facts.arch)).into_iter().map(build).collect()
+}
+
+type Delivery = (&'static str, String, usize);
+
+fn has_task(stages: &[Stage], index: usize, is_meant: impl Fn(&Task) -> bool) -> bool {
+    stages.iter().flat_map(|stage| &stage.tasks).any(|(own, task)| *own == index && is_meant(task))
+}
+
+fn deliveries(hosts: &[Machine], needs: &[Needs], stages: &[Stage], config: &Config) -> Vec<Delivery> {
+    let delivery = |(index, (host, needs)): (usize, (&Machine, &Needs))| {
+        let mut things = needs.describe();
+        let is_unsettled =
+            host.facts.has(paths::DELIVERED) || has_task(stages, index, |task| !matches!(task, Task::Remove(_)));
+        things
+            .extend((is_unsettled || host.facts.config.as_deref() != Some(config.text())).then(|| "the config".into()));
+        (!things.is_empty()).then(|| ("install", format!("{}: send {}", host.name(), things.join(", ")), index))
+    };
+    hosts.iter().zip(needs).enumerate().filter_map(delivery).collect()
+}
+
+async fn carry_out(
+    rollout: &Rollout<'_>,
+    stock: &Stock,
+    builds: &BTreeMap<Arch, Blob>,
+    deliveries: Vec<Delivery>,
+    stages: &[Stage],
+) -> Result<()> {
+    let Rollout { hosts, needs, config, .. } = *rollout;
+    let settle = async |index: usize| {
+        hosts[index].remote.ask(&[rollout.program(index), "remote", "settle"]).await?.succeeded().map(drop)
+    };
+    let left = std::cell::RefCell::new(vec![0; hosts.len()]);
+    let own_tasks = stages.iter().flat_map(|stage| &stage.tasks).filter(|(_, task)| !matches!(task, Task::Remove(_)));
+    own_tasks.for_each(|(index, _)| left.borrow_mut()[*index] += 1);
+    run_steps(deliveries, PARALLEL / 2, async |index: usize| {
+        let host = &hosts[index];
+        if needs[index].agent {
+            host.remote.put_agent(AGENT, &builds[&host.facts.arch.unwrap_or(Arch::OWN)]).await?;
+        }
+        let is_upgraded = has_task(stages, index, |task| matches!(task, Task::Upgrade { .. }));
+        host.remote.send(rollout.program(index), stock.parcel(host, &needs[index], config, is_upgraded)?).await?;
+        let is_done = left.borrow()[index] == 0;
+        if is_done { settle(index).await } else { Ok(()) }
+    })
+    .await?;
+    for Stage { tasks, at_once } in stages {
+        let steps = tasks.iter().map(|(index, task)| (task.name(), task.describe(&hosts[*index]), (*index, task)));
+        run_steps(steps, *at_once, async |(index, task): (usize, &Task)| {
+            rollout.perform(index, task).await?;
+            if matches!(task, Task::Remove(_)) {
+                return Ok(());
+            }
+            left.borrow_mut()[index] -= 1;
+            let is_done = left.borrow()[index] == 0;
+            if is_done { settle(index).await } else { Ok(()) }
+        })
+        .await?;
+    }
+    await_nodes(rollout, stages).await
+}
+
+/// Only the agent's own pod network is sure to make them Ready.
+async fn await_nodes(rollout: &Rollout<'_>, stages: &[Stage]) -> Result<()> {
+    let is_new = |index: &usize| has_task(stages, *index, |task| matches!(task, Task::Bootstrap | Task::Join));
+    let new =
+        Vec::from_iter((0..rollout.hosts.len()).filter(is_new).map(|index| &*rollout.hosts[index].settings.node.name));
+    let settings = &rollout.hosts[0].settings;
+    if !new.is_empty() && settings.routes_pods {
+        events::note("waiting for the new Nodes to be Ready");
+        rollout.ask_helper(&[&["remote", "await-nodes"], &new[..]].concat()).await?;
+    } else if new.len() == rollout.hosts.len() && settings.addons.is_empty() {
+        events::warn("the Nodes become Ready when they have a pod network; `podNetwork: routed` in the config is one");
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! What a host lacks. What it has is kept, but for the programs that must have the cluster's version.
+
+use super::hosts::Machine;
+use crate::{
+    config::{Config, Settings, addons::Action, paths},
+    node::delivered::STARTED_UNITS,
+    remote::Standing,
+    supply::{Arch, Package, Release, bundle, bundle::Bundle},
+};
+
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    pub agent: bool,
+    pub releases: Vec<Release>,
+    /// To write and then enable.
+    pub units: Vec<&'static str>,
+    /// By their names in the bundle.
+    pub images: Vec<String>,
+    pub downloads: Vec<String>,
+    /// By their paths on the host.
+    pub secrets: Vec<String>,
+}
+
+pub fn releases(host: &Machine, config: &Config) -> Vec<Release> {
+    let Machine { facts, settings, .. } = host;
+    let release = |package: Package| package.release(settings, config.downloads(), facts.arch.unwrap_or(Arch::OWN));
+    let is_due = |wanted: &Release| {
+        let is_there = facts.programs.contains_key(wanted.package.program());
+        let has_runtime = facts.has(&settings.node.cri_socket) || facts.programs.contains_key("containerd");
+        match wanted.package {
+            Package::Containerd => !has_runtime,
+            Package::Runc => !is_there && !has_runtime,
+            Package::CniPlugins => !is_there && (facts.standing == Standing::Blank || settings.routes_pods),
+            Package::Kubelet => facts.kubelet != Some(settings.kubernetes_version),
+            Package::Kubeadm => facts.kubeadm != Some(settings.kubernetes_version),
+            _ => !is_there || facts.receipts.get(&wanted.package).is_some_and(|own| *own != wanted.version),
+        }
+    };
+    crate::supply::packages_of(settings).into_iter().map(release).filter(is_due).collect()
+}
+
+impl Needs {
+    /// `agent` is the checksum of the build that the host is to run.
+    pub fn of(host: &Machine, config: &Config, agent: &str, bundle: Option<&Bundle>) -> Self {
+        let Machine { facts, settings, .. } = host;
+        let count = if host.is_control_plane() { 2 + 2 * usize::from(settings.backup.is_some()) } else { 1 };
+        let is_new = |unit: &&str| facts.standing == Standing::Blank || !facts.units.contains(*unit);
+        let mut needs = Self {
+            agent: facts.agents.get(host.agent()).is_none_or(|own| own != agent),
+            releases: releases(host, config),
+            units: STARTED_UNITS.into_iter().take(count).filter(is_new).collect(),
+            secrets: Machine::secrets(settings).into_iter().filter(|path| !facts.has(path)).collect(),
+            ..Self::default()
+        };
+        let Some(bundle) = bundle else { return needs };
+        // The kubelet deletes images that are not in use, so a host that stays as it is gets none again.
+        let is_changing = facts.standing == Standing::Blank
+            || facts.applied.as_deref() != Some(config.text())
+            || facts.unfinished.is_some();
+        let folders = [true, false]
+            .into_iter()
+            .filter(|is_for_workers| is_changing && (*is_for_workers || host.is_control_plane()));
+        for folder in folders.map(|is_for_workers| bundle::images(facts.arch.unwrap_or(Arch::OWN), is_for_workers)) {
+            needs.images.extend(
+                bundle.list(&folder).filter(|it| !facts.images.contains(*it)).map(|it| format!("{folder}{it}")),
+            );
+        }
+        let own = downloads(settings).map(|name| paths::bundled(&name)).filter(|path| !facts.has(path) && is_changing);
+        needs.downloads = own.map(|path| path.replace(&format!("{}/", paths::BUNDLED), bundle::DOWNLOADS)).collect();
+        needs
+    }
+
+    /// For the plan.
+    pub fn describe(&self) -> Vec<String> {
+        let counted = |count: usize, what: &str| (count > 0).then(|| format!("{what} ({count})"));
+        let agent = self.agent.then(|| "the agent".into());
+        let counts = [counted(self.images.len(), "images"), counted(self.downloads.len(), "charts and components")];
+        let rest = counts.into_iter().chain([counted(self.units.len(), "units")]).flatten().chain(self.secrets.clone());
+        agent.into_iter().chain(self.releases.iter().map(Release::to_string)).chain(rest).collect()
+    }
+}
+
+/// The names of what the host would otherwise download itself.
+fn downloads(settings: &Settings) -> impl Iterator<Item = String> {
+    let is_control_plane = settings.node.role == crate::config::Role::ControlPlane;
+    let charts = settings.addons.iter().filter(move |_| is_control_plane).filter_map(|addon| match &addon.action {
+        Action::Helm(chart) if !chart.is_local() => Some(chart.download_name()),
+        _ => None,
+    });
+    let components = settings.tuning.components.iter().filter_map(|component| match &component.source {
+        crate::config::Source::Url(url) => Some(url.clone()),
+        crate::config::Source::File(_) => None,
+    });
+    charts.chain(components)
+}

@@ -1,0 +1,130 @@
+//! What one look at a host tells.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use clap::ValueEnum;
+
+use super::{Remote, input};
+use crate::{
+    base::clock,
+    config::{Settings, Version, paths},
+    kubeadm::static_pod::{API_SERVER, ETCD},
+    node::{
+        journal::{Journal, Outcome},
+        state,
+    },
+    supply::{Arch, Package},
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Standing {
+    #[default]
+    Blank,
+    ControlPlane,
+    /// A control plane that `agent stop` has stopped, or that has only its data.
+    Stopped,
+    Worker,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub standing: Standing,
+    /// `None` for one that is not supported.
+    pub arch: Option<Arch>,
+    /// How far its clock is ahead of this machine's.
+    pub clock_seconds: i64,
+    pub config: Option<Vec<u8>>,
+    pub applied: Option<Vec<u8>>,
+    pub ca: Option<Vec<u8>>,
+    /// The operation that its journal calls unfinished.
+    pub unfinished: Option<String>,
+    /// The version of each package that `apply` has installed.
+    pub receipts: BTreeMap<Package, String>,
+    /// Their paths by name.
+    pub programs: BTreeMap<String, String>,
+    pub kubelet: Option<Version>,
+    pub kubeadm: Option<Version>,
+    /// SHA-256 by path.
+    pub agents: BTreeMap<String, String>,
+    pub paths: BTreeSet<String>,
+    pub units: BTreeSet<String>,
+    /// Something that `apply` has started still runs.
+    pub is_busy: bool,
+    pub has_public_cas: bool,
+    pub firewalls: Vec<String>,
+    pub swap: Vec<String>,
+    pub images: BTreeSet<String>,
+}
+
+impl Facts {
+    pub fn has(&self, path: impl AsRef<std::path::Path>) -> bool {
+        self.paths.contains(&*path.as_ref().to_string_lossy())
+    }
+
+    /// Whether the agent has made or adopted its control plane.
+    pub fn is_managed(&self) -> bool {
+        self.has(state::PATH)
+    }
+
+    /// `between` are this machine's times before and after the look.
+    fn parse(printed: &str, data: &str, between: [i64; 2]) -> Result<Self> {
+        let mut facts = Self::default();
+        for (name, value) in printed.lines().filter_map(|line| line.split_once(' ')) {
+            let file = || BASE64_STANDARD.decode(value).with_context(|| format!("cannot decode its {name}"));
+            let pair = || value.split_once(' ').map(|(first, second)| (first.to_owned(), second.trim().to_owned()));
+            let version = || value.split(' ').find_map(|word| word.parse().ok());
+            match name {
+                "time" => {
+                    facts.clock_seconds = value
+                        .parse()
+                        .map_or(0, |time: i64| time.saturating_sub(time.clamp(between[0], between[1].max(between[0]))))
+                }
+                "arch" => facts.arch = Arch::from_str(value, true).ok(),
+                "config" => facts.config = Some(file()?),
+                "applied" => facts.applied = Some(file()?),
+                "ca" => facts.ca = Some(file()?),
+                "journal" => {
+                    let journal = serde_json::from_slice::<Journal>(&file()?).ok();
+                    facts.unfinished = journal.filter(|it| it.outcome == Outcome::Unfinished).map(|it| it.operation);
+                }
+                "receipts" => facts.receipts = super::parcel::Receipts::parse(&file()?)?.packages,
+                "program" => facts.programs.extend(pair().filter(|(name, _)| !facts.programs.contains_key(name))),
+                "kubelet" => facts.kubelet = version(),
+                "kubeadm" => facts.kubeadm = version(),
+                "agent" => facts.agents.extend(pair().map(|(sum, path)| (path, sum))),
+                "exists" => drop(facts.paths.insert(value.into())),
+                "unit" => drop(facts.units.insert(value.into())),
+                "active" if value == "firewalld.service" => facts.firewalls.push("firewalld".into()),
+                "active" => facts.is_busy |= value.starts_with("agent-job-"),
+                "trusts" => facts.has_public_cas = true,
+                "firewall" => facts.firewalls.push(value.into()),
+                "swap" => facts.swap.push(value.into()),
+                "image" => drop(facts.images.insert(value.into())),
+                _ => {}
+            }
+        }
+        facts.standing = match () {
+            _ if facts.has(format!("{}/etcd.yaml", paths::PARKED)) => Standing::Stopped,
+            _ if facts.has(paths::manifest(ETCD)) || facts.has(paths::manifest(API_SERVER)) => Standing::ControlPlane,
+            _ if facts.has(format!("{data}/member")) => Standing::Stopped,
+            // A former control plane keeps its kubelet's files.
+            _ if facts.has(paths::KUBELET_CONF) && !facts.has(crate::pki::API_SERVER_CERT) => Standing::Worker,
+            _ => Standing::Blank,
+        };
+        Ok(facts)
+    }
+}
+
+impl Remote {
+    /// `files` are those to ask [`Facts::has`] about.
+    pub async fn look(&self, settings: &Settings, files: &[String]) -> Result<Facts> {
+        let (socket, data) = (settings.node.cri_socket.to_string_lossy(), settings.etcd.data_dir.to_string_lossy());
+        let arguments =
+            [&*socket, &*data, crate::pki::API_SERVER_CERT].into_iter().chain(files.iter().map(String::as_str));
+        let before = clock::now().as_second();
+        let printed = self.run(include_str!("facts.sh"), &Vec::from_iter(arguments), || input("")).await?;
+        Facts::parse(&printed, &data, [before, clock::now().as_second()])
+    }
+}
