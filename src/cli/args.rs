@@ -3,12 +3,13 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand};
 use jiff::Timestamp;
 
 use super::{
     fleet,
     objects::{History, OfCluster, Undelete},
+    progress::Output,
 };
 use crate::config::{Role, parse_duration};
 
@@ -50,13 +51,6 @@ pub struct Global {
     /// Log each step and child process with its time; twice, each request too
     #[arg(long, short, global = true, action = clap::ArgAction::Count)]
     pub verbose: u8,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-pub enum Output {
-    #[default]
-    Text,
-    Json,
 }
 
 #[derive(Subcommand)]

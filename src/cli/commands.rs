@@ -8,6 +8,7 @@ use clap::CommandFactory;
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
     fleet,
+    progress::Output,
     show::{self, Shown},
     status, time,
 };
@@ -56,7 +57,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
         dry_run: *dry_run,
         yes: *yes,
         skip_addons,
-        prints_json: global.output == args::Output::Json,
+        prints_json: global.output == Output::Json,
         is_chosen_by_up: false,
     }
 }

@@ -9,8 +9,14 @@ use std::{
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use super::args::Output;
 use crate::base::events::{self, Event, State};
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Output {
+    #[default]
+    Text,
+    Json,
+}
 
 #[derive(Clone)]
 pub struct Progress {

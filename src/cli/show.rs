@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{args::Output, progress::say};
+use super::progress::{Output, say};
 use crate::{
     backup::{Entry, stream::Window},
     base::clock,

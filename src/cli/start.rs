@@ -7,9 +7,9 @@ use clap::Parser;
 use futures::future::LocalBoxFuture;
 
 use super::{
-    args::{Cli, Command, Output},
+    args::{Cli, Command},
     commands, diagnostics,
-    progress::Progress,
+    progress::{Output, Progress},
     show,
 };
 use crate::{

@@ -78,6 +78,8 @@ coreDNS: {enabled: true, imageTag: v1.12.0}
 konnectivity: {enabled: true, version: v0.36.0, host: tunnel.example.org, port: 8133, imageRepository: registry.example.org/kas}
 certificates: {directory: /etc/kubernetes/pki, keyAlgorithm: ECDSA-P256, validity: 90d, caValidity: 7300d, approver: false}
 backup:
+  continuous: true
+  keepStream: 48h
   repository: /srv/backups
   passwordFile: /etc/backup-password
   environmentFile: /etc/backup-environment

@@ -1,6 +1,10 @@
 //! Calls to etcd. Each goes to one member: a balanced client would hide which of them answered.
 
-use std::{sync::{Arc, Mutex}, path::Path, time::Duration};
+use std::{
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{

@@ -12,8 +12,12 @@ pub const MANAGER: &str = "agent-undelete";
 /// The field manager of an object that has yet to get its owners or its own managers. By it a rerun knows its own work.
 pub const UNFINISHED: &str = "agent-undelete-unfinished";
 
-pub fn is_unfinished(live: &Value) -> bool {
-    list(&live["metadata"]["managedFields"]).any(|entry| entry["manager"] == UNFINISHED)
+/// An object that has nothing but its name gets no field manager.
+pub fn is_unfinished(live: &Value, stored: &Value) -> bool {
+    let (now, then) = (&live["metadata"], &stored["metadata"]);
+    let is_bare = now["managedFields"].is_null() && now["ownerReferences"].is_null() && now["uid"] != then["uid"];
+    list(&now["managedFields"]).any(|entry| entry["manager"] == UNFINISHED)
+        || (is_bare && then["ownerReferences"].is_array())
 }
 
 pub fn going(id: &Id, live: &Value) -> String {
@@ -29,7 +33,7 @@ pub fn decide(id: &Id, live: &Value, stored: &Value, may_overwrite: bool) -> (Ac
     let action = match () {
         _ if Head::of(live).is_terminating() => return (Action::Blocked, going(id, live)),
         _ if now != then && (may_overwrite || fields::is_blank_default_account(id, live, stored)) => Action::Overwrite,
-        _ if is_unfinished(live) => Action::Finish,
+        _ if is_unfinished(live, stored) => Action::Finish,
         _ if now != then => Action::Differs,
         _ => Action::Same,
     };

@@ -69,7 +69,7 @@ pub async fn items(
             Err(error) => {
                 let mut item = Item::new(id, &Default::default());
                 item.set(Action::Blocked, format!("{error:#}"));
-                return anyhow::Ok((is_inside(&item.id), item));
+                return anyhow::Ok((true, item));
             }
         };
         let is_root = match selector {

@@ -159,14 +159,14 @@ impl Writer {
                 let path = format!(
                     "{}?fieldManager={}",
                     id.path(&version),
-                    if is_unfinished(&live) { UNFINISHED } else { MANAGER }
+                    if is_unfinished(&live, stored) { UNFINISHED } else { MANAGER }
                 );
                 self.live.api.replace(&path, &fields::to_overwrite(&id, &live, stored)).await?
             }
             _ => return Ok(()),
         };
         item.live_uid = written["metadata"]["uid"].as_str().map(String::from);
-        if is_unfinished(&written) || rules::is_orphan(item, &self.items.borrow()) {
+        if is_unfinished(&written, stored) || rules::is_orphan(item, &self.items.borrow()) {
             self.unfinished.borrow_mut().insert(index);
         }
         if id.folder == CRDS {
