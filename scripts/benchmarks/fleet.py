@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -52,7 +53,9 @@ def five_hosts(lab: Lab, runs: int) -> None:
         laptop.serve_mirror()
         addresses = [host.address for host in laptop.hosts]
         if is_ours:
-            ours.append(laptop.agent("apply").seconds)
+            result = laptop.agent("apply")
+            ours.append(result.seconds)
+            print("".join(line for line in result.stderr.splitlines(True) if line.startswith("done")), file=sys.stderr)
             time.sleep(10)
             again.append(laptop.agent("apply").seconds)
         else:

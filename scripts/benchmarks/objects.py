@@ -65,4 +65,5 @@ def history(lab: Lab, runs: int) -> None:
     for arguments in (["cm/needle"], ["--deleted"], []):
         results = [host.agent("history", *arguments, "--output", "json") for _ in range(runs)]
         assert any(it["name"] == "needle" and it["user"] for it in json.loads(results[0].stdout)["changes"])
+        assert arguments != ["cm/needle"] or len(results[0].json()["changes"]) == 2
         print(f"history {' '.join(arguments)}: {median(it.seconds for it in results):.1f} s (target 3)")

@@ -33,6 +33,8 @@ class Laptop:
         HOME.mkdir()
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", HOME / "key"], check=True)
         settings = [f"IdentityFile {HOME}/key", f"UserKnownHostsFile {HOME}/known_hosts", "StrictHostKeyChecking yes"]
+        # The default key exchange costs both ends 40 ms, and here they share two cores with every host.
+        settings.append("KexAlgorithms curve25519-sha256")
         (HOME / "ssh_config").write_text("\n".join([*settings, "User root", "IdentityAgent none", ""]))
         self.hosts = self.boot(*names)
         key = (LAB_DIR / "bare/etc/ssh/ssh_host_ed25519_key.pub").read_text()

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::{Remote, ssh::Input};
 use crate::{
     base::versioned,
-    config::sha256,
     supply::{Blob, Package, append},
 };
 
@@ -43,6 +42,10 @@ pub enum Order {
         path: PathBuf,
         mode: u32,
     },
+    /// Fetches the images of that entry of the host's config, while the host waits for its turn.
+    Pull {
+        node: String,
+    },
     /// Starts containerd and loads the kernel's modules.
     StartRuntime,
     Import {
@@ -71,12 +74,7 @@ impl Parcel {
 
     fn stream(self: Arc<Self>) -> Input {
         Box::new(move |to| {
-            let checksum = |content: &Content| match content {
-                Content::Small(bytes) => sha256(bytes),
-                Content::Large(blob) => blob.sha256.clone(),
-            };
-            let list =
-                serde_json::to_vec(&Vec::from_iter(self.0.iter().map(|(order, content)| (order, checksum(content)))))?;
+            let list = serde_json::to_vec(&Vec::from_iter(self.0.iter().map(|(order, _)| order)))?;
             let mut archive = tar::Builder::new(BufWriter::with_capacity(256 << 10, to));
             for content in [&Content::Small(list)].into_iter().chain(self.0.iter().map(|(_, content)| content)) {
                 match content {

@@ -2,8 +2,10 @@
 
 mod blob;
 pub mod bundle;
+mod images;
 mod packages;
 pub mod registry;
 
 pub use blob::{Blob, append};
-pub use packages::{Arch, Package, Release, agent_for, masked, packages_of, pause_image};
+pub use images::{is_for_workers, kubeadm_images, pause_image};
+pub use packages::{Arch, Package, Release, agent_for, masked, packages_of};

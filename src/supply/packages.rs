@@ -102,11 +102,6 @@ pub fn packages_of(settings: &Settings) -> Vec<Package> {
     all
 }
 
-/// Of the pods' sandbox, in the config that containerd gets.
-pub fn pause_image(settings: &Settings) -> String {
-    format!("{}/pause:3.10", settings.images.kubernetes_repository.as_deref().unwrap_or("registry.k8s.io"))
-}
-
 /// The build of the agent for a host: this very one, or for another processor the one that was released beside it.
 pub fn agent_for(arch: Arch) -> Result<Blob> {
     if arch == Arch::OWN {

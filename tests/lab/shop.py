@@ -121,7 +121,9 @@ def await_pods(host, name):
 def facts(host, name):
     """What must be the same after an undelete."""
     kinds = "configmaps,secrets,serviceaccounts,roles,rolebindings,services,pvc,deployments,statefulsets,tills"
-    objects = host.get("-n", name, kinds)["items"]
+    # From 1.34 a template's empty creationTimestamp is left out.
+    printed = host.kubectl("get", "-o", "json", "-n", name, kinds)
+    objects = json.loads(printed, object_hook=lambda it: {key: it[key] for key in it if it[key] is not None})["items"]
     names = {it["metadata"]["uid"]: it["metadata"]["name"] for it in objects}
     found = {"data": eventually(lambda: host.kubectl("logs", "-n", name, "db-0"), "the logs of db-0")}
     for it in objects:

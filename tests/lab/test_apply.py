@@ -98,14 +98,15 @@ def interrupt(laptop, host, sign):
     run.stop()
 
 
+@pytest.fixture(scope="class")
+def laptop(class_lab):
+    laptop = Laptop(class_lab, FIVE, PARTS)
+    laptop.configure({"localBalancer": True, "backup": BACKUP})
+    return laptop
+
+
 @pytest.mark.full
 class TestFiveHosts:
-    @pytest.fixture(scope="class")
-    def laptop(self, class_lab):
-        laptop = Laptop(class_lab, FIVE, PARTS)
-        laptop.configure({"localBalancer": True, "backup": BACKUP})
-        return laptop
-
     def test_a_bundle_is_all_that_they_need(self, laptop):
         served = shutil.copytree(laptop.downloads, SHARE / "with-chart", copy_function=os.link)
         (HOME / "chart/templates").mkdir(parents=True)

@@ -17,6 +17,6 @@ def test_the_deb_bootstraps_a_host_by_its_own_unit(lab):
     cp1.sh("cd /lab/share/dist; sha256sum --check SHA256SUMS; dpkg -i *.deb")
     assert "/usr/bin/agent" in listed and all(cp1.exists(path) for path in listed)
     cp1.configure({"nodes": {"cp2": None, "cp3": None}})
-    cp1.sh("systemctl daemon-reload; systemctl enable --now agent-up")
+    cp1.sh("agent backup init; systemctl daemon-reload; systemctl enable --now agent-up")
     eventually(lambda: cp1.run("agent", "status"), "a healthy cluster", timeout=180, every=3)
     assert cp1.ready_nodes() == ["cp1"]

@@ -164,7 +164,7 @@ async fn carry_out(
     let left = std::cell::RefCell::new(vec![0; hosts.len()]);
     let own_tasks = stages.iter().flat_map(|stage| &stage.tasks).filter(|(_, task)| !matches!(task, Task::Remove(_)));
     own_tasks.for_each(|(index, _)| left.borrow_mut()[*index] += 1);
-    run_steps(deliveries, PARALLEL / 2, async |index: usize| {
+    let deliver = async |index: usize| {
         let host = &hosts[index];
         if needs[index].agent {
             host.remote.put_agent(AGENT, &builds[&host.facts.arch.unwrap_or(Arch::OWN)]).await?;
@@ -173,21 +173,31 @@ async fn carry_out(
         host.remote.send(rollout.program(index), stock.parcel(host, &needs[index], config, is_upgraded)?).await?;
         let is_done = left.borrow()[index] == 0;
         if is_done { settle(index).await } else { Ok(()) }
-    })
-    .await?;
-    for Stage { tasks, at_once } in stages {
-        let steps = tasks.iter().map(|(index, task)| (task.name(), task.describe(&hosts[*index]), (*index, task)));
-        run_steps(steps, *at_once, async |(index, task): (usize, &Task)| {
-            rollout.perform(index, task).await?;
-            if matches!(task, Task::Remove(_)) {
-                return Ok(());
-            }
-            left.borrow_mut()[index] -= 1;
-            let is_done = left.borrow()[index] == 0;
-            if is_done { settle(index).await } else { Ok(()) }
-        })
-        .await?;
-    }
+    };
+    let perform = async |(index, task): (usize, &Task)| {
+        rollout.perform(index, task).await?;
+        if matches!(task, Task::Remove(_)) {
+            return Ok(());
+        }
+        left.borrow_mut()[index] -= 1;
+        let is_done = left.borrow()[index] == 0;
+        if is_done { settle(index).await } else { Ok(()) }
+    };
+    let run_stages = async |stages: &[Stage]| {
+        for Stage { tasks, at_once } in stages {
+            let steps = tasks.iter().map(|(index, task)| (task.name(), task.describe(&hosts[*index]), (*index, task)));
+            run_steps(steps, *at_once, &perform).await?;
+        }
+        anyhow::Ok(())
+    };
+    // A new cluster starts while the other hosts are installed. One that runs is not touched until all of them are.
+    let founder = (0..hosts.len()).find(|index| has_task(stages, *index, |task| *task == Task::Bootstrap));
+    let (first, others): (Vec<_>, Vec<_>) = deliveries.into_iter().partition(|(_, _, index)| Some(*index) == founder);
+    let (founding, rest) = stages.split_at(usize::from(founder.is_some()));
+    run_steps(first, 1, &deliver).await?;
+    let (founded, delivered) = tokio::join!(run_stages(founding), run_steps(others, PARALLEL / 2, &deliver));
+    founded.and(delivered)?;
+    run_stages(rest).await?;
     await_nodes(rollout, stages).await
 }
 

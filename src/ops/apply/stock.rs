@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     base::{Refusal, events, refuse, task},
-    config::{Config, paths},
+    config::{Config, PullPolicy, paths},
     node::delivered::{self, Delivered, Program},
     remote::{
         Standing, input,
@@ -170,6 +170,9 @@ impl Stock {
         needs.secrets.iter().for_each(|path| parcel.text(path, 0o600, &*self.secrets[path]));
         if is_blank || !has_task {
             parcel.text(paths::CONFIG, 0o600, config.text());
+        }
+        if is_blank && self.bundled.is_empty() && settings.tuning.pull_policy == PullPolicy::IfNotPresent {
+            parcel.add(Order::Pull { node: host.name().into() }, None);
         }
         Ok(parcel)
     }

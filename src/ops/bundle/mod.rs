@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -29,7 +29,6 @@ use crate::{
 };
 
 const COMMAND: Duration = Duration::from_secs(300);
-const ONLY_ON_CONTROL_PLANES: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 
 struct Packing<'a> {
     config: &'a Config,
@@ -128,17 +127,8 @@ impl Packing<'_> {
     }
 
     async fn name_own_images(&mut self, all: &[Settings]) -> Result<()> {
-        let input = self.scratch.path().join("kubeadm.yaml");
-        std::fs::write(&input, &render::files(self.settings)?[Path::new(paths::KUBEADM_SHARED_CONFIG)].content)?;
-        let listed = self
-            .program(Package::Kubeadm)
-            .await?
-            .args(["config", "images", "list", "--config"])
-            .arg(input)
-            .run(COMMAND)
-            .await?;
-        self.images
-            .extend(String::from_utf8(listed)?.lines().map(String::from).chain([supply::pause_image(self.settings)]));
+        let kubeadm = self.program(Package::Kubeadm).await?;
+        self.images.extend(supply::kubeadm_images(kubeadm, self.settings, self.scratch.path()).await?);
         self.images.extend(self.config.downloads().images.0.iter().map(|image| image.0.clone()));
         render::objects(self.settings).iter().for_each(|object| images_in(object, &mut self.images));
         for settings in all {
@@ -223,7 +213,7 @@ impl Packing<'_> {
     async fn add_images(&mut self, arch: Arch) -> Result<()> {
         let pull = async |image: String| {
             events::note(format!("pulling {image} for {arch}"));
-            let is_for_workers = !ONLY_ON_CONTROL_PLANES.iter().any(|name| image.contains(&format!("/{name}:")));
+            let is_for_workers = supply::is_for_workers(&image);
             let (name, mirror) =
                 (bundle::images(arch, is_for_workers) + &image, self.config.downloads().registry_mirror.clone());
             let pulling =

@@ -6,56 +6,76 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
 
 use crate::{
-    base::{events, task, wait_for},
-    config::{paths, sha256},
+    base::{events, wait_for},
+    config::{Role, paths},
     driver::Report,
     fleet::Session,
-    host::{File, Host, copy_hashing, process::Run},
-    node::{Agent, delivered},
+    host::{Host, Staging, process::Run},
+    node::{Agent, Wanted, delivered},
     remote::parcel::Order,
+    supply,
 };
 
+const CUT_SHORT: &str = "the connection has ended in the middle of a file";
 const COMMAND: Duration = Duration::from_secs(600);
-/// Larger items pass through staging.
-const LARGEST_IN_MEMORY: u64 = 2 << 20;
 
-/// Nothing is put in place before its checksum is known to be right, since a connection can end anywhere.
+/// SSH protects the content, but a connection can end anywhere. So nothing is put in place before all of it is there.
 pub async fn parcel(agent: &Agent) -> Result<Report> {
     let (host, staging) = (&agent.host, agent.host.stage()?);
     let mut archive = tar::Archive::new(BufReader::with_capacity(256 << 10, std::io::stdin()));
     let mut items = archive.entries()?;
-    let mut next = || items.next().context("the parcel is cut short")?.map_err(anyhow::Error::from);
-    let orders: Vec<(Order, String)> = serde_json::from_reader(next()?)?;
-    for (order, expected) in orders {
-        let (mut item, mut content, copy) = (next()?, Vec::new(), staging.path().join("item"));
-        let is_small = item.size() <= LARGEST_IN_MEMORY && !matches!(order, Order::Import { .. });
-        let checksum = match is_small {
-            true => item.read_to_end(&mut content).map(|_| sha256(&content))?,
-            false => copy_hashing(item, std::fs::File::create(&copy)?)?,
-        };
-        ensure!(checksum == expected, "the parcel is cut short or damaged");
+    let mut next = || items.next().context(CUT_SHORT)?.map_err(anyhow::Error::from);
+    let orders: Vec<Order> = serde_json::from_reader(next()?)?;
+    for order in orders {
+        let item = next()?;
+        let mut content = BufReader::with_capacity(256 << 10, Whole { left: item.size(), item });
         match order {
-            Order::Write { path, mode } if is_small => host.write(path, &File { content, mode }).map(drop)?,
-            Order::Write { path, mode } => {
-                let host = host.clone();
-                task::blocking(move || host.write_from(path, std::fs::File::open(copy)?, mode)).await??
-            }
+            Order::Write { path, mode } => host.write_from(path, content, mode)?,
             Order::StartRuntime => start_runtime(host).await?,
             Order::Import { socket } => {
-                let mut ctr = host.command("ctr")?;
-                ctr.arg("--address")
-                    .arg(socket)
-                    .args(["-n", "k8s.io", "images", "import"])
-                    .arg(copy)
-                    .run(COMMAND)
-                    .await?;
+                let (copy, mut ctr) = (staging.path().join("image.tar"), host.command("ctr")?);
+                std::io::copy(&mut content, &mut std::fs::File::create(&copy)?)?;
+                ctr.arg("--address").arg(socket).args(["-n", "k8s.io", "images", "import"]).arg(copy);
+                ctr.run(COMMAND).await?;
             }
+            // The operation pulls what is still missing, and says why that fails.
+            Order::Pull { node } => drop(pull(agent, &staging, &node).await),
         }
     }
     host.services()?.reload().await?;
     Ok(Report::idle("receive", ""))
+}
+
+/// An item of a tar stream, which by itself would just end early.
+struct Whole<R> {
+    item: R,
+    left: u64,
+}
+
+impl<R: Read> Read for Whole<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.item.read(buffer)?;
+        self.left -= count as u64;
+        if count == 0 && self.left > 0 && !buffer.is_empty() {
+            Err(std::io::Error::other(CUT_SHORT))
+        } else {
+            Ok(count)
+        }
+    }
+}
+
+async fn pull(agent: &Agent, staging: &Staging, node: &str) -> Result<()> {
+    let (config, version) = Wanted::of_fleet(agent)?;
+    let entry = config.nodes().iter().find(|entry| entry.key == node).context("it is not listed")?;
+    let settings = config.settings_of(entry, version)?;
+    let mut images = supply::kubeadm_images(agent.host.command("kubeadm")?, &settings, staging.path()).await?;
+    images.retain(|image| entry.role == Role::ControlPlane || supply::is_for_workers(image));
+    let runtime = agent.host.runtime(&settings.node.cri_socket, &settings.node.name).await?;
+    join_all(images.iter().map(|image| runtime.pull(image))).await;
+    Ok(())
 }
 
 async fn start_runtime(host: &Host) -> Result<()> {
@@ -115,4 +135,18 @@ pub async fn silence(agent: &Agent) -> Result<Report> {
         agent.host.command("systemctl")?.args(["disable", "--now", unit]).capture(COMMAND).await?;
     }
     Ok(Report::idle("silence", ""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_cut_short_replaces_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.write_from("/kubelet", Whole { item: &b"old"[..], left: 3 }, 0o755).unwrap();
+        assert!(host.write_from("/kubelet", Whole { item: &b"ne"[..], left: 3 }, 0o755).is_err());
+        assert_eq!(host.require("/kubelet").unwrap(), b"old");
+    }
 }
