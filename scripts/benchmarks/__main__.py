@@ -9,7 +9,7 @@ from statistics import median
 
 from harness import Lab
 
-from . import fleet, objects, stream, work
+from . import fleet, objects, rotation, stream, work
 from .sides import Agent, Baseline, Side
 from .work import Sample
 
@@ -30,6 +30,7 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "history": objects.history,
     "apply": fleet.five_hosts,
     "plan": fleet.planning,
+    "rotate": rotation.three_hosts,
 }
 # The agent's time, at most, as a share of the baseline's.
 TARGETS = {"bootstrap": 0.8, "up": 0.8, "upgrade": 0.15, "backup": 0.7, "restore": 1.0}

@@ -7,7 +7,7 @@ import ssl
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, BinaryIO
 
 import yaml
@@ -40,6 +40,12 @@ class Connection(HTTPSConnection):
             super().connect()
 
 
+class PlainConnection(HTTPConnection):
+    def connect(self) -> None:
+        with lab_network():
+            super().connect()
+
+
 class Api:
     """Anonymous without a kubeconfig, which is enough for `ready`."""
 
@@ -56,7 +62,7 @@ class Api:
                 for part in ("client-certificate-data", "client-key-data"):
                     identity.write(base64.b64decode(user[part]) + b"\n")
                 tls.load_cert_chain(identity.name)
-        self._connection = Connection(address, 6443, context=tls, timeout=timeout)
+        self._connection: HTTPConnection = Connection(address, 6443, context=tls, timeout=timeout)
 
     def request(self, method: str, path: str, body: Any = None) -> bytes:
         """The body of a 2xx answer. Anything else raises OSError."""
@@ -96,3 +102,10 @@ class Api:
 
     def close(self) -> None:
         self._connection.close()
+
+
+class ProxiedApi(Api):
+    """Through a `kubectl proxy` at that port, so that the connection to the server is client-go's: HTTP/2, kept alive."""
+
+    def __init__(self, port: int) -> None:
+        self._connection = PlainConnection("127.0.0.1", port, timeout=10)

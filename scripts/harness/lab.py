@@ -2,13 +2,14 @@
 
 import fcntl
 import json
+import secrets
 from collections.abc import Sequence
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
 
-from .api import Api, lab_network
+from .api import Api, ProxiedApi, lab_network
 from .config import IPV6_ONLY, PREBUILT, Config, example, merged
 from .host import ADMIN, Env, Host
 from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
@@ -110,6 +111,22 @@ class Lab:
         """Through the load balancer, with that host's admin credentials as they are now."""
         kubeconfig = host.read(ADMIN)
         return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh, pause)
+
+    def client_go_writer(self, host: Host, connections: int = 3, address: str | None = None) -> Writer:
+        """The same with a client-go connection for each, as controllers and kubectl have."""
+        kubeconfig = SHARE / f"kubeconfig-{secrets.token_hex(4)}"
+        kubeconfig.write_text(host.read(ADMIN))
+        server = [f"--kubeconfig={kubeconfig}", f"--server=https://{address or self.endpoint}:6443"]
+
+        def connect() -> Api:
+            kubectl = str(LAB_DIR / "k8s/1.33.4/bin/kubectl")
+            proxy = self.start(kubectl, *server, "--tls-server-name=kubernetes", "proxy", "--port=0")
+            port = eventually(
+                lambda: "".join(proxy.stdout).partition("127.0.0.1:")[2].strip(), "kubectl proxy", every=0.1
+            )
+            return ProxiedApi(int(port))
+
+        return Writer(connect, connections)
 
     def start(self, *command: str) -> Process:
         """Start one of this machine's programs on the lab's network. It ends with the lab."""

@@ -84,7 +84,9 @@ cmd_net() {
 cmd_lb() {
   network
   [[ -z $(ip netns exec "$ID" ss -Hltn 'sport = 6443') ]] || return 0
-  cp "$PARTS/haproxy.cfg" "$LAB/base/run/haproxy.cfg"
+  local edit=
+  [[ ${LAB_LB:-} != gentle ]] || edit='s/ on-marked-down shutdown-sessions//'
+  sed "$edit" "$PARTS/haproxy.cfg" >"$LAB/base/run/haproxy.cfg"
   cmd_net chroot "$LAB/base" haproxy -q -D -f /run/haproxy.cfg
 }
 

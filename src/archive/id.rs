@@ -26,7 +26,7 @@ impl Id {
     }
 
     /// `key` is without etcd's prefix.
-    pub(super) fn parse(key: &str) -> Option<Self> {
+    pub fn parse(key: &str) -> Option<Self> {
         let first = key.split('/').next()?;
         let parts = if first == "services" || first.contains('.') { 2 } else { 1 };
         let (folder, rest) = key.split_at(key.match_indices('/').nth(parts - 1)?.0);

@@ -28,6 +28,9 @@ use crate::{
 /// The cluster only saves time here, so one that is down must cost little.
 const GLANCE: Duration = Duration::from_millis(700);
 
+/// A stream's ID, and the hash of the keys that the cluster had in that part of it.
+type Part = (String, Option<String>);
+
 pub struct Archive {
     /// This host, whether or not it has a cluster.
     pub session: Session,
@@ -38,8 +41,7 @@ pub struct Archive {
     /// Newest first, and never none.
     pub spans: Vec<Span>,
     pub(super) staging: Staging,
-    /// What opens each stream, by its ID.
-    keys: RefCell<BTreeMap<String, (Stream, Encoding)>>,
+    keys: RefCell<BTreeMap<Part, (Stream, Encoding)>>,
     /// The backup whose snapshot is in `staging`.
     fetched: RefCell<Option<(String, Contents)>>,
 }
@@ -67,7 +69,10 @@ impl Archive {
         Ok(Self {
             spans: spans(&backups, &streams.indexes),
             staging: agent.host.stage_with_room(backups[0].bytes.unwrap_or(0) * 3)?,
-            keys: BTreeMap::from_iter(stream.ok().flatten().map(|it| (it.id.clone(), (it, own)))).into(),
+            keys: BTreeMap::from_iter(
+                stream.ok().flatten().map(|it| ((it.id.clone(), backups[0].keys.clone()), (it, own))),
+            )
+            .into(),
             fetched: RefCell::default(),
             api: api.ok(),
             session,
@@ -78,7 +83,9 @@ impl Archive {
 
     /// With the encoding of its values. `None` for a plain backup.
     async fn reader(&self, base: &Entry) -> Result<Option<(Reader<'_>, Encoding)>> {
-        let Some(id) = base.stream.as_ref().map(|stream| &stream.id) else { return Ok(None) };
+        let Some(id) = &base.stream.as_ref().map(|stream| (stream.id.clone(), base.keys.clone())) else {
+            return Ok(None);
+        };
         if !self.keys.borrow().contains_key(id) {
             self.learn(&self.catalog.repository.fetch_files(base, self.staging.path()).await?)?;
         }
@@ -88,8 +95,8 @@ impl Archive {
 
     fn learn(&self, base: &Contents) -> Result<Encoding> {
         let encoding = Encoding::new(self.session.host(), &base.files)?;
-        let stream = base.manifest.as_ref().and_then(|manifest| manifest.stream.clone());
-        self.keys.borrow_mut().extend(stream.map(|it| (it.id.clone(), (it, encoding.clone()))));
+        let part = base.manifest.as_ref().and_then(|manifest| Some((manifest.stream.clone()?, manifest.keys.clone())));
+        self.keys.borrow_mut().extend(part.map(|(it, keys)| ((it.id.clone(), keys), (it, encoding.clone()))));
         Ok(encoding)
     }
 

@@ -261,7 +261,7 @@ fn named_in(config: &Value) -> Vec<&str> {
 }
 
 /// The encryption config among a backup's files.
-pub(super) fn encryption_config_path(files: &FileSet) -> Result<PathBuf> {
+pub fn encryption_config_path(files: &FileSet) -> Result<PathBuf> {
     let api_server = files.get(Path::new(&paths::manifest("kube-apiserver")));
     let pod = api_server.map(|manifest| yaml::parse(&manifest.content)).transpose()?;
     let path = pod.and_then(|pod| named_by(&pod, "encryption-provider-config"));

@@ -48,6 +48,8 @@ pub struct Entry {
     pub stream: Option<StreamId>,
     #[serde(skip)]
     pub keys: Option<String>,
+    #[serde(skip)]
+    pub rotation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,7 +103,8 @@ pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
     let label = manifest.label.iter().map(|label| format!("label={}", utf8_percent_encode(label, NON_ALPHANUMERIC)));
     let stream = manifest.stream.iter().map(|it| format!("{}={}", stream_tag(it.is_batched), it.id));
     let keys = manifest.keys.iter().map(|keys| format!("keys={keys}"));
-    tags.into_iter().chain(uid).chain(label).chain(stream).chain(keys).collect()
+    let rotation = manifest.rotation.iter().map(|it| format!("rotation={it}"));
+    tags.into_iter().chain(uid).chain(label).chain(stream).chain(keys).chain(rotation).collect()
 }
 
 fn stream_tag(is_batched: bool) -> &'static str {
@@ -151,6 +154,7 @@ impl Snapshot {
                 .into_iter()
                 .find_map(|is_batched| Some(StreamId { id: self.tag(stream_tag(is_batched))?, is_batched })),
             keys: self.tag("keys"),
+            rotation: self.tag("rotation"),
             ..entry
         })
     }

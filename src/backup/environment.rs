@@ -104,6 +104,10 @@ impl Environment {
         Ok(Some(Self { variables, location, folder }))
     }
 
+    pub fn use_password(&mut self, file: &Path) {
+        override_with(&mut self.variables, [(PASSWORD_FILE.into(), file.into())].into());
+    }
+
     pub fn has_credentials(&self) -> bool {
         let prefixes: &[&str] = match self.location.split(':').next() {
             Some("s3") => &["AWS_", "MINIO_"],

@@ -59,6 +59,9 @@ pub struct Manifest {
     /// A hash of the CAs and the encryption keys among `files`. Only beside `stream`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys: Option<String>,
+    /// The ID and the phase of the latest rotation, as `ID.PHASE`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

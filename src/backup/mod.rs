@@ -10,13 +10,14 @@ pub mod format;
 mod listing;
 mod locks;
 mod ownership;
+mod password;
 mod repository;
 pub mod restic;
 pub mod retention;
 pub mod stream;
 
 pub use catalog::Choice;
-pub use collect::{collect, keys_digest, named_by, pki_dir, referenced};
+pub use collect::{collect, encryption_config_path, keys_digest, named_by, pki_dir, referenced};
 pub use entry::Entry;
 pub use environment::NoPassword;
 pub use fault::Fault;

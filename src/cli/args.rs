@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::{
     fleet,
+    keys::Rotate,
     objects::{History, OfCluster, Undelete},
     progress::Output,
 };
@@ -86,6 +87,9 @@ pub enum Command {
         /// Set this host's etcd data aside
         #[arg(long)]
         replace: bool,
+        /// After a rotation: use the keys of the newest backup, and not those that this one had
+        #[arg(long)]
+        keep_keys: bool,
     },
     /// Bring back a deleted namespace or object, and change nothing else
     #[command(after_help = "Example: agent undelete namespace/shop --dry-run")]
@@ -185,6 +189,9 @@ pub enum Command {
     /// Check, renew and approve certificates
     #[command(subcommand, after_help = "Example: agent certs check")]
     Certs(Certs),
+    /// Replace the cluster's CAs and keys while it serves
+    #[command(after_help = "Example: agent rotate all")]
+    Rotate(Rotate),
     /// Print a kubeconfig, by default for an admin
     #[command(after_help = "Example: agent kubeconfig --user ci --group deployers --ttl 8h")]
     Kubeconfig {
@@ -294,6 +301,12 @@ pub enum Backup {
     /// Leave a pinned backup to the retention again
     #[command(after_help = "Example: agent backup unpin 4f2a9c1e")]
     Unpin(OneBackup),
+    /// Change the repository's password; run it on each control-plane host
+    #[command(after_help = "Example: agent backup rotate-password --new-password-file /root/new-password")]
+    RotatePassword {
+        #[arg(long, value_name = "FILE")]
+        new_password_file: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -309,6 +322,9 @@ impl Command {
     pub fn is_logged(&self) -> bool {
         if let Self::History(history) = self {
             return history.shows_secrets();
+        }
+        if let Self::Rotate(rotate) = self {
+            return !rotate.only_reads();
         }
         !matches!(
             self,
@@ -360,6 +376,9 @@ pub enum Certs {
         #[arg(long)]
         all: bool,
     },
+    /// Give the CAs a later end, with the same keys
+    #[command(after_help = "Example: agent certs extend-ca")]
+    ExtendCa,
     /// Approve the serving certificates that kubelets honestly ask for
     #[command(after_help = "Example: agent certs approve --watch")]
     Approve {

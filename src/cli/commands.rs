@@ -1,6 +1,10 @@
 //! Which operation each command runs.
 
-use std::{collections::BTreeSet, io::Read, path::Path};
+use std::{
+    collections::BTreeSet,
+    io::{IsTerminal, Read},
+    path::Path,
+};
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
@@ -18,6 +22,7 @@ use crate::{
     cluster::ticket::{self, Ticket},
     config::{self, Role},
     driver::Report,
+    fleet::rotation,
     host::process::WrongVersion,
     kubeadm::{minor, unknown_keys},
     node::{Agent, Intent, Lifecycle, Options, Wanted, running},
@@ -70,12 +75,17 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Bundle(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Remote(command) => Box::pin(command.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
-        Command::Join(joining) => join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await,
-        Command::Restore { which, at, revision, replace } => {
+        Command::Join(joining) => {
+            with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
+        }
+        Command::Restore { which, at, revision, replace, keep_keys } => {
             let (choice, at) = (choice(&which), at.map(|at| time::read(&agent.host, "--at", &at)).transpose()?);
             let goal = at.map(Goal::Time).or(revision.map(Goal::Revision)).unwrap_or(Goal::Latest);
             let goal = (choice == Choice::Newest).then_some(goal);
-            ops::restore::run(agent, ops::restore::Request { choice, goal, cluster: which.of.cluster, replace }).await
+            let can_ask = std::io::stdin().is_terminal() && !agent.options.prints_json;
+            let request =
+                ops::restore::Request { choice, goal, cluster: which.of.cluster, replace, keep_keys, can_ask };
+            with_rotation(agent, ops::restore::run(agent, request).await?).await
         }
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
         Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
@@ -89,6 +99,10 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             ops::backup::set_pinned(agent, of.cluster.as_deref(), &id, false).await
         }
         Command::Backup { command: Some(Backup::Init), .. } => ops::backup::init(agent).await,
+        Command::Backup { command: Some(Backup::RotatePassword { new_password_file }), .. } => {
+            ops::backup::rotate_password(agent, &new_password_file).await
+        }
+        Command::Certs(Certs::ExtendCa) => ops::renew::extend_ca(agent).await,
         Command::Adopt { self_hosted: false } => ops::adopt::run(agent).await,
         Command::Adopt { self_hosted: true } => ops::adopt::run_self_hosted(agent).await,
         Command::Addons => ops::addons::run(agent).await,
@@ -97,7 +111,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Etcd(Etcd::Remove { name }) => ops::leave::remove(agent, &name).await,
         Command::Etcd(Etcd::Defrag) => ops::defrag::run(agent).await,
-        Command::Etcd(Etcd::Recover) => ops::recover::run(agent).await,
+        Command::Etcd(Etcd::Recover) => with_rotation(agent, ops::recover::run(agent).await?).await,
         Command::Leave(quorum) => ops::leave::leave(agent, accepting(quorum, false)).await,
         Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
         Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
@@ -116,6 +130,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
         }
         Command::History(arguments) => return Box::pin(arguments.run(agent)).await,
+        Command::Rotate(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Undelete(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Render { out, .. } => {
             return show::lines(&ops::render::run(agent, &out).await?, |path| path.display().to_string());
@@ -176,7 +191,19 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
     show::report(&report?)
 }
 
+/// A host that has just come back may have missed a phase of a rotation.
+async fn with_rotation(agent: &Agent, mut report: Report) -> Result<Report> {
+    let followed = Box::pin(ops::rotate::catch_up(agent)).await?;
+    report.changed |= followed.changed;
+    report.steps.extend(followed.steps);
+    Ok(report)
+}
+
 async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
+    with_rotation(agent, Box::pin(bring_up(agent, ticket)).await?).await
+}
+
+async fn bring_up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
     ops::up::run(agent, ticket, async |decision| match decision {
         Decision::Start => start(agent, "up").await,
         Decision::Join => join(agent, ticket).await,
@@ -189,6 +216,8 @@ async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
                     goal: Some(Goal::Latest),
                     cluster: None,
                     replace: false,
+                    keep_keys: false,
+                    can_ask: false,
                 },
             )
             .await
@@ -226,6 +255,12 @@ async fn join(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
 
 /// Renews first, since a member whose certificates ran out while it was off cannot talk to its peers.
 async fn start(agent: &Agent, operation: &'static str) -> Result<Report> {
+    // Half of a rotation's files may be why a component does not start.
+    let is_rotating = Lifecycle::read(&agent.host)?.intent() == Some(&Intent::Other(rotation::OPERATION.into()));
+    let mut earlier = Report::idle(operation, "");
+    if is_rotating && !running::is_parked(&agent.host)? {
+        earlier = with_rotation(agent, earlier).await?;
+    }
     let renewed = match ops::renew::run(agent, pki::Scope::Unfit).await {
         Err(error)
             if error.is::<Refusal>() || matches!(error.downcast_ref(), Some(pki::Problem::NeedsSigning { .. })) =>
@@ -236,8 +271,8 @@ async fn start(agent: &Agent, operation: &'static str) -> Result<Report> {
         other => other?,
     };
     let mut report = ops::start::run(agent, operation).await?;
-    report.changed |= renewed.changed;
-    report.steps.splice(..0, renewed.steps);
+    report.changed |= earlier.changed || renewed.changed;
+    report.steps.splice(..0, earlier.steps.into_iter().chain(renewed.steps));
     Ok(report)
 }
 

@@ -6,7 +6,10 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::show::{Shown, table};
+use super::{
+    keys::{self, Word},
+    show::{Shown, table},
+};
 use crate::{
     driver::Report,
     node::Agent,
@@ -37,6 +40,12 @@ pub struct Apply {
     /// Drain and remove the Nodes that are not in the config
     #[arg(long)]
     prune: bool,
+    /// Afterwards run `agent rotate` with these words, as in all, finish or ca,encryption
+    #[arg(long, value_name = "WHAT", value_delimiter = ',', hide_possible_values = true)]
+    rotate: Vec<Word>,
+    /// With --rotate finish or abort after a leak: go on, and list what breaks
+    #[arg(long, requires = "rotate")]
+    now: bool,
     /// How many workers are drained and upgraded at a time [default: a tenth, and at least 1]
     #[arg(long, value_name = "COUNT")]
     workers_at_once: Option<NonZero<usize>>,
@@ -71,7 +80,9 @@ fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
 
 impl Apply {
     pub async fn run(self, agent: &Agent) -> Result<Report> {
+        keys::request(&self.rotate, None, self.now)?;
         let request = ops::apply::Request {
+            rotation: self.rotate.iter().map(|word| word.text()).chain(self.now.then(|| "--now".into())).collect(),
             ssh_config: self.ssh.ssh_config,
             bundle: self.bundle,
             kubeconfig: self.kubeconfig_out,

@@ -4,6 +4,7 @@ pub mod args;
 mod commands;
 mod diagnostics;
 mod fleet;
+mod keys;
 mod objects;
 mod progress;
 mod show;

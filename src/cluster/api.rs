@@ -38,6 +38,7 @@ pub struct Api {
     url: String,
     /// Of each request.
     limit: Duration,
+    headers: &'static [(&'static str, &'static str)],
 }
 
 impl fmt::Debug for Api {
@@ -128,18 +129,22 @@ impl Api {
         config.default_retry = false;
         // Else the system's CAs would be loaded, and a minimal host has none.
         config.root_cert.get_or_insert_default();
-        Ok(Self { client: config.try_into()?, url: url.into(), limit: REQUEST })
+        Ok(Self { client: config.try_into()?, url: url.into(), limit: REQUEST, headers: &[] })
     }
 
     /// One that connects to nothing, for the simulator.
     #[cfg(test)]
     pub fn detached(url: &str) -> Self {
         let refuse = tower::service_fn(async |_| Err::<http::Response<kube::client::Body>, _>("not simulated"));
-        Self { client: kube::Client::new(refuse, "default"), url: url.into(), limit: REQUEST }
+        Self { client: kube::Client::new(refuse, "default"), url: url.into(), limit: REQUEST, headers: &[] }
     }
 
     pub fn with_limit(self, limit: Duration) -> Self {
         Self { limit, ..self }
+    }
+
+    pub fn with_headers(self, headers: &'static [(&'static str, &'static str)]) -> Self {
+        Self { headers, ..self }
     }
 
     pub fn client(&self) -> kube::Client {
@@ -152,6 +157,7 @@ impl Api {
         let (content_type, body) =
             body.map_or(("application/json", Vec::new()), |(kind, v)| (kind, v.to_string().into()));
         let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);
+        let request = self.headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let exchange = async {
             let (head, body) = self.client.send(request.body(body.into())?).await?.into_parts();
             let date = head.headers.get("date").and_then(|date| date.to_str().ok()).map(String::from);

@@ -8,6 +8,7 @@ pub mod nodes;
 pub mod objects;
 pub mod records;
 pub mod ticket;
+pub mod trust;
 
 #[cfg(test)]
 pub use api::Answer;

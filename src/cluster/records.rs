@@ -82,6 +82,11 @@ impl Api {
         }
     }
 
+    pub async fn advertises(&self, ca: &[u8]) -> Result<bool> {
+        let info: Value = self.get(CLUSTER_INFO).await?.unwrap_or_default();
+        Ok(info["data"]["kubeconfig"].as_str().is_some_and(|text| text.contains(&BASE64_STANDARD.encode(ca))))
+    }
+
     /// The ClusterConfiguration that kubeadm uploaded, unless somebody has deleted it.
     pub async fn kubeadm_config(&self) -> Result<Option<Value>> {
         let map: Option<Value> = self.get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config").await?;

@@ -151,7 +151,7 @@ impl Ticket {
             endpoint: settings.endpoint.to_string(),
             expires: Some(expires),
             token: format!("{id}.{secret}").into(),
-            ca_pins: vec![pki::ca_pin(&ca.content)?],
+            ca_pins: pki::ca_pins(&ca.content)?,
             certificate_key: (role == Role::ControlPlane).then(|| pki::random_hex(32).into()),
         };
         let token = json!({

@@ -12,9 +12,12 @@ pub const CA_CERT: &str = "/etc/kubernetes/pki/ca.crt";
 /// Where `ca.crt` is a bundle: only the certificate that signs.
 pub const SIGNING_CERT: &str = "/etc/kubernetes/pki/ca-signing.crt";
 pub const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";
+pub const FRONT_PROXY_CA_CERT: &str = "/etc/kubernetes/pki/front-proxy-ca.crt";
 pub const ETCD_CA_CERT: &str = "/etc/kubernetes/pki/etcd/ca.crt";
 /// An `EncryptionConfiguration`. It lies with the other keys, so whatever saves or removes them covers it too.
 pub const ENCRYPTION_CONFIG: &str = "/etc/kubernetes/pki/encryption-config.yaml";
+/// Once a key has been rotated. During a rotation it has the old keys and the new.
+pub const LINEAGE: &str = "/etc/kubernetes/pki/rotation.json";
 pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 pub const SUPER_ADMIN_CONF: &str = "/etc/kubernetes/super-admin.conf";
 pub const BOOTSTRAP_KUBELET_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";

@@ -89,6 +89,11 @@ impl Plan {
         self
     }
 
+    pub fn before_last(mut self, step: Step) -> Self {
+        self.stages.insert(self.stages.len().saturating_sub(1), vec![step]);
+        self
+    }
+
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.stages.iter().flatten()
     }

@@ -22,6 +22,9 @@ use crate::{
     pki,
 };
 
+const LARGEST_PAGE: usize = 12 << 20;
+/// Enough for the name of an encryption key.
+const VALUE_START: usize = 256;
 const STREAM_START: Duration = Duration::from_secs(5);
 
 /// Credentials for a cluster's members.
@@ -107,6 +110,15 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
         Request::List(prefix) => {
             let answer = client.get(prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
             return Ok(Reply::Values(answer.kvs().iter().map(|kv| kv.value().into()).collect()));
+        }
+        Request::Page { from, end, limit } => {
+            let options = GetOptions::new().with_range(end.as_str()).with_limit(*limit);
+            let answer =
+                client.kv_client().max_decoding_message_size(LARGEST_PAGE).get(from.as_str(), Some(options)).await?;
+            let pair = |kv: &etcd_client::KeyValue| {
+                (String::from_utf8_lossy(kv.key()).into(), kv.value().iter().copied().take(VALUE_START).collect())
+            };
+            return Ok(Reply::Page(answer.kvs().iter().map(pair).collect()));
         }
         Request::Put { key, stored, only_if } => {
             let compare = only_if.as_ref().map(|condition| match condition {

@@ -14,6 +14,12 @@ pub enum Request {
         stored: Stored,
         only_if: Option<Condition>,
     },
+    /// At most `limit` keys from `from` and before `end`, each with the start of its value.
+    Page {
+        from: String,
+        end: String,
+        limit: i64,
+    },
     DeletePrefix(String),
     GrantLease {
         seconds: i64,
@@ -64,6 +70,7 @@ pub enum Reply {
     Rejected,
     Value(Option<Stored>),
     Values(Vec<Vec<u8>>),
+    Page(Vec<(String, Vec<u8>)>),
     Lease(i64),
 }
 

@@ -49,6 +49,25 @@ impl Store {
         }
     }
 
+    /// Gives `visit` each key in a folder, with the start of its value.
+    pub async fn scan(&self, folder: &str, mut visit: impl FnMut(&str, &[u8])) -> Result<()> {
+        const MOST: i64 = 512;
+        // `0` is the character after `/`.
+        let (mut from, end, mut limit) = (format!("{folder}/"), format!("{folder}0"), MOST);
+        loop {
+            match self.call(Request::Page { from: from.clone(), end: end.clone(), limit }).await {
+                Ok(Reply::Page(pairs)) => {
+                    let Some((last, _)) = pairs.last() else { return Ok(()) };
+                    pairs.iter().for_each(|(key, value)| visit(key, value));
+                    (from, limit) = (format!("{last}\0"), MOST.min(limit + limit / 4 + 1));
+                }
+                // The values may be too large for one answer.
+                Err(_) if limit > 1 => limit = (limit / 8).max(1),
+                other => bail!("etcd answered a scan with {:?}", other?),
+            }
+        }
+    }
+
     /// The same cluster without asking this member, which is about to go.
     pub fn without(mut self, urls: &[String]) -> Self {
         self.urls.retain(|url| !urls.contains(url));

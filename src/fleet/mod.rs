@@ -9,6 +9,7 @@ pub mod probes;
 mod quorum;
 pub mod refusals;
 mod rollout;
+pub mod rotation;
 mod session;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};

@@ -17,6 +17,7 @@ use crate::{
         Cluster, Member, Survey,
         records::{BackupRecord, EncryptionRecord, Failure, HostRecord, RolloutRecord},
     },
+    fleet::rotation::Progress,
     host::Disk,
     pki,
 };
@@ -78,6 +79,8 @@ pub struct Keys {
     pub files: BTreeMap<PathBuf, String>,
     /// The API server's encryption config, the keys that it reads with, and those that it writes with.
     pub encryption: Option<(PathBuf, Vec<String>, Vec<String>)>,
+    #[serde(skip)]
+    pub is_rotating: bool,
 }
 
 /// What a control-plane host says of itself at its status port.
@@ -143,6 +146,7 @@ pub struct Records {
     pub failed_backup: Option<Failure>,
     pub failed_drill: Option<Failure>,
     pub encryption: Option<EncryptionRecord>,
+    pub rotation: Option<Progress>,
     /// `None` unless the config asks for a continuous backup.
     pub streaming: Option<Streaming>,
     /// The names of hosts that have been members.

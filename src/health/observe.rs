@@ -25,7 +25,7 @@ use crate::{
         },
         streams::timeline,
     },
-    fleet::{Diagnosis, Session, peers::KNOCK},
+    fleet::{Diagnosis, Session, peers::KNOCK, rotation},
     host::{
         network::{self, Port},
         services::SERVE,
@@ -206,7 +206,19 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
             tokio::try_join!(store.streamer(), store.get(&name), store.get(FAILED_STREAM))?;
         Ok(Some(Streaming { streamer: streamer.map(|(node, _)| node), progress, failure }))
     };
-    let (streaming, backup, drill, failed_backup, failed_drill, rollout, encryption, hosts, all_hosts, former) = tokio::try_join!(
+    let (
+        streaming,
+        backup,
+        drill,
+        failed_backup,
+        failed_drill,
+        rollout,
+        encryption,
+        rotation,
+        hosts,
+        all_hosts,
+        former,
+    ) = tokio::try_join!(
         Box::pin(streaming),
         store.get(LAST_BACKUP),
         store.get(LAST_DRILL),
@@ -214,6 +226,7 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
         store.get(FAILED_DRILL),
         store.get(ROLLOUT),
         store.get(ENCRYPTION),
+        store.get(rotation::NAME),
         hosts,
         store.all::<HostRecord>(),
         store.all::<FormerMember>(),
@@ -222,5 +235,5 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
     let recorded = session.settings.control_planes().filter(|it| all_hosts.iter().any(|host| host.node == it.name));
     let former = former.into_iter().map(|it| it.member).chain(recorded.map(|it| it.etcd_name.clone())).collect();
     let hosts = hosts.into_iter().flatten().collect();
-    Ok(Records { backup, drill, failed_backup, failed_drill, encryption, streaming, former, rollout, hosts })
+    Ok(Records { backup, drill, failed_backup, failed_drill, encryption, rotation, streaming, former, rollout, hosts })
 }

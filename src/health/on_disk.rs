@@ -151,7 +151,9 @@ fn missing_inputs(host: &Host, whole: bool) -> Result<Vec<PathBuf>> {
 }
 
 fn keys(session: &Session) -> Result<Keys> {
-    let (host, mut keys) = (session.host(), Keys { files: pki::fingerprints(&session.credentials), encryption: None });
+    let is_rotating = pki::Lineage::among(&session.credentials)?.sides.is_some();
+    let (host, mut keys) =
+        (session.host(), Keys { files: pki::fingerprints(&session.credentials), encryption: None, is_rotating });
     let Some(api_server) = running::pod(host, API_SERVER)? else { return Ok(keys) };
     keys.encryption = match backup::named_by(&api_server.0, "encryption-provider-config") {
         None => Some((paths::ENCRYPTION_CONFIG.into(), Vec::new(), Vec::new())),

@@ -46,19 +46,23 @@ pub enum Stage {
     Starting,
 }
 
-/// What a restore is about, as its journal has it: `ID`, `ID@latest` or `ID@REVISION`.
+/// What a restore is about, as its journal has it: `ID`, `ID@latest` or `ID@REVISION`, and `+keys` after any of them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Restoring {
     pub backup: String,
     /// Never a time, which could mean another revision later.
     pub goal: Option<Goal>,
+    pub keeps_keys: bool,
 }
+
+const KEEPS_KEYS: &str = "+keys";
 
 impl Restoring {
     pub fn parse(subject: &str) -> Self {
+        let (keeps_keys, subject) = (subject.ends_with(KEEPS_KEYS), subject.trim_end_matches(KEEPS_KEYS));
         let (backup, goal) = subject.split_once('@').unzip();
         let goal = goal.map(|goal| goal.parse().map_or(Goal::Latest, Goal::Revision));
-        Self { backup: backup.unwrap_or(subject).into(), goal }
+        Self { backup: backup.unwrap_or(subject).into(), goal, keeps_keys }
     }
 
     /// What follows `agent restore` to mean this.
@@ -81,7 +85,8 @@ impl std::fmt::Display for Restoring {
             None => f.write_str(&self.backup),
             Some(Goal::Revision(number)) => write!(f, "{}@{number}", self.backup),
             Some(_) => write!(f, "{}@latest", self.backup),
-        }
+        }?;
+        f.write_str(if self.keeps_keys { KEEPS_KEYS } else { "" })
     }
 }
 

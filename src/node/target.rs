@@ -70,6 +70,8 @@ impl Target {
         }
         identity::pin_name(&agent.host, &mut settings)?;
         delivered::add_to(&mut settings, &agent.host)?;
+        let has_key = credentials.contains_key(Path::new(paths::ENCRYPTION_CONFIG));
+        settings.api_server.encrypt_secrets |= has_key && pki::Lineage::among(credentials)?.encrypts;
         let signing = use_signing_certificate(&mut settings, credentials);
         let settings = &settings;
         let issuing = {
@@ -324,6 +326,10 @@ pub fn inherit(agent: &Agent, cluster_files: &FileSet) -> Result<FileSet> {
     let api_server = StaticPod::among(cluster_files, API_SERVER).ok();
     let encryption = api_server.and_then(|pod| backup::named_by(&pod.0, "encryption-provider-config"));
     let mut credentials = pki::read(&agent.host)?;
+    // Files from before any rotation have none, and the host's own would not fit them.
+    if let Some(own) = credentials.get_mut(Path::new(paths::LINEAGE)) {
+        *own = pki::Lineage::default().to_file()?;
+    }
     for (path, file) in inheritable(cluster_files) {
         let is_key = pki::is_shared(&path) || Some(&path) == encryption.as_ref();
         if is_key || !agent.host.exists(&path).context("cannot compare the host's files with the cluster's")? {

@@ -19,6 +19,7 @@ pub mod recover;
 pub mod render;
 pub mod renew;
 pub mod restore;
+pub mod rotate;
 pub mod start;
 pub mod status;
 pub mod support_bundle;

@@ -8,8 +8,8 @@ use super::{
     Problem,
     crypto::sha256_hex,
     layout::{Ca, content},
-    sign::{Period, Profile, sign},
-    x509::{Cert, Chain, parse_key},
+    sign::{Period, Profile, Usage, sign, sign_as, with_end},
+    x509::{CROSS_MARK, Cert, Chain, Name, parse_key},
 };
 use crate::host::FileSet;
 
@@ -63,7 +63,36 @@ impl Authority {
     /// Whether the chain's first certificate comes from this CA. Any member of an external bundle may have signed.
     pub fn issued(&self, chain: &Chain) -> bool {
         let anchors = if self.is_external() { self.bundle.all() } else { std::slice::from_ref(&self.cert) };
-        chain.first().path(chain.all()).iter().any(|cert| anchors.iter().any(|anchor| cert.is_signed_by(anchor)))
+        chain.own_path().iter().any(|cert| anchors.iter().any(|anchor| cert.is_signed_by(anchor)))
+    }
+
+    /// Also by the other side of a rotation.
+    pub fn knows(&self, chain: &Chain) -> bool {
+        chain.own_path().iter().any(|cert| self.bundle.all().iter().any(|anchor| cert.is_signed_by(anchor)))
+    }
+
+    pub fn has_key_of(&self, cert: &Cert) -> bool {
+        self.cert.public_key == cert.public_key
+    }
+
+    /// The other CA as an intermediate of this one. `None` without both keys, or if this one may have no CA below it.
+    pub fn cross_sign(&self, other: &Self, now: Timestamp) -> Result<Option<Cert>> {
+        let has_room = self.cert.path(self.bundle.all()).iter().zip(1..).all(|(cert, depth)| cert.most_below >= depth);
+        let Some((own_key, its_key)) = self.key.as_ref().zip(other.key.as_ref()).filter(|_| has_room) else {
+            return Ok(None);
+        };
+        let profile = Profile::new(Usage::Authority, "").names([Name::new(CROSS_MARK)]);
+        let period = Period { until: self.ends.min(other.ends), ..Period::new(now, std::time::Duration::ZERO) };
+        sign_as(&profile, Some(&other.cert), its_key, period, Some((&self.cert, own_key))).map(Some)
+    }
+
+    /// The bundle with that end for this CA. `None` unless it has signed itself and its key is here.
+    pub fn extended(&self, until: Timestamp) -> Result<Option<String>> {
+        let Some(key) = self.key.as_ref().filter(|_| self.cert.is_signed_by(&self.cert)) else { return Ok(None) };
+        let later = with_end(&self.cert, key, until)?;
+        Ok(Some(
+            self.bundle.all().iter().map(|cert| if *cert == self.cert { later.pem() } else { cert.pem() }).collect(),
+        ))
     }
 
     /// The certificate never outlives the CA.
@@ -91,6 +120,17 @@ pub fn signing_certificate(files: &FileSet) -> Option<String> {
 
 /// The hash of the CA's public key, as kubeadm's `--discovery-token-ca-cert-hash` takes it.
 pub fn ca_pin(ca_pem: &[u8]) -> Result<String> {
+    Ok(ca_pins(ca_pem)?.swap_remove(0))
+}
+
+/// One for each certificate in the bundle.
+pub fn ca_pins(ca_pem: &[u8]) -> Result<Vec<String>> {
     let bundle = Chain::parse(ca_pem).map_err(|error| Problem::unusable(Ca::Cluster.cert(), error))?;
-    Ok(format!("sha256:{}", sha256_hex(&bundle.first().public_key)))
+    Ok(bundle.all().iter().map(|cert| format!("sha256:{}", sha256_hex(&cert.public_key))).collect())
+}
+
+/// Whether two bundles have a CA in common, as those of one cluster do in every phase of a rotation.
+pub fn share_a_ca(one: &[u8], other: &[u8]) -> bool {
+    let [one, other] = [one, other].map(|bundle| ca_pins(bundle).unwrap_or_default());
+    one.iter().any(|pin| other.contains(pin))
 }

@@ -136,7 +136,7 @@ impl Examiner<'_> {
             && !leaf.is_in(self.files)
             && content(self.files, paths::KUBELET_CLIENT)
                 .and_then(|text| Chain::parse(text).ok())
-                .is_some_and(|chain| authority.is_none_or(|authority| authority.issued(&chain)))
+                .is_some_and(|chain| authority.is_none_or(|authority| authority.knows(&chain)))
     }
 
     /// Whether a kubeconfig's URL leads to this cluster. Its owner may have chosen loopback, or any name of the API.

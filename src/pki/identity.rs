@@ -78,7 +78,7 @@ pub fn api_identity(files: &FileSet, now: Timestamp) -> Result<Identity> {
 }
 
 /// Valid for a week either way, so that a host with a wrong clock can still connect and be told so.
-fn fresh(authority: &Authority, profile: &Profile, now: Timestamp) -> Result<Identity> {
+pub(super) fn fresh(authority: &Authority, profile: &Profile, now: Timestamp) -> Result<Identity> {
     authority.check_unexpired(now)?;
     let key = new_key(KeyAlgorithm::EcdsaP256)?;
     let cert = authority.sign(profile, &key, Period::around(now, DAY * 7, DAY * 7))?;

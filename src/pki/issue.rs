@@ -13,6 +13,7 @@ use super::{
     kubeconfig::{self, Credentials, Kubeconfig},
     layout::{Ca, content, key_of},
     leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
+    lineage::Lineage,
     shared::found_aws_iam,
     sign::{Period, Usage, new_keys},
     x509::{Chain, Name, list},
@@ -90,7 +91,7 @@ fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -
     let mut profile = leaf.full_profile();
     // Names that were added by hand stay, unless the old certificate is of another CA or of the host's former address.
     let old = content(files, &leaf.path).and_then(|text| Chain::parse(text).ok());
-    let is_own = |old: &Chain| authority.issued(old) && old.first().names.contains(&Name::ip(settings.node.address));
+    let is_own = |old: &Chain| authority.knows(old) && old.first().names.contains(&Name::ip(settings.node.address));
     if let Some(old) = old.filter(is_own) {
         profile.names.extend(old.first().names.difference(&leaf.retired_names).cloned());
     }
@@ -98,7 +99,10 @@ fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -
         // The cluster may let it into kubelets by nothing but its group.
         profile.groups = kubelet_client_groups(files);
     }
-    let cert = authority.sign(&profile, key, Period::new(now, settings.certificates.validity))?.pem();
+    let mut cert = authority.sign(&profile, key, Period::new(now, settings.certificates.validity))?.pem();
+    if leaf.server.is_none() && leaf.ca == Ca::Cluster {
+        cert += &Lineage::among(files)?.chain_of(|cross| authority.has_key_of(cross), now);
+    }
     let key = key.serialize_pem();
     let Some(default_server) = &leaf.server else {
         return Ok([(key_of(&leaf.path), File::private(key)), (leaf.path.clone(), File::public(cert))].into());

@@ -74,6 +74,18 @@ impl Kubeconfig {
             && [self.context(), self.current("cluster"), self.current("user")].into_iter().all(two_fields)
     }
 
+    /// The same with these CAs, or `None` if it has them already or reads them from a file.
+    pub fn trusting(&self, ca: &str) -> Result<Option<String>> {
+        const FIELD: &str = "certificate-authority-data";
+        let (mut edited, encoded) = (self.0.clone(), BASE64_STANDARD.encode(ca));
+        for entry in edited["clusters"].as_array_mut().into_iter().flatten() {
+            if entry["name"] == self.context()["cluster"] && entry["cluster"][FIELD].is_string() {
+                entry["cluster"][FIELD] = encoded.as_str().into();
+            }
+        }
+        (edited != self.0).then(|| yaml::to_string(&edited)).transpose()
+    }
+
     pub fn cert_file(&self) -> Option<&Path> {
         self.current("user")["client-certificate"].as_str().map(Path::new)
     }

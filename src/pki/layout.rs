@@ -27,7 +27,7 @@ impl Ca {
     pub fn cert(self) -> &'static Path {
         Path::new(match self {
             Self::Cluster => paths::CA_CERT,
-            Self::FrontProxy => "/etc/kubernetes/pki/front-proxy-ca.crt",
+            Self::FrontProxy => paths::FRONT_PROXY_CA_CERT,
             Self::Etcd => paths::ETCD_CA_CERT,
         })
     }
@@ -70,7 +70,7 @@ pub fn read(host: &Host) -> Result<FileSet> {
 
 /// Whether every control-plane host has the same file here.
 pub fn is_shared(path: &Path) -> bool {
-    let others = [SA_KEY, SA_PUB, paths::ENCRYPTION_CONFIG, paths::AWS_IAM_CERT, paths::AWS_IAM_KEY];
+    let others = [SA_KEY, SA_PUB, paths::LINEAGE, paths::ENCRYPTION_CONFIG, paths::AWS_IAM_CERT, paths::AWS_IAM_KEY];
     Ca::ALL.iter().any(|ca| path == ca.cert() || path == ca.key()) || others.map(Path::new).contains(&path)
 }
 

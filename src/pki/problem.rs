@@ -12,7 +12,9 @@ pub enum Problem {
     Unusable { path: PathBuf, reason: String },
     #[error("{key} is not the key of {cert}; put back the pair that belongs together")]
     KeyMismatch { cert: PathBuf, key: PathBuf },
-    #[error("the CA {path} expired at {at}; correct this host's clock if it is wrong, or else replace the CA")]
+    #[error(
+        "the CA {path} expired at {at}; correct this host's clock if it is wrong, or else run `agent certs extend-ca`"
+    )]
     Expired { path: PathBuf, at: Timestamp },
     #[error("the CA {path} is not valid before {from}, and this host's clock says {now:.0}; correct the clock")]
     NotYetValid { path: PathBuf, from: Timestamp, now: Timestamp },

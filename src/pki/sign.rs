@@ -119,13 +119,28 @@ pub fn new_keys(algorithm: KeyAlgorithm, count: usize) -> Result<Vec<KeyPair>> {
 
 /// A certificate for `key`, verified against its issuer. Without an issuer it signs itself.
 pub fn sign(profile: &Profile, key: &KeyPair, period: Period, issuer: Option<(&Cert, &KeyPair)>) -> Result<Cert> {
+    sign_as(profile, None, key, period, issuer)
+}
+
+/// With the subject and the key identifier of `model`, if there is one.
+pub fn sign_as(
+    profile: &Profile,
+    model: Option<&Cert>,
+    key: &KeyPair,
+    period: Period,
+    issuer: Option<(&Cert, &KeyPair)>,
+) -> Result<Cert> {
     let signing_key = issuer.map_or(key, |(_, key)| key);
     let mut authority = CertificateParams::default();
     if let Some(id) = issuer.and_then(|(cert, _)| cert.key_id.clone()) {
         authority.key_identifier_method = KeyIdMethod::PreSpecified(id);
     }
-    let draft = params(profile, key, period)?.signed_by(key, &Issuer::new(authority, signing_key))?;
-    let subject = profile.subject_der();
+    let mut params = params(profile, key, period)?;
+    if let Some(id) = model.and_then(|cert| cert.key_id.clone()) {
+        params.key_identifier_method = KeyIdMethod::PreSpecified(id);
+    }
+    let draft = params.signed_by(key, &Issuer::new(authority, signing_key))?;
+    let subject = model.map_or_else(|| profile.subject_der(), |cert| cert.subject_der.clone());
     let issuer_name = issuer.map_or(&subject, |(cert, _)| &cert.subject_der);
     let cert = Cert::from_der(&with_names(draft.der(), issuer_name, &subject, signing_key)?)?;
     let verifies = cert.has_key(key) && cert.is_signed_by(issuer.map_or(&cert, |(cert, _)| cert));
@@ -150,31 +165,57 @@ fn params(profile: &Profile, key: &KeyPair, period: Period) -> Result<Certificat
     }
     params.extended_key_usages.extend(profile.usage.serves().then_some(ExtendedKeyUsagePurpose::ServerAuth));
     params.extended_key_usages.extend(profile.usage.connects().then_some(ExtendedKeyUsagePurpose::ClientAuth));
-    for name in &profile.names {
-        params.subject_alt_names.push(match name {
-            Name::Ip(address) => SanType::IpAddress(*address),
-            Name::Dns(text) => SanType::DnsName(
-                text.as_str().try_into().with_context(|| format!("{name} is not ASCII; write it as Punycode"))?,
-            ),
-        });
-    }
+    params.subject_alt_names = subject_alt_names(&profile.names)?;
     Ok(params)
+}
+
+pub fn subject_alt_names(names: &BTreeSet<Name>) -> Result<Vec<SanType>> {
+    let convert = |name: &Name| match name {
+        Name::Ip(address) => Ok(SanType::IpAddress(*address)),
+        Name::Dns(text) => text
+            .as_str()
+            .try_into()
+            .map(SanType::DnsName)
+            .with_context(|| format!("{name} is not ASCII; write it as Punycode")),
+    };
+    names.iter().map(convert).collect()
+}
+
+/// A self-signed certificate with another end. Its serial number stays too, since certificates below it may name that.
+pub fn with_end(cert: &Cert, key: &KeyPair, until: Timestamp) -> Result<Cert> {
+    let draft = sign(&Profile::new(Usage::Authority, "draft"), key, Period { from: cert.not_before, until }, None)?;
+    let (new, mut fields) = (body_fields(&draft.der)?, body_fields(&cert.der)?);
+    (fields[ALGORITHM], fields[VALIDITY]) = (new[ALGORITHM], new[VALIDITY]);
+    let later = Cert::from_der(&signed(&fields, key)?)?;
+    ensure!(later.is_signed_by(cert), "the extended {} does not verify", cert.subject);
+    Ok(later)
 }
 
 /// Puts in the issuer's and the subject's names and signs again. rcgen keeps one value of each attribute, so it can
 /// write neither a user with two groups nor an issuer such as `DC=example, DC=org`.
 fn with_names(draft: &[u8], issuer: &[u8], subject: &[u8], key: &KeyPair) -> Result<Vec<u8>> {
-    let parts = elements(draft)?;
-    let &[body, algorithm, _signature] = parts.as_slice() else { anyhow::bail!("rcgen wrote no certificate") };
-    let mut fields = elements(body)?;
-    let [_version, _serial, _algorithm, issuer_field, _validity, subject_field, ..] = fields.as_mut_slice() else {
-        anyhow::bail!("rcgen wrote an incomplete certificate")
-    };
-    (*issuer_field, *subject_field) = (issuer, subject);
+    let mut fields = body_fields(draft)?;
+    (fields[ISSUER], fields[SUBJECT]) = (issuer, subject);
+    signed(&fields, key)
+}
+
+// Places among a certificate's signed fields.
+const ALGORITHM: usize = 2;
+const ISSUER: usize = 3;
+const VALIDITY: usize = 4;
+const SUBJECT: usize = 5;
+
+fn body_fields(cert: &[u8]) -> Result<Vec<&[u8]>> {
+    let fields = elements(elements(cert)?.first().context("the certificate is empty")?)?;
+    ensure!(fields.len() > SUBJECT + 2, "the certificate is not of X.509 version 3");
+    Ok(fields)
+}
+
+fn signed(fields: &[&[u8]], key: &KeyPair) -> Result<Vec<u8>> {
     let body = der(SEQUENCE, &fields.concat());
     let no_unused_bits = vec![0];
     let signature = der(BIT_STRING, &[no_unused_bits, key.sign(&body)?].concat());
-    Ok(der(SEQUENCE, &[&body, algorithm, &signature].concat()))
+    Ok(der(SEQUENCE, &[&body, fields[ALGORITHM], &signature].concat()))
 }
 
 const BIT_STRING: u8 = 0x03;

@@ -11,6 +11,9 @@ use x509_parser::{
     prelude::{ASN1Time, AttributeTypeAndValue, FromDer, GeneralName, ParsedExtension, X509Certificate},
 };
 
+/// The SAN by which the agent knows its cross certificates.
+pub const CROSS_MARK: &str = "cross-signed.invalid";
+
 /// A subject alternative name, in the one spelling under which equal names compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Name {
@@ -80,6 +83,8 @@ pub struct Cert {
     pub key_id: Option<Vec<u8>>,
     /// A CA that may sign certificates.
     pub is_ca: bool,
+    /// How many CAs may follow it in a chain.
+    pub most_below: u32,
     pub for_servers: bool,
     pub for_clients: bool,
 }
@@ -107,6 +112,7 @@ impl Cert {
                 _ => None,
             }),
             is_ca: cert.is_ca() && cert.key_usage()?.is_none_or(|usage| usage.value.key_cert_sign()),
+            most_below: cert.basic_constraints()?.and_then(|it| it.value.path_len_constraint).unwrap_or(u32::MAX),
             for_servers: purposes.is_none_or(|purposes| purposes.any || purposes.server_auth),
             for_clients: purposes.is_none_or(|purposes| purposes.any || purposes.client_auth),
         })
@@ -174,6 +180,12 @@ impl Chain {
 
     pub fn first(&self) -> &Cert {
         &self.0[0]
+    }
+
+    /// From the first certificate up, without those that only lead to an earlier CA.
+    pub fn own_path(&self) -> Vec<&Cert> {
+        let path = self.first().path(&self.0).into_iter();
+        path.take_while(|cert| !cert.names.contains(&Name::new(CROSS_MARK))).collect()
     }
 
     pub fn all(&self) -> &[Cert] {

@@ -18,7 +18,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::Trouble;
+use super::support::Trouble;
 use crate::{
     base::{versioned, within},
     cluster::{Api, Credentials, answered, complaint_in},

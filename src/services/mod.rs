@@ -2,9 +2,11 @@
 
 pub mod approver;
 mod balancer;
+mod follower;
 mod pod_network;
 mod status_port;
 mod streamer;
+mod support;
 mod virtual_ip;
 
 use std::convert::Infallible;
@@ -16,7 +18,6 @@ use futures::{
 };
 
 use crate::{
-    base::{events, first_line},
     config::Role,
     fleet::{Diagnosis, Session},
     node::Agent,
@@ -27,7 +28,7 @@ use crate::{
 pub async fn serve(agent: &Agent) -> Result<Infallible> {
     let session = Diagnosis::find(agent)?.session;
     let (settings, mut services) = (&session.settings, Vec::<LocalBoxFuture<Result<Infallible>>>::new());
-    if settings.node.role == Role::ControlPlane || !steps::runs_on_every_node(settings) {
+    if settings.node.role == Role::ControlPlane {
         session.require_control_plane("serve")?;
         services.push(streamer::serve(agent).map(Ok).boxed_local());
         services.extend(steps::approves(settings).then(|| approver::watch(agent).boxed_local()));
@@ -36,6 +37,7 @@ pub async fn serve(agent: &Agent) -> Result<Infallible> {
     }
     // A copy in a pod would compete with the host's own service.
     if agent.host.is_own_root() {
+        services.push(follower::serve(agent).map(Ok).boxed_local());
         services
             .extend(own_virtual_ip(&session).map(|address| virtual_ip::serve(agent, address).map(Ok).boxed_local()));
         services.extend(settings.balancer().map(|own| balancer::serve(agent, settings, own).map(Ok).boxed_local()));
@@ -57,28 +59,4 @@ pub async fn end(agent: &Agent) -> Result<()> {
     let session = Session::open(agent)?;
     let Some(address) = own_virtual_ip(&session) else { return Ok(()) };
     virtual_ip::hand_over(&session, address).await
-}
-
-/// Warns once of a failure that keeps coming.
-#[derive(Default)]
-struct Trouble(String);
-
-impl Trouble {
-    fn say(&mut self, effect: &str, error: &anyhow::Error) {
-        let text = format!("{effect}: {}", first_line(error));
-        if std::mem::replace(&mut self.0, text.clone()) != text {
-            events::warn(text);
-        }
-    }
-
-    fn clear(&mut self) {
-        self.0.clear();
-    }
-
-    fn report<T>(&mut self, effect: &str, result: Result<T>) {
-        match result {
-            Ok(_) => self.clear(),
-            Err(error) => self.say(effect, &error),
-        }
-    }
 }

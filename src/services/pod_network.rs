@@ -10,7 +10,7 @@ use kube::api::{WatchEvent, WatchParams};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::Trouble;
+use super::support::Trouble;
 use crate::{
     cluster::nodes::{NODES, NodeFacts},
     config::{Role, Settings, paths},

@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::Trouble;
+use super::support::{Trouble, keys_change};
 use crate::{
     base::{clock, task, within},
     fleet::{Diagnosis, peers},
@@ -51,7 +51,10 @@ pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
                 Ok((socket, _)) => drop(within(CONNECTION_LIMIT, converse(agent, &tls, socket)).await),
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             };
-            connections.take_until(tokio::time::sleep(ROUND)).for_each_concurrent(CONNECTIONS, converse).await;
+            connections
+                .take_until(tokio::time::timeout(ROUND, keys_change(agent)))
+                .for_each_concurrent(CONNECTIONS, converse)
+                .await;
             anyhow::Ok(())
         };
         if let Err(error) = round.await {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Trouble;
+use super::support::{Trouble, keys_change};
 use crate::{
     base::{clock, events, within},
     cluster::{Api, Credentials},
@@ -153,6 +153,7 @@ pub async fn serve(agent: &Agent, address: IpAddr) -> Infallible {
             };
             tokio::select! {
                 () = deciding => anyhow::Ok(()),
+                () = keys_change(agent) => Ok(()),
                 never = watch(&own_api, TICK * 2, &own) => match never {},
                 never = watch(&shared_api, TICK * 3, &shared) => match never {},
             }

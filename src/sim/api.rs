@@ -3,7 +3,7 @@
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::world::World;
+use super::{keys::SECRETS, world::World};
 use crate::{cluster::nodes::NODES, etcd::request::Stored, kubeadm::static_pod::API_SERVER};
 
 const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/";
@@ -64,6 +64,12 @@ impl World {
             (10257 | 10259, _) => Some("[+]some-controller ok".into()),
             (2381, _) if self.serving(machine).is_some() => Some(Value::Null),
             (6443, _) if path == "/version" => Some(json!({"gitVersion": version})),
+            (6443, Some(_)) if method == Method::PATCH && path.starts_with(SECRETS) => {
+                self.store_secret(machine, &path[SECRETS.len()..]);
+                Some(Value::Null)
+            }
+            (6443, Some(_)) if path.ends_with("/token") => Some(json!({"status": {"token": "simulated"}})),
+            (6443, Some(_)) if path.ends_with("/secrets") && method == Method::GET => Some(json!({"metadata": {}})),
             (6443, Some(cluster)) if method == Method::GET => self.get(cluster, path, query),
             (6443, Some(cluster)) => self.change(cluster, method, path, query, body.cloned().unwrap_or_default()),
             _ => return (StatusCode::INTERNAL_SERVER_ERROR, json!({"message": "etcd failed"})),

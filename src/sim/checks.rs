@@ -84,6 +84,9 @@ impl World {
             self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(older.map(|older| log.keys.remove(&older))));
             self.store(cluster, &key, &Value::Null);
             self.acknowledged.push(key);
+            for machine in (0..self.machines.len()).filter(|_| self.has_secrets).collect::<Vec<_>>() {
+                self.store_secret(machine, &format!("of-host-{machine}"));
+            }
             self.replicate();
         }
     }
@@ -127,6 +130,9 @@ impl World {
     /// Before a step of a run.
     pub fn check_step(&mut self, run: usize, step: &str) {
         let own = self.runs[run].machine;
+        if let Err(error) = self.check_keys() {
+            self.violate(format!("{error:#}"));
+        }
         let was_in_sight = |(index, machine): (usize, &Machine)| {
             let runs_long = machine.runs(ETCD) && self.is_older(machine.pods[ETCD].since, 10.0);
             index != own && runs_long && self.reach(own, &machine.address).is_some()
@@ -192,6 +198,7 @@ impl World {
         {
             ensure!(!is_undisturbed || self.is_majority(cluster, Machine::configured_member), "it has cost the quorum");
         }
+        self.check_keys()?;
         self.check_no_edit_leaked(&run, before)?;
         let machine = &self.machines[run.machine];
         if code == Some(0)

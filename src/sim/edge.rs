@@ -284,7 +284,7 @@ impl Edge {
         let cluster = self.await_member(url, request.limit().min(Duration::from_secs(10)), World::serving).await?;
         let reply = with(|world| world.serve(cluster, request))?;
         match request {
-            Request::Get(_) | Request::List(_) | Request::RenewLease(_) => {}
+            Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) => {}
             Request::GrantLease { .. } | Request::RevokeLease(_) => self.effect(false),
             Request::Put { key, .. } => self.effect(key != lock::KEY && reply == Reply::Done),
             _ => self.effect(true),
@@ -310,6 +310,11 @@ impl Edge {
 
     // Kubernetes
 
+    /// The fake servers have no TLS. `sim::keys` checks the files instead.
+    pub fn is_accepted(self) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
     pub fn api(self, url: &str) -> Result<Api> {
         Ok(Api::detached(url))
     }
@@ -317,7 +322,12 @@ impl Edge {
     pub async fn api_request(self, url: &str, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
         let (machine, port) = self.dial(url).await.map_err(|error| anyhow!("{url}: {error}"))?;
         let (status, answer) = with(|world| world.answer(machine, port, method, path, body));
-        if method != Method::GET && status.is_success() && !path.ends_with("/events") && !path.ends_with("dryRun=All") {
+        if method != Method::GET
+            && status.is_success()
+            && !path.ends_with("/events")
+            && !path.ends_with("dryRun=All")
+            && !path.ends_with("/token")
+        {
             self.effect(true);
         }
         let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&self.now()).ok();

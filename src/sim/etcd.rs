@@ -227,6 +227,10 @@ impl World {
                 let found = log.keys.iter().filter(|(key, _)| key.starts_with(prefix));
                 return Ok(Reply::Values(found.map(|(_, stored)| stored.value.clone()).collect()));
             }
+            Request::Page { from, end, limit } => {
+                let found = log.keys.range(from.clone()..end.clone()).take(*limit as usize);
+                return Ok(Reply::Page(found.map(|(key, stored)| (key.clone(), stored.value.clone())).collect()));
+            }
             Request::Put { key, stored, only_if } => {
                 let holds = match only_if {
                     None => true,

@@ -12,11 +12,11 @@ use fastrand::Rng;
 
 use super::{
     history::{Action, block_on, cluster_of, play, transcript},
-    operator::heal,
+    operator::{end_rotation, heal},
     world::{Edit, Fault, Happening, When, World, with},
 };
 
-const COMMANDS: [&str; 15] = [
+pub const COMMANDS: [&str; 15] = [
     "up",
     "bootstrap",
     "join",
@@ -43,7 +43,8 @@ pub fn outcome(start: &World, history: &[Action]) -> Result<(), (String, String)
         start.fork().enter();
         let result = async {
             play(history).await?;
-            heal().await.context("while following the remedies")
+            heal().await.context("while following the remedies")?;
+            end_rotation().await.context("while ending the rotation")
         }
         .await;
         result.map_err(|error| (format!("{error:#}"), transcript(std::env::var_os("SIM_EVENTS").is_some())))
@@ -62,7 +63,7 @@ fn shortest(start: &World, mut history: Vec<Action>) -> Vec<Action> {
 }
 
 /// Runs numbered cases on every core, and reports the first few that fail, each at its shortest.
-fn search<C>(
+pub fn search<C>(
     name: &str,
     prepare: impl Fn() -> C + Sync,
     case: impl Fn(&C, usize) -> Option<(&World, Vec<Action>)> + Sync,

@@ -77,7 +77,14 @@ impl World {
                     let (id, since, name) = (self.new_id(), self.now(), manifest.name().into());
                     self.machines[index].pods.insert(
                         name,
-                        Pod { id, manifest, phase: Phase::Starting, since, certificates: BTreeMap::new() },
+                        Pod {
+                            id,
+                            manifest,
+                            phase: Phase::Starting,
+                            since,
+                            certificates: BTreeMap::new(),
+                            keys: Rc::default(),
+                        },
                     );
                 }
             }
@@ -102,6 +109,7 @@ impl World {
         }
         let now = self.now();
         let pod = self.machines[index].pods.get_mut(manifest.name()).unwrap();
+        pod.keys = if self.has_secrets { host.read_tree(paths::PKI).unwrap().into() } else { Rc::default() };
         (pod.phase, pod.since, pod.certificates) =
             (if starts { Phase::Running } else { Phase::Exited }, now, certificates);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::{
@@ -10,11 +10,12 @@ use super::{
     history::{run, wait},
     world::{Edit, Happening, with},
 };
+use crate::{config::paths, pki};
 
 const ROUNDS: usize = 14;
 /// By how much each may cost.
 const REMEDIES: [&[&str]; 4] = [
-    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap"],
+    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap", "rotate"],
     &["leave", "stop --lose-quorum", "etcd remove", "reset"],
     &["etcd recover"],
     &["restore"],
@@ -128,4 +129,27 @@ pub async fn heal() -> Result<()> {
         }
     }
     bail!("the remedies do not lead to a healthy cluster: {found:#?}")
+}
+
+/// On a healthy cluster, whatever has happened before, the rotation can be brought to an end with one set of keys.
+pub async fn end_rotation() -> Result<()> {
+    let (hosts, mut status) = (with(|world| if world.has_secrets { world.machines.len() } else { 0 }), Value::Null);
+    for machine in (0..ROUNDS).flat_map(|_| 0..hosts) {
+        run(machine, "rotate --no-wait", None).await?;
+        status = run(machine, "rotate status", None).await?.json;
+        let is_followed = status["dependents"].as_array().is_some_and(|all| all.iter().all(|it| it["blocks"] == false));
+        if status["underWay"] == false && is_followed {
+            let bundles = with(|world| Vec::from_iter(world.machines.iter().map(|it| it.host.require(paths::CA_CERT))));
+            let pins = bundles.into_iter().map(|bundle| pki::ca_pins(&bundle?)).collect::<Result<Vec<_>>>()?;
+            ensure!(BTreeSet::from_iter(pins.concat()).len() == 1, "the hosts trust more than one CA: {pins:?}");
+            return Ok(());
+        }
+        match status["phase"].as_str() {
+            Some("switch") => drop(run(machine, "rotate finish --no-wait", None).await?),
+            Some("revert") => drop(run(machine, "rotate abort --no-wait", None).await?),
+            _ => {}
+        }
+    }
+    ensure!(hosts == 0, "it does not end: {status}");
+    Ok(())
 }

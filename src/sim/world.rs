@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use crate::{
     base::events::State,
     etcd::{data::Owner, request::Stored},
-    host::{File, Host},
+    host::{File, FileSet, Host},
     kubeadm::static_pod::StaticPod,
 };
 
@@ -33,6 +33,8 @@ pub struct World {
     /// The segments, by their path.
     pub segments: BTreeMap<String, Rc<Vec<u8>>>,
     pub is_repository_down: bool,
+    /// Clients also write Secrets, and the keys of all hosts are compared.
+    pub has_secrets: bool,
     pub runs: Vec<Run>,
     pub edits: BTreeSet<Edit>,
     /// The cluster that clients use, and the keys that it has acknowledged.
@@ -80,6 +82,8 @@ pub struct Pod {
     pub since: Timestamp,
     /// As they were when it started, by port.
     pub certificates: BTreeMap<u16, File>,
+    /// The PKI as it was then, in a world that has Secrets.
+    pub keys: Rc<FileSet>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -221,6 +225,7 @@ impl World {
             backups: None,
             segments: BTreeMap::new(),
             is_repository_down: false,
+            has_secrets: false,
             runs: Vec::new(),
             edits: BTreeSet::new(),
             current: None,

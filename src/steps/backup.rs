@@ -96,7 +96,8 @@ async fn stage(
     let (host, settings) = (session.host(), &session.settings);
     let files = files(session).await?;
     let [api_server, etcd] = [API_SERVER, ETCD].map(|name| StaticPod::among(&files, name).ok());
-    let ca_pin = pki::ca_pin(&host.require(paths::CA_CERT)?)?;
+    let ca_pin = pki::ca_pin(&files.get(Path::new(paths::CA_CERT)).context("there is no CA")?.content)?;
+    let rotation = pki::Lineage::among(&files).ok().and_then(|lineage| lineage.rotation);
     let known: Option<ClusterRecord> = match cluster.has_quorum() {
         true => session.etcd()?.store(cluster).get(CLUSTER).await?,
         false => None,
@@ -109,6 +110,12 @@ async fn stage(
 
     let status = source(cluster, session.own_member(cluster).map(|own| own.id)).context("no member answers")?;
     let digest = session.etcd()?.save_snapshot(&status.url, &dir.join(SNAPSHOT_FILE)).await?;
+    // Data can only need a key that every host has had before.
+    let lineage = files.get(Path::new(paths::LINEAGE)).map(|file| &file.content);
+    anyhow::ensure!(
+        host.read(paths::LINEAGE)?.as_ref().map(|file| &file.content) == lineage,
+        "a rotation has changed this host's keys during the backup; take another"
+    );
     let record = |m: &Member| MemberRecord {
         name: m.name.clone(),
         peer_urls: m.peer_urls.clone(),
@@ -117,7 +124,10 @@ async fn stage(
     let mut manifest = Manifest {
         version: backup::FORMAT,
         cluster: settings.cluster_name.clone(),
-        cluster_uid: known.map(|known| known.uid).filter(|uid| *uid != ca_pin),
+        cluster_uid: known
+            .map(|known| known.uid)
+            .or(rotation.as_ref().map(|it| it.cluster_uid.clone()))
+            .filter(|uid| *uid != ca_pin),
         ca_pin,
         etcd_cluster_id: format!("{:x}", cluster.id),
         kubernetes_version: api_server.and_then(|pod| pod.version()).unwrap_or(settings.kubernetes_version),
@@ -134,6 +144,7 @@ async fn stage(
         ownership: Ownership::read(host, &files, &settings.etcd.data_dir)?,
         keys: stream.as_ref().map(|_| backup::keys_digest(&files)).transpose()?,
         stream,
+        rotation: rotation.map(|it| format!("{}.{}", it.id, it.phase)),
     };
     backup::stage(dir, &mut manifest, &files)?;
     Ok(manifest)

@@ -6,12 +6,13 @@ use futures::future::try_join_all;
 use super::watch::START;
 use crate::{
     addons::core_dns,
-    base::{events, retry, wait_for},
+    base::{clock, events, retry, wait_for},
     cluster::{Api, is_blocked, objects::PUBLISHED, records::Progress},
     config::{Version, paths},
     driver::{Recovery, Step, Work},
     fleet::{Rollout, Session},
     kubeadm::render,
+    pki,
 };
 
 async fn run_phases(work: &Work, phases: &[&[&str]]) -> Result<()> {
@@ -162,6 +163,20 @@ async fn fit_dns(session: &Session, joining: bool) -> Result<()> {
 pub fn spread_dns(joining: bool) -> Step {
     let description = "scale CoreDNS to the number of hosts, where enabled";
     Step::new("spread-dns", description, Recovery::Keep, async move |work| fit_dns(&work.session, joining).await)
+}
+
+/// After the host's CAs have changed.
+pub fn publish_keys(tells_nodes: bool) -> Step {
+    let description = format!("publish the CA in cluster-info{}", if tells_nodes { ", and to the nodes" } else { "" });
+    Step::new("publish-keys", description, Recovery::Keep, async move |Work { session, .. }| {
+        let (api, files) = (session.api().await?, pki::read(session.host())?);
+        let (ca, trust) = (session.host().require(paths::CA_CERT)?, pki::NodeTrust::of(&files, clock::now())?);
+        retry("the API server to publish the CA", async || {
+            api.advertise(&session.settings.endpoint, &ca).await?;
+            if tells_nodes { api.publish_trust(&trust).await } else { Ok(()) }
+        })
+        .await
+    })
 }
 
 pub fn record_host() -> Step {

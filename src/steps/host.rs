@@ -110,23 +110,21 @@ pub fn root_kubeconfig() -> Step {
     })
 }
 
-/// Just after it has started.
 pub fn await_kubelet() -> Step {
-    Step::new(
-        "await-kubelet",
-        "wait for the kubelet to report",
-        Recovery::Keep,
-        async move |Work { session, .. }| {
-            let (began, name) = (clock::now(), &session.settings.node.name);
-            let version = kubelet_version(session.host()).await?;
-            let api = session.api().await?;
-            let reported = wait_for("the kubelet to report", START, async || {
-                ensure!(api.last_heard(name).await? > Some(began), "it has not reported since its restart");
-                let reported = api.node(name).await?.and_then(|node| node.kubelet_version);
-                ensure!(reported == Some(version), "its Node does not say {version} yet");
-                Ok(())
-            });
-            explain(session, None, reported.await).await
-        },
-    )
+    let description = "wait for the kubelet to report";
+    Step::new("await-kubelet", description, Recovery::Keep, async |work| wait_for_kubelet(&work.session).await)
+}
+
+/// Just after it has started.
+pub async fn wait_for_kubelet(session: &Session) -> Result<()> {
+    let (began, name) = (clock::now(), &session.settings.node.name);
+    let version = kubelet_version(session.host()).await?;
+    let api = session.api().await?;
+    let reported = wait_for("the kubelet to report", START, async || {
+        ensure!(api.last_heard(name).await? > Some(began), "it has not reported since its restart");
+        let reported = api.node(name).await?.and_then(|node| node.kubelet_version);
+        ensure!(reported == Some(version), "its Node does not say {version} yet");
+        Ok(())
+    });
+    explain(session, None, reported.await).await
 }

@@ -37,8 +37,7 @@ fn is_essential(settings: &Settings) -> bool {
 }
 
 fn is_needed(settings: &Settings) -> bool {
-    let is_useful = approves(settings) || settings.status_port.is_some();
-    is_essential(settings) || (is_useful && settings.node.role == Role::ControlPlane)
+    is_essential(settings) || approves(settings) || settings.status_port.is_some()
 }
 
 async fn is_outdated(host: &Host) -> Result<bool> {
@@ -72,7 +71,7 @@ async fn install(host: &Host) -> Result<()> {
     if let Err(error) = host.command(SERVICE_PROGRAM)?.arg("--version").run(Duration::from_secs(30)).await {
         events::warn(format!(
             "this build of the agent does not run on the host, so this host reports to no other, approves no worker's \
-             certificate, streams no backup and runs no part of the network. Use a static build, or the chart's \
+             certificate, streams no backup, follows no rotation by itself and runs no part of the network. Use a static build, or the chart's \
              `serve.enabled`: {error:#}"
         ));
         return remove_service(host).await;

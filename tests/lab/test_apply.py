@@ -180,6 +180,14 @@ class TestFiveHosts:
         eventually(lambda: laptop.hosts[0].ready_nodes() == FIVE, "every Node")
         assert_settled(laptop)
 
+    def test_a_rotation_reaches_every_host(self, laptop):
+        before = laptop.hosts[0].read("/etc/kubernetes/pki/ca.crt")
+        assert "has switched" in laptop.agent("apply", "--rotate=all", timeout=900).stdout
+        laptop.agent("apply", "--rotate=finish", "--kubeconfig-out=admin.conf", timeout=900)
+        [after] = {host.read("/etc/kubernetes/pki/ca.crt") for host in laptop.hosts}
+        assert before not in after and Api(VIRTUAL_IP, (HOME / "admin.conf").read_text()).names()
+        assert_settled(laptop)
+
     def test_hosts_that_are_not_in_the_file_go_only_when_pruned(self, laptop):
         cp1, _, cp3, w6, w7 = laptop.hosts
         laptop.configure({"nodes": {"cp3": None, "w7": None}})

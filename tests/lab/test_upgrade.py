@@ -15,7 +15,7 @@ NEW = ("--kubeadm", "/lab/k8s/1.34.3/bin/kubeadm")
 
 @pytest.fixture(scope="module")
 def cp1(module_lab):
-    cp1 = module_lab.one_host(images=["kubernetes-1.34.3", "etcd-3.5.32", "etcd-3.6.5"])
+    cp1 = module_lab.one_host(images=["kubernetes-1.34.3"])
     cp1.kubectl("create", "configmap", "kept")
     return cp1
 
@@ -186,7 +186,10 @@ def etcd_version(host):
     return json.loads(host.etcdctl("endpoint", "status", "-w", "json"))[0]["Status"]["version"]
 
 
+@pytest.mark.full
 def test_etcd_goes_to_3_6_by_its_last_stop_and_stays_there_when_the_rest_is_rolled_back(cp1):
+    for images in ("etcd-3.5.32", "etcd-3.6.5"):
+        cp1.load(images)
     cp1.configure({"etcd": {"imageTag": "3.5.32-0"}, "backup": {"keep": {"last": 9}}})
     cp1.agent("upgrade", *NEW)
     cp1.configure({"etcd": None, "apiServer": {"extraArgs": {"no-such-flag": "1"}}})

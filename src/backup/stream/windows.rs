@@ -117,8 +117,9 @@ pub fn bases(entries: &[Entry], newest: &Entry, indexes: &Indexes, goal: Goal) -
             refuse_unless!(!all.is_empty(), outside);
         }
     }
-    let stream = all.first().and_then(|(best, _)| best.stream.clone());
-    let same = all.iter().enumerate().filter(|(rank, (it, _))| *rank == 0 || (stream.is_some() && it.stream == stream));
+    // An earlier base with other keys may not open the data.
+    let best = all.first().map(|(best, _)| (&best.stream, &best.keys)).filter(|(stream, _)| stream.is_some());
+    let same = all.iter().enumerate().filter(|(rank, (it, _))| *rank == 0 || best == Some((&it.stream, &it.keys)));
     Ok(same.map(|(_, (it, _))| (*it).clone()).collect())
 }
 

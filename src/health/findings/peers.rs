@@ -7,7 +7,10 @@ use super::{
     host::{RESTART, RESTART_COMPONENT},
     list,
 };
-use crate::health::facts::{Facts, Finding, Health, Keys, Peer};
+use crate::{
+    base::clock,
+    health::facts::{Facts, Finding, Health, Keys, Peer},
+};
 
 /// Certificates are backdated by 5 minutes, and leases last 15 s.
 const CLOCK_SECONDS: i64 = 30;
@@ -27,6 +30,10 @@ fn differences(one: &Keys, other: &Keys) -> BTreeSet<PathBuf> {
 impl Findings {
     pub(super) fn peers(&mut self, facts: &Facts) {
         facts.peers.iter().for_each(|peer| self.peer(peer));
+        // Hosts differ on purpose during a rotation, and copying a key would break it. Without a quorum, nobody can tell.
+        if self.rotation(facts) || (facts.records.is_none() && facts.keys.is_rotating) {
+            return;
+        }
         let reported = facts.peers.iter().filter_map(|peer| Some((&peer.name, &peer.report.as_ref().ok()?.keys)));
         let hosts = Vec::from_iter([(&facts.node, &facts.keys)].into_iter().chain(reported));
         for path in BTreeSet::from_iter(hosts.iter().flat_map(|(_, keys)| differences(&facts.keys, keys))) {
@@ -51,6 +58,27 @@ impl Findings {
                 remedy,
             );
         }
+    }
+
+    /// Returns whether one is under way.
+    fn rotation(&mut self, facts: &Facts) -> bool {
+        let Some((progress, cluster)) = facts.records.as_ref().and_then(|it| it.rotation.as_ref()).zip(facts.cluster())
+        else {
+            return false;
+        };
+        let (rotation, late) = (&progress.rotation, progress.late_members(cluster));
+        let problem = format!(
+            "the rotation of {}, begun {} ago, is not finished",
+            rotation.names(),
+            clock::age(rotation.started)
+        );
+        let remedy = match late.first() {
+            Some(member) => format!("on {}: run `agent rotate`, if it does not follow by itself", member.label()),
+            None if progress.has_ended() => return false,
+            None => "`agent rotate status` says what is next".into(),
+        };
+        self.warn("rotation", problem, remedy);
+        true
     }
 
     fn peer(&mut self, Peer { name, report, components, clock_skew }: &Peer) {

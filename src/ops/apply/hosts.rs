@@ -153,11 +153,12 @@ pub fn check(hosts: &[Machine], config: &Config) -> Result<(), Refusal> {
     for host in hosts {
         problems.extend(check_one(host, config).err().map(|problem| format!("\n  {}: {problem}", host.name())));
     }
-    let pin =
-        |host: &Machine| pki::ca_pin(host.facts.ca.as_ref()?).ok().filter(|_| host.facts.standing != Standing::Blank);
-    let first = hosts.iter().filter(|host| host.is_control_plane()).find_map(|host| Some((host, pin(host)?)));
+    let ca = |host: &Machine| {
+        host.facts.ca.clone().filter(|ca| host.facts.standing != Standing::Blank && pki::ca_pin(ca).is_ok())
+    };
+    let first = hosts.iter().filter(|host| host.is_control_plane()).find_map(|host| Some((host, ca(host)?)));
     if let Some((first, own)) = first {
-        for other in hosts.iter().filter(|host| pin(host).is_some_and(|pin| pin != own)) {
+        for other in hosts.iter().filter(|host| ca(host).is_some_and(|ca| !pki::share_a_ca(&ca, &own))) {
             let remedy = "if that is not wanted, run `agent reset` there";
             problems += &format!("\n  {}: it is in another cluster than {}; {remedy}", other.name(), first.name());
         }

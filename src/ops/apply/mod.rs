@@ -41,6 +41,8 @@ pub struct Request {
     /// Local files, by their paths on a control-plane host.
     pub secrets: Vec<(String, PathBuf)>,
     pub prunes: bool,
+    /// What follows `agent rotate`, once the hosts are at the config.
+    pub rotation: Vec<String>,
     pub workers_at_once: Option<usize>,
     /// Somebody is there to agree to the plan.
     pub can_ask: bool,
@@ -83,6 +85,9 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
             .flat_map(|stage| &stage.tasks)
             .map(|(index, task)| (task.name(), task.describe(&hosts[*index])));
         let steps = deliveries.iter().map(|(name, description, _)| (*name, description.clone())).chain(tasks);
+        let rotates = !request.rotation.is_empty();
+        let steps = steps
+            .chain(rotates.then(|| ("rotate", format!("every host: agent rotate {}", request.rotation.join(" ")))));
         let steps = Vec::from_iter(steps.map(|(name, description)| PlannedStep { name, description }));
         let (dry_run, terms) =
             (agent.options.dry_run, Vec::from_iter(steps.iter().map(|step| step.description.clone())));
@@ -107,7 +112,7 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         let (ssh_config, tickets) = (request.ssh_config.as_deref(), Default::default());
         let rollout =
             Rollout { agent, config: &config, ssh_config, hosts: &hosts, needs: &needs, view: &view, helper, tickets };
-        if report.changed {
+        if report.changed && report.steps.len() > usize::from(rotates) {
             let stock = Stock::gather(&hosts, &needs, &config, bundle.as_ref(), secrets).await?;
             agent.note_change();
             Box::pin(carry_out(&rollout, &stock, &builds, deliveries, &stages)).await?;
@@ -116,11 +121,13 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
                 events::warn(format!("{}; see `agent status --all`", it["problem"].as_str().unwrap_or_default()))
             });
         }
+        let rotated =
+            if rotates && !dry_run { Box::pin(rollout.rotate(&request.rotation)).await? } else { Default::default() };
         if let Some(path) = request.kubeconfig.as_ref().filter(|_| !dry_run) {
             kubeconfig::write(path, &rollout.ask_helper(&["kubeconfig"]).await?)?;
         }
         let done = format!("{} is as the config says, at {}.", config.cluster_name(), hosts[0].settings.endpoint.url());
-        return Ok(report.saying(done, "Every host is up to date."));
+        return Ok(report.saying(rotated["summary"].as_str().unwrap_or(&done), "Every host is up to date."));
     }
 }
 

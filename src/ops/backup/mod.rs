@@ -1,6 +1,7 @@
 //! `backup` and its subcommands.
 
 mod defrag;
+mod password;
 mod pin;
 mod replay;
 mod retain;
@@ -21,6 +22,7 @@ use crate::{
     steps,
 };
 
+pub use password::rotate_password;
 pub use pin::set_pinned;
 pub use verify::{Verified, verify};
 

@@ -17,7 +17,7 @@ use crate::{
     config::{Role, Version, paths},
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Survey, data, snapshot},
-    fleet::{Session, refusals},
+    fleet::{Session, refusals, rotation::Progress},
     host::network,
     kubeadm::static_pod::ETCD,
     node::{
@@ -103,6 +103,9 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
 
     session.commit_to(cluster);
     session.lock(cluster, "join").await?;
+    if let Some(progress) = Progress::read(&session, cluster).await? {
+        progress.admits(&pki::Lineage::among(&session.credentials)?)?;
+    }
     let facts = observe::facts(&session).await?;
     let course = plan::decide(&facts)?;
     if let Some(peers) = course.initial_cluster(&facts) {
@@ -119,6 +122,9 @@ fn no_cluster(survey: &Survey) -> Refusal {
     if why.contains("not valid yet") || why.contains("NotValidYet") || why.contains("xpired") {
         why.insert_str(0, "is this host's clock right? ");
     }
+    if why.contains("UnknownIssuer") {
+        why.insert_str(0, "have its keys been rotated since that backup or ticket? ");
+    }
     refusals::no_cluster(why)
 }
 
@@ -128,7 +134,7 @@ async fn check_own_data(session: &Session, survey: &Survey, cluster: &Cluster) -
     let Some(owner) = session.local()?.owner().filter(|owner| owner.cluster != cluster.id) else { return Ok(()) };
     let own = Session::new(agent, settings.clone(), pki::read(&agent.host)?)?;
     let ca = |session: &Session| session.credentials.get(Path::new(paths::ETCD_CA_CERT)).cloned();
-    let same_line = ca(&own) == ca(session);
+    let same_line = ca(&own).zip(ca(session)).is_some_and(|(own, its)| pki::share_a_ca(&own.content, &its.content));
     let survey = if same_line || !own.has_credentials() { survey.clone() } else { own.survey().await? };
     refuse_unless!(
         !survey.cluster(owner.cluster).is_some_and(Cluster::has_quorum),

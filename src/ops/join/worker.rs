@@ -35,8 +35,11 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
     let local = session.local()?;
     refuse_unless!(local.is_blank(), refusals::not_blank());
     let resumes = local.intent() == Some(&Intent::Join);
-    let own_ca = session.credentials.get(Path::new(paths::CA_CERT)).map(|ca| pki::ca_pin(&ca.content)).transpose()?;
-    refuse_unless!(own_ca.as_ref().is_none_or(|pin| ticket.ca_pins.contains(pin)), refusals::not_blank());
+    let own_ca = session.credentials.get(Path::new(paths::CA_CERT)).map(|ca| pki::ca_pins(&ca.content)).transpose()?;
+    refuse_unless!(
+        own_ca.as_ref().is_none_or(|pins| pins.iter().any(|pin| ticket.ca_pins.contains(pin))),
+        refusals::not_blank()
+    );
     if own_ca.is_some() && !resumes && is_registered(&session).await.is_ok() {
         return rejoin(session, false).await;
     }
@@ -72,7 +75,7 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
         )
         .then([steps::write_files(Changes::toward(&agent.host, &target)?)])
         .then([join_worker(join_config, own_ca.is_some() || resumes, api)])
-        .then(steps::runs_on_every_node(&session.settings).then(steps::service));
+        .then([steps::service()]);
     let done = format!("{} has joined as a worker.", session.settings.node.name);
     Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).saying(done, ""))
 }

@@ -1,5 +1,7 @@
 //! `certs renew`: reissue what is due, and restart just what reads it. It needs no API server.
 
+mod extend;
+
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Result, ensure};
@@ -10,16 +12,33 @@ use crate::{
     config::{Role, paths},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
     fleet::{Disruption, Session, may_restart, outage, refusals},
+    host::FileSet,
     kubeadm::static_pod::{API_SERVER, CORE, ETCD},
     node::{Admission, Agent, Applied, Command, changes::Changes, identity},
     pki, steps,
 };
 
 pub async fn run(agent: &Agent, scope: pki::Scope) -> Result<Report> {
-    drive(agent, Command::Renew, async |admission| propose(agent, scope, admission).await).await
+    drive(agent, Command::Renew, async |admission| propose(agent, scope, FileSet::new(), admission).await).await
 }
 
-async fn propose(agent: &Agent, scope: pki::Scope, admission: Admission) -> Result<Proposal> {
+/// It needs no cluster, so it also works once a CA has expired.
+pub async fn extend_ca(agent: &Agent) -> Result<Report> {
+    let mut report = drive(agent, Command::Renew, async |admission| {
+        let extended = extend::choose(agent).await?;
+        let scope = if extended.is_empty() { pki::Scope::Unfit } else { pki::Scope::All };
+        propose(agent, scope, extended, admission).await
+    })
+    .await?;
+    let has_extended = !report.steps.is_empty();
+    let told = drive(agent, Command::Unjournalled, async |_| extend::propose_publishing(agent, has_extended).await).await?;
+    report.changed |= told.changed;
+    report.steps.extend(told.steps);
+    Ok(report.saying(told.summary, "The CAs last as long as certificates.caValidity already."))
+}
+
+/// `extended` are CAs with a later end.
+async fn propose(agent: &Agent, scope: pki::Scope, extended: FileSet, admission: Admission) -> Result<Proposal> {
     let (host, applied) = (&agent.host, Applied::read(agent)?);
     let mut session = Session::new(agent, applied.settings(agent)?, pki::read(host)?)?;
     if session.settings.node.role == Role::Worker {
@@ -27,13 +46,15 @@ async fn propose(agent: &Agent, scope: pki::Scope, admission: Admission) -> Resu
     }
     session.require_control_plane("certs renew")?;
     let (resumes, now) = (admission == Admission::Resume, clock::now());
+    let old = session.credentials.clone();
+    session.credentials.extend(extended.clone());
     let mut issued = pki::issue(&session.settings, &session.credentials, scope, now)?;
+    issued.extend(extended);
     if issued.is_empty() && !resumes {
         return Ok(Proposal::idle("renew", "No certificate is due."));
     }
     applied.require_intact()?;
     identity::require_address(&session.settings)?;
-    let old = session.credentials.clone();
     session.credentials.extend(issued.clone());
     let mut narrowed = pki::without_admin_group(&session.settings, &old, &session.credentials, now)?;
     // The role binding needs an API server that takes it, and a renewal must work without one.

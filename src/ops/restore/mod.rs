@@ -1,5 +1,6 @@
 //! `restore`: bring the cluster back from a backup, on this host.
 
+mod keys;
 mod moment;
 mod source;
 
@@ -23,7 +24,7 @@ use crate::{
         probes::{answering, api_answers, etcd_port},
         refusals,
     },
-    host::{Staging, network::Port},
+    host::{FileSet, Staging, network::Port},
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
     node::{
         Admission, Agent, Command, Intent, Lifecycle, Local, Restoring, Stage, Wanted, as_stored, config_among, fixed,
@@ -40,6 +41,9 @@ pub struct Request {
     pub goal: Option<Goal>,
     pub cluster: Option<String>,
     pub replace: bool,
+    pub keep_keys: bool,
+    /// Somebody is there to answer a question.
+    pub can_ask: bool,
 }
 
 pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
@@ -77,14 +81,27 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     let ((entry, contents), snapshot) = (chosen.fetch(&catalog, &staging).await?, staging.path().join(SNAPSHOT_FILE));
     let moment = Box::pin(chosen.announce(entry, &contents)).await?;
     let exact = moment.filter(|_| chosen.goal != Some(Goal::Latest)).map(|moment| Goal::Revision(moment.revision));
-    let restoring = Restoring { backup: entry.id.clone(), goal: exact.or(chosen.goal) };
+    let kept_before = interrupted.as_ref().is_some_and(|it| it.backup == entry.id && it.keeps_keys);
+    let wants_today = kept_before || (request.keep_keys && !only_finishes);
+    let today = match Box::pin(keys::of_today(&catalog, entry, &contents, &staging)).await {
+        // The newest backup may be the damaged one that this restore avoids.
+        Err(error) if !wants_today => {
+            events::warn(format!("{} ({error:#})", keys::OTHER_KEYS));
+            None
+        }
+        today => today?,
+    };
+    let other_keys = (today.is_some() && !wants_today && !only_finishes).then(|| keys::OTHER_KEYS.to_owned());
+    let today = today.filter(|_| wants_today);
+    let keeps_keys = today.is_some();
+    let restoring = Restoring { backup: entry.id.clone(), goal: exact.or(chosen.goal), keeps_keys };
     let goes_on = interrupted.as_ref() == Some(&restoring);
     if let Some(moment) = moment.filter(|_| !(goes_on && only_finishes)) {
         Box::pin(chosen.replay(&contents, staging.path(), moment)).await?;
     }
     let as_written = own_config.clone().map_or_else(|| config_among(&contents.files), Ok)?;
     let config = source::as_made(agent, as_written.clone(), &contents, &snapshot)?;
-    let mut session = session(agent, &config, entry, &contents).await?;
+    let mut session = session(agent, &config, entry, &contents, today).await?;
     let settings = session.settings.clone();
     let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
     let (answering, target) =
@@ -113,17 +130,22 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     session.credentials = target.material.clone();
 
     let install = Install::observe(&session, &target).await?;
-    let plan = steps::lone_member_plan(
+    let mut plan = steps::lone_member_plan(
         "restore",
         &local,
         install,
         origin,
         fixed::uploads(&contents.files) != fixed::uploads(&target.files),
     );
+    if keeps_keys {
+        plan = plan.before_last(keys::record_rotation());
+    }
+    let question = other_keys.as_ref().filter(|_| request.can_ask).map(|_| "The retired keys would come back.".into());
     let time = moment.map(|moment| moment.time).or(restoring.goal.is_none().then_some(entry.time));
     let change = Proposal::journalled(plan, Work::toward(session, staging, target))
         .about(&restoring.to_string())
-        .applying(&as_written);
+        .applying(&as_written)
+        .asking(question, other_keys);
     Ok(change.concluding(async move |_, result| {
         let (name, when) = (&settings.cluster_name, time.map(|time| format!(" as it was {} ago", clock::age(time))));
         let done = format!("{name} is back{}. Other hosts can `agent join` now.", when.unwrap_or_default());
@@ -153,7 +175,10 @@ async fn finish_without_backup(agent: &Agent, as_written: &Wanted, subject: &str
     target.keep_config(host, config)?;
     session.credentials = target.material.clone();
     let install = Install::observe(&session, &target).await?;
-    let plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, true);
+    let mut plan = steps::lone_member_plan("restore", &session.local()?, install, Origin::Placed, true);
+    if Restoring::parse(subject).keeps_keys {
+        plan = plan.before_last(keys::record_rotation());
+    }
     let change = Proposal::journalled(plan, Work::toward(session, staging, target)).about(subject).applying(as_written);
     Ok(change.saying("The interrupted restore is finished.", ""))
 }
@@ -201,12 +226,19 @@ async fn other_member(session: &Session) -> Option<String> {
     answering(&Vec::from_iter(session.other_hosts().into_iter().filter(|host| !known.contains(host)))).await
 }
 
-async fn session(agent: &Agent, config: &Config, entry: &Entry, contents: &Contents) -> Result<Session> {
-    pki::check_authorities(&contents.files, clock::now())?;
+async fn session(
+    agent: &Agent,
+    config: &Config,
+    entry: &Entry,
+    contents: &Contents,
+    today: Option<FileSet>,
+) -> Result<Session> {
+    pki::check_authorities(today.as_ref().unwrap_or(&contents.files), clock::now())?;
     let wanted = if entry.legacy { agent.founding_version(config).await.ok() } else { config.kubernetes_version() };
     let settings = agent.settings(config, source::version(wanted, entry)?)?;
     refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("restore"));
     let mut credentials = inherit(agent, &contents.files)?;
+    credentials.extend(today.into_iter().flatten());
     let is_own = contents.manifest.as_ref().is_some_and(|manifest| manifest.host == settings.node.name);
     // This host's own have the names and servers that were set by hand. With an external CA nothing can be issued, so
     // another host's are worth a try.

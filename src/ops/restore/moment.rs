@@ -67,7 +67,7 @@ fn refuse_if_newer(catalog: &Catalog, streams: &Streams, own: &Entry, interrupte
         return Ok(());
     };
     let goal = (entry.revision != Some(end)).then_some(Goal::Revision(end));
-    let newer = Restoring { backup: entry.id.clone(), goal };
+    let newer = Restoring { backup: entry.id.clone(), goal, keeps_keys: false };
     refuse!(
         "a restore of {} was interrupted here, and {} is newer. Say which one you mean: `agent restore --replace {}`",
         interrupted.describe(),

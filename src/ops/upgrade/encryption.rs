@@ -14,7 +14,7 @@ use crate::{
         Cluster,
         records::{ENCRYPTION, EncryptionRecord},
     },
-    fleet::{Rollout, Session},
+    fleet::{Rollout, Session, rotation::Progress},
     host::File,
     kubeadm::static_pod::API_SERVER,
     node::{running, target::Target},
@@ -66,6 +66,11 @@ pub async fn choose(session: &Session, cluster: &Cluster, target: &mut Target) -
     if stored.is_none() && !is_first {
         return Ok(None);
     }
+    let rotation = Progress::read(session, cluster).await?;
+    refuse_unless!(
+        !is_first || rotation.is_none_or(|it| it.has_ended()),
+        "encryption cannot be turned on during a rotation; first end that, or set apiServer.encryptSecrets to false"
+    );
     let seal = pki::sealing_key(&session.credentials)?;
     let new = || {
         anyhow::Ok(EncryptionRecord {

@@ -42,7 +42,6 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     let edited =
         changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect::<Vec<_>>();
     let (details, question) = changes.question(&edited).unzip();
-    let has_service = steps::runs_on_every_node(&session.settings) || agent.host.exists(steps::SERVICE_PROGRAM)?;
     let mut plan = Plan::new("upgrade");
     if !changes.is_empty() || resumes {
         plan = plan
@@ -52,7 +51,7 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
             .then([steps::swap(changes.clone(), Disruption::Accepted)])
             .then((resumes || !changes.restart.is_empty()).then(steps::await_kubelet))
             .then([own_steps::commit()])
-            .then(has_service.then(steps::service))
+            .then([steps::service()])
             .then([own_steps::uncordon()]);
     }
     let change =

@@ -5,6 +5,7 @@ mod formats;
 mod real_programs;
 mod renewal;
 mod requests;
+mod rotation;
 
 use std::{path::Path, time::Duration};
 

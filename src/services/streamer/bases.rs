@@ -15,8 +15,8 @@ use crate::{
     base::{clock, events, first_line, simulated},
     config::paths,
     etcd::streams::{Base, Stream, timeline},
-    host::process::{self, Run},
     node::Agent,
+    services::support::run_agent,
 };
 
 const MAX_REVISIONS: i64 = 1_000_000;
@@ -51,14 +51,9 @@ async fn is_restorable(member: &Member, stream: &Stream) -> Result<bool> {
     Ok(windows::bases(&entries, &newest, &streams.indexes, Goal::Latest).is_ok())
 }
 
-/// In a process of its own, so that nothing in it can delay a segment.
 async fn back_up(agent: &Agent, why: &str) -> Result<()> {
     simulated!(back_up(agent).await);
-    let mut command = process::command("/proc/self/exe")?;
-    command.envs(std::env::vars_os()).args(["backup", "--label", why, "--host-root"]).arg(agent.host.root());
-    command.args(agent.options.config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
-    command.args(agent.options.node.iter().flat_map(|node| ["--node", node]));
-    command.run(Duration::from_hours(3)).await.map(drop)
+    run_agent(agent, &["backup", "--label", why]).await
 }
 
 pub async fn keep_fresh(writer: &Writer<Term>) -> Infallible {

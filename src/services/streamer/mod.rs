@@ -9,7 +9,7 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-use super::Trouble;
+use super::support::Trouble;
 use crate::{
     backup::{Repository, stream::Storage},
     base::{clock, events},

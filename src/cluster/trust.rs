@@ -1,0 +1,204 @@
+//! The objects that tell nodes and pods which keys the cluster has, and the credentials that are stored in it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::StatusCode;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Secret};
+use serde_json::{Value, json};
+
+use super::{Api, answered, nodes, records};
+use crate::{
+    base::{Hopeless, clock, versioned, wait_for},
+    config::{paths, yaml},
+    pki::{self, NodeTrust, Renewal},
+};
+
+const SYSTEM: &str = "/api/v1/namespaces/kube-system";
+const TRUST: &str = "controlplane-agent-trust";
+/// Aggregated API servers read their CAs from it. The API servers add to it, and never take away.
+const AUTHENTICATION: &str = "extension-apiserver-authentication";
+/// On a Node: the digest of the [`NodeTrust`] that it holds, and since when.
+const HELD: &str = "controlplane-agent/trust";
+/// No server takes a token for this audience as a login.
+const PROOF_AUDIENCE: &str = "controlplane-agent/rotation";
+/// For the approver and the controller manager, which may be restarting.
+const SIGNING: Duration = Duration::from_secs(90);
+
+pub struct Holder {
+    pub name: String,
+    pub is_ready: bool,
+    pub held: Option<(String, Timestamp)>,
+}
+
+impl From<Node> for Holder {
+    fn from(node: Node) -> Self {
+        let text = node.metadata.annotations.as_ref().and_then(|all| all.get(HELD)?.split_once(' '));
+        let held = text.and_then(|(digest, time)| Some((digest.into(), time.parse().ok()?)));
+        let facts = nodes::NodeFacts::from(node);
+        Self { name: facts.name, is_ready: facts.ready, held }
+    }
+}
+
+impl Holder {
+    pub fn holds(&self, trust: &NodeTrust) -> bool {
+        self.held.as_ref().is_some_and(|(digest, _)| *digest == trust.digest())
+    }
+}
+
+impl Api {
+    async fn system_map(&self, name: &str) -> Result<Option<Value>> {
+        Ok(self.get::<Value>(&format!("{SYSTEM}/configmaps/{name}")).await?.map(|mut map| map["data"].take()))
+    }
+
+    pub async fn publish_trust(&self, trust: &NodeTrust) -> Result<()> {
+        let (metadata, data) =
+            (json!({"name": TRUST, "namespace": "kube-system"}), json!({"trust": json!(trust).to_string()}));
+        let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
+        for object in records::reader(TRUST, "configmaps", ("Group", "system:nodes"), &[]).iter().chain([&map]) {
+            self.apply(object).await?;
+        }
+        Ok(())
+    }
+
+    /// `None` in a cluster whose keys have never changed, where no node may read it.
+    pub async fn trust(&self) -> Result<Option<NodeTrust>> {
+        let data = match self.system_map(TRUST).await {
+            Err(error) if answered(&error, StatusCode::FORBIDDEN) => None,
+            other => other?,
+        };
+        let read = |data: Value| {
+            versioned::read(TRUST, data["trust"].as_str().unwrap_or_default().as_bytes(), NodeTrust::FORMAT)
+        };
+        Ok(data.map(read).transpose()?)
+    }
+
+    /// What that node has yet to take over.
+    pub async fn trust_due_on(&self, node: &str) -> Result<Option<NodeTrust>> {
+        let Some(trust) = self.trust().await? else { return Ok(None) };
+        let own = self.get::<Node>(&nodes::path(node)).await?.map(Holder::from);
+        Ok(own.is_some_and(|own| !own.holds(&trust)).then_some(trust))
+    }
+
+    pub async fn holders(&self) -> Result<Vec<Holder>> {
+        self.list_parts::<Node, _>(nodes::NODES, Holder::from).await
+    }
+
+    pub async fn report_trust(&self, node: &str, trust: &NodeTrust) -> Result<()> {
+        let held = format!("{} {:.0}", trust.digest(), clock::now());
+        self.merge(&nodes::path(node), &json!({"metadata": {"annotations": {HELD: held}}})).await.map(drop)
+    }
+
+    /// Succeeds once the controllers have passed these CAs on to pods and to aggregated API servers.
+    pub async fn has_spread(&self, cluster_ca: &[u8], front_proxy_ca: &[u8]) -> Result<()> {
+        for (name, key, bundle) in [
+            ("kube-root-ca.crt", "ca.crt", cluster_ca),
+            (AUTHENTICATION, "client-ca-file", cluster_ca),
+            (AUTHENTICATION, "requestheader-client-ca-file", front_proxy_ca),
+        ] {
+            let data = self.system_map(name).await?.unwrap_or_default();
+            let Some(published) = data[key].as_str().map(|text| pki::ca_pins(text.as_bytes())).transpose()? else {
+                continue;
+            };
+            ensure!(pki::ca_pins(bundle)?.iter().all(|pin| published.contains(pin)), "the ConfigMap {name} lacks a CA");
+        }
+        Ok(())
+    }
+
+    /// Aggregated API servers trust only these CAs from now on.
+    pub async fn narrow_authentication(&self, cluster_ca: &[u8], front_proxy_ca: &[u8]) -> Result<()> {
+        let Some(mut data) = self.system_map(AUTHENTICATION).await? else { return Ok(()) };
+        for (key, bundle) in [("client-ca-file", cluster_ca), ("requestheader-client-ca-file", front_proxy_ca)] {
+            data.get_mut(key).into_iter().for_each(|text| *text = String::from_utf8_lossy(bundle).into());
+        }
+        self.merge(&format!("{SYSTEM}/configmaps/{AUTHENTICATION}"), &json!({"data": data})).await.map(drop)
+    }
+
+    /// So that stock kubeadm gives a new API server the encryption config too, or none.
+    pub async fn publish_encryption_flag(&self, is_on: bool) -> Result<()> {
+        const FLAG: &str = "encryption-provider-config";
+        let Some(old) = self.kubeadm_config().await?.filter(Value::is_object) else { return Ok(()) };
+        let mut arguments = old["apiServer"]["extraArgs"].as_array().cloned().unwrap_or_default();
+        let mut new = old.clone();
+        if old["apiVersion"] == "kubeadm.k8s.io/v1beta3" {
+            json_patch::merge(
+                &mut new,
+                &json!({"apiServer": {"extraArgs": {FLAG: is_on.then_some(paths::ENCRYPTION_CONFIG)}}}),
+            );
+        } else if arguments.iter().any(|argument| argument["name"] == FLAG) != is_on {
+            arguments.retain(|argument| argument["name"] != FLAG);
+            arguments.extend(is_on.then(|| json!({"name": FLAG, "value": paths::ENCRYPTION_CONFIG})));
+            json_patch::merge(&mut new, &json!({"apiServer": {"extraArgs": arguments}}));
+        }
+        let patch = json!({"data": {"ClusterConfiguration": yaml::to_string(&new)?}});
+        self.merge(&format!("{SYSTEM}/configmaps/kubeadm-config"), &patch).await.map(drop)
+    }
+
+    /// Their IDs, and when each was made.
+    pub async fn bootstrap_tokens(&self) -> Result<Vec<(String, Option<Timestamp>)>> {
+        let part = |Secret { metadata, .. }| {
+            let id = metadata.name.unwrap_or_default().trim_start_matches("bootstrap-token-").into();
+            (id, metadata.creation_timestamp.map(|time| time.0))
+        };
+        self.list_parts(&format!("{SYSTEM}/secrets?fieldSelector=type%3Dbootstrap.kubernetes.io/token"), part).await
+    }
+
+    /// A control plane that joined with these would have keys that no longer fit.
+    pub async fn delete_uploaded_keys(&self) -> Result<()> {
+        let of_tickets = self.bootstrap_tokens().await?.into_iter().map(|(id, _)| format!("agent-ticket-{id}"));
+        for name in of_tickets.chain(["kubeadm-certs".into()]) {
+            self.delete(&format!("{SYSTEM}/secrets/{name}")).await?;
+        }
+        Ok(())
+    }
+
+    /// The namespace and name of each Secret with a long-lived token whose `kid` passes this test.
+    pub async fn legacy_tokens(&self, is_meant: impl Fn(&str) -> bool) -> Result<Vec<(String, String)>> {
+        let part = |Secret { metadata, data, .. }| {
+            let id = pki::key_id_of_token(&data?.get("token")?.0)?;
+            metadata.namespace.zip(metadata.name).filter(|_| is_meant(&id))
+        };
+        let found = self.list_parts("/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token", part);
+        Ok(found.await?.into_iter().flatten().collect())
+    }
+
+    /// The controller manager signs a new one where the field is empty.
+    pub async fn reissue_legacy_token(&self, namespace: &str, name: &str) -> Result<()> {
+        let path = format!("/api/v1/namespaces/{namespace}/secrets/{name}");
+        self.merge(&path, &json!({"data": {"token": null}})).await.map(drop)
+    }
+
+    /// A token that gives no access, by which a key can be shown to be retired.
+    pub async fn proof_token(&self) -> Result<String> {
+        let request = json!({"spec": {"audiences": [PROOF_AUDIENCE], "expirationSeconds": 365 * 86_400}});
+        let answer = self.create(&format!("{SYSTEM}/serviceaccounts/default/token"), &request).await?;
+        Ok(answer["status"]["token"].as_str().context("the API server gave no token")?.into())
+    }
+
+    pub async fn accepts_proof_token(&self, token: &str) -> Result<bool> {
+        let review = json!({"spec": {"token": token, "audiences": [PROOF_AUDIENCE]}});
+        Ok(self.create("/apis/authentication.k8s.io/v1/tokenreviews", &review).await?["status"]["authenticated"]
+            == true)
+    }
+
+    /// As the kubelet would ask for it, with the kubelet's own credentials.
+    pub async fn request_certificate(&self, renewal: &Renewal) -> Result<Vec<u8>> {
+        const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+        let request = BASE64_STANDARD.encode(&renewal.request);
+        let spec = json!({"request": request, "signerName": renewal.signer_name, "usages": renewal.usages});
+        let made = self.create(REQUESTS, &json!({"metadata": {"generateName": "csr-"}, "spec": spec})).await?;
+        let name = made["metadata"]["name"].as_str().context("the request has no name")?;
+        let what = format!("the certificate request {name}");
+        let issued = wait_for(&what, SIGNING, async || {
+            let request: Value = self.get(&format!("{REQUESTS}/{name}")).await?.context("it was deleted")?;
+            let has =
+                |kind| request["status"]["conditions"].as_array().into_iter().flatten().any(|it| it["type"] == kind);
+            ensure!(!has("Denied") && !has("Failed"), Hopeless("it was denied, or could not be signed".into()));
+            ensure!(has("Approved"), "it is not approved; `kubectl certificate approve {name}` does that");
+            Ok(request["status"]["certificate"].as_str().context("it is approved, and not signed")?.to_owned())
+        });
+        Ok(BASE64_STANDARD.decode(issued.await?)?)
+    }
+}

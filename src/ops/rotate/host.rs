@@ -1,0 +1,137 @@
+//! One control-plane host's part of a phase: its files are swapped, and it reports to the others.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use anyhow::Result;
+
+use super::{manifests, proof};
+use crate::{
+    base::{Refusal, clock, refuse, refuse_unless},
+    config::paths,
+    driver::{Plan, Proposal, Recovery, Step, Work},
+    etcd::{Cluster, Member},
+    fleet::{
+        Disruption, Quorum, Session, may_restart, refusals,
+        rotation::{OPERATION, Progress, id_of},
+    },
+    kubeadm::static_pod::{CONTROLLER_MANAGER, CORE, ETCD},
+    node::{changes::Changes, identity},
+    pki::{self, Lineage, Phase, Sides},
+    steps,
+};
+
+pub async fn propose(
+    mut session: Session,
+    cluster: &Cluster,
+    own: &Member,
+    progress: Progress,
+    resumes: bool,
+) -> Result<Proposal> {
+    identity::require_address(&session.settings)?;
+    let lineage = lineage_for(&session, &progress)?;
+    let changes = changes_toward(&mut session, &lineage)?;
+    let (disturbs, was_begun) = (!changes.restart.is_empty(), resumes || progress.busy == Some(id_of(own)));
+    // Its own half-done part may be why a member is down.
+    if disturbs && (own.is_serving() || !was_begun) {
+        let may_go_on = own.is_serving() && (may_restart(cluster, own.id) || !changes.restarts(ETCD));
+        refuse_unless!(may_go_on, refusals::not_serving(&cluster.unhealthy_members()));
+    }
+    let others = || cluster.serving().filter(|member| member.id != own.id);
+    if disturbs && !was_begun && others().next().is_some() && session.api_of(others()).await.is_err() {
+        refuse!(Refusal::temporary("no other API server is ready, and this one must restart; see `agent status`"));
+    }
+
+    let disruption = if own.is_serving() { Disruption::Restart } else { Disruption::Repair };
+    let stopping = (own.is_serving() && changes.restarts(ETCD)).then_some(own);
+    let pods = BTreeSet::from_iter(changes.restart.iter().cloned().chain(CORE.map(String::from)));
+    let restarted = if was_begun { pods.clone() } else { changes.restart.clone() };
+    // A controller manager reads its signing files only once it leads.
+    let proves_leader = progress.late_members(cluster).len() == 1 && changes.restarts(CONTROLLER_MANAGER);
+    let (phase, leftovers) = (progress.rotation.phase, lineage.leftovers(&session.credentials));
+    let (is_due, ends) = (!changes.is_empty(), phase.is_last() && lineage.sides.is_some());
+    let plan = Plan::new(OPERATION)
+        .then(stopping.map(|own| steps::hand_over(own.into())))
+        .then(stopping.map(|own| steps::confirm_safe(own, disruption)))
+        .then([take_turn(lineage.clone(), is_due.then(|| id_of(own)), phase)])
+        .then(is_due.then(|| steps::swap(changes, disruption)))
+        .then((is_due || was_begun).then(|| [steps::root_kubeconfig(), steps::await_pods(pods)]).into_iter().flatten())
+        .then((disturbs || was_begun).then(|| steps::confirm_stable(restarted, proves_leader)))
+        .then(ends.then(|| proof::prove(lineage.clone(), progress.proof_token.clone())))
+        .then(ends.then(|| forget(lineage)))
+        .then([report(id_of(own), leftovers)]);
+    Ok(Proposal::journalled(plan, Work::new(session)?).saying("", ""))
+}
+
+/// With no quorum to ask, the host ends the swap that it has begun. It reports afterwards.
+pub fn propose_repair(mut session: Session, quorum: &Quorum) -> Result<Proposal> {
+    let lineage = Lineage::among(&session.credentials)?;
+    let changes = changes_toward(&mut session, &lineage)?;
+    let plan = Plan::new(OPERATION).then((!changes.is_empty()).then(|| steps::swap(changes, Disruption::Repair)));
+    // Whole files are no reason for a lost quorum. A host that is alone only has to start.
+    if plan.is_empty() && !session.other_hosts().is_empty() {
+        quorum.held()?;
+    }
+    Ok(Proposal::journalled(plan.then([steps::await_pods(CORE)]), Work::new(session)?).saying("", ""))
+}
+
+fn lineage_for(session: &Session, progress: &Progress) -> Result<Lineage> {
+    let (own, rotation) = (Lineage::among(&session.credentials)?, progress.rotation.clone());
+    const REJOIN: &str = "run `agent leave`, and then `agent join`, which gives it the cluster's";
+    match (own.rotation.as_ref().filter(|known| known.id == rotation.id), &progress.sealed_keys) {
+        (Some(known), _) if own.sides.is_some() || known.phase == rotation.phase => Ok(own.with(rotation)),
+        (None, Some(sealed)) => {
+            let old = manifests::own_keys(session, &rotation.keys)?;
+            let new = pki::unseal(&pki::sealing_key(&session.credentials)?, &hex::decode(sealed)?).ok();
+            let Some(new) = new.filter(|_| old.digest() == progress.old_keys_digest) else {
+                refuse!("this host's keys differ from those of the host that began the rotation; {REJOIN}")
+            };
+            manifests::require_usual_files(session, &rotation.keys)?;
+            Ok(own.beginning(rotation, Sides { old, new: serde_json::from_slice(&new)? }))
+        }
+        // The rotation was given up before this host had heard of it.
+        (None, None) if rotation.phase == Phase::Withdraw => Ok(own.with(rotation).ended()),
+        _ => refuse!("this host lacks the keys of the rotation; {REJOIN}"),
+    }
+}
+
+/// From now on the session has the credentials that the host will have. Those of neighbouring phases work together.
+fn changes_toward(session: &mut Session, lineage: &Lineage) -> Result<Changes> {
+    let encryption = manifests::encryption_path(session)?.unwrap_or(paths::ENCRYPTION_CONFIG.into());
+    let mut edits = lineage.edits(&session.settings, &session.credentials, &encryption, clock::now())?;
+    let credentials = pki::edited(&session.credentials, &edits);
+    edits.extend(manifests::edits(session, lineage, &credentials)?);
+    session.host().keep_modes(edits.iter_mut().filter_map(|(path, file)| Some((path, file.as_mut()?))))?;
+    session.credentials = credentials;
+    Changes::between(session.host(), edits)
+}
+
+/// With both sides on its disk, the host can end its swap whatever happens to the others.
+fn take_turn(lineage: Lineage, busy: Option<String>, phase: Phase) -> Step {
+    let description = format!("begin this host's turn to {}", phase.purpose());
+    Step::new("take-turn", description, Recovery::Keep, async move |Work { session, .. }| {
+        if busy.is_some() {
+            Progress::update(session, |progress| progress.busy.clone_from(&busy)).await?;
+        }
+        session.host().write(paths::LINEAGE, &lineage.to_file()?).map(drop)
+    })
+}
+
+fn forget(lineage: Lineage) -> Step {
+    Step::new("forget-keys", "delete this host's copy of the dropped keys", Recovery::Keep, async move |work| {
+        let host = work.session.host();
+        if lineage.has_encryption() == Some(false) {
+            host.remove(paths::ENCRYPTION_CONFIG)?;
+        }
+        host.write(paths::LINEAGE, &lineage.clone().ended().to_file()?).map(drop)
+    })
+}
+
+fn report(member: String, leftovers: Vec<PathBuf>) -> Step {
+    Step::new("end-turn", "record that this host is done", Recovery::Keep, async move |work| {
+        Progress::update(&work.session, |progress| {
+            progress.hosts.insert(member.clone(), leftovers.clone());
+            progress.busy = None;
+        })
+        .await
+    })
+}

@@ -1,0 +1,123 @@
+//! Each run of a rotation is killed at each step, and followed by each command or by the loss of a host.
+//!
+//! `cargo test` plays a seeded sample. `SIM_EVERY=1` plays all, and `SIM_EFFECTS=1` kills after each effect instead.
+
+use fastrand::Rng;
+
+use super::{
+    explore::{COMMANDS, outcome, search},
+    history::{Action, block_on, cluster_of, play, transcript, wait},
+    world::{Fault, Happening, When, World, with},
+};
+
+const DEFAULT_EVERY: usize = 400;
+const GO_ON: &str = "rotate --no-wait";
+const BEGIN: &str = "rotate all --no-wait";
+const FINISH: &str = "rotate finish --no-wait";
+const ABORT: &str = "rotate abort --no-wait";
+
+/// A run, and the world just before it.
+struct Turn {
+    start: World,
+    machine: usize,
+    line: &'static str,
+    moments: Vec<When>,
+}
+
+fn with_secrets(hosts: usize) -> World {
+    let start = cluster_of(hosts, hosts);
+    block_on(async {
+        start.fork().enter();
+        with(|world| world.has_secrets = true);
+        // The pods read their keys as they start.
+        (0..hosts).for_each(|machine| with(|world| world.happen(Happening::Reboot(machine))));
+        wait(30).await;
+        with(|world| world.store_secret(0, "written-once"));
+        play(&[Action::Run(0, "backup")]).await.unwrap();
+        World::leave()
+    })
+}
+
+/// Returns the world after them too.
+fn turns(mut start: World, runs: &[(usize, &'static str)]) -> (Vec<Turn>, World) {
+    let mut turns = Vec::new();
+    for &(machine, line) in runs {
+        let (run, after) = block_on(async {
+            start.fork().enter();
+            play(&[Action::Run(machine, line)]).await.unwrap_or_else(|error| panic!("{error:#}\n{}", transcript(true)));
+            let run = with(|world| world.runs[0].clone());
+            assert!(run.effects > 0 && run.log.last().unwrap().starts_with("exit 0"), "{}", transcript(true));
+            (run, World::leave())
+        });
+        let moments = match std::env::var_os("SIM_EFFECTS") {
+            Some(_) => (1..=run.effects).map(When::Effect).collect(),
+            None => (1..=run.steps.len()).map(When::NthStep).collect(),
+        };
+        turns.push(Turn { start: std::mem::replace(&mut start, after), machine, line, moments });
+    }
+    (turns, start)
+}
+
+fn all_turns() -> Vec<Turn> {
+    let (alone, switched_alone) = turns(with_secrets(1), &[(0, BEGIN)]);
+    let (first, half_switched) = turns(with_secrets(3), &[(0, BEGIN), (1, GO_ON), (2, GO_ON), (0, GO_ON)]);
+    let rest = [(1, GO_ON), (0, GO_ON), (2, GO_ON), (0, FINISH), (1, GO_ON), (2, GO_ON)];
+    let back = [(2, ABORT), (0, GO_ON), (1, GO_ON), (0, GO_ON), (2, GO_ON), (1, ABORT), (0, GO_ON), (2, GO_ON)];
+    let ends = [
+        (&half_switched, &rest[..]),
+        (&half_switched, &back),
+        (&switched_alone, &[(0, FINISH)]),
+        (&switched_alone, &[(0, ABORT)]),
+    ];
+    alone
+        .into_iter()
+        .chain(first)
+        .chain(ends.into_iter().flat_map(|(start, runs)| turns(start.clone(), runs).0))
+        .collect()
+}
+
+fn sequels(turn: &Turn) -> Vec<Action> {
+    let (own, other) = (turn.machine, (turn.machine + 1) % turn.start.machines.len());
+    let commands =
+        COMMANDS.into_iter().chain([BEGIN, FINISH, ABORT, "rotate finish --now --no-wait", "certs extend-ca"]);
+    let elsewhere = [GO_ON, ABORT, FINISH].map(|line| Action::Run(other, line));
+    let losses = [Happening::LoseDisk(own), Happening::LoseDisk(other), Happening::Reboot(own)].map(Action::Happen);
+    commands.map(|line| Action::Run(own, line)).chain(elsewhere).chain(losses).collect()
+}
+
+#[test]
+fn a_rotation_killed_at_every_step_and_followed_by_every_command_or_a_lost_host() {
+    let every = std::env::var("SIM_EVERY").map_or(DEFAULT_EVERY, |every| every.parse().expect("SIM_EVERY is a number"));
+    let mut chance = Rng::with_seed(every as u64);
+    fn case(turns: &[Turn], number: usize) -> Option<(&World, Vec<Action>)> {
+        let count = sequels(&turns[0]).len();
+        let (turn, when) =
+            turns.iter().flat_map(|turn| turn.moments.iter().map(move |when| (turn, *when))).nth(number / count)?;
+        let killed = Action::Disturbed(turn.machine, turn.line, when, Fault::Kill);
+        Some((&turn.start, vec![killed, Action::Wait(2), sequels(turn)[number % count]]))
+    }
+    search(
+        "rotation",
+        all_turns,
+        |turns, number| case(turns, number),
+        (0..).map(move |block| block * every + chance.usize(..every)),
+    );
+}
+
+#[test]
+fn an_older_backup_brings_its_keys_back_unless_todays_are_kept() {
+    let start = with_secrets(1);
+    let first = start.backups.iter().flatten().last().unwrap().listed["id"].as_str().unwrap().to_owned();
+    let ca = |world: &World| world.machines[0].host.require(crate::config::paths::CA_CERT).unwrap();
+    let (old, (_, finished)) = (ca(&start), turns(start.clone(), &[(0, BEGIN), (0, FINISH)]));
+    for (flag, expected) in [("", old), (" --keep-keys", ca(&finished))] {
+        let line = format!("restore --replace --snapshot {first}{flag}").leak();
+        let killed =
+            Action::Disturbed(0, line, When::Step("await-pods", crate::base::events::State::Started), Fault::Kill);
+        for history in [&[Action::Run(0, line)][..], &[killed, Action::Run(0, "up")]] {
+            outcome(&finished, history).unwrap_or_else(|(violation, transcript)| panic!("{violation}\n{transcript}"));
+            assert!(with(|world| ca(world)) == expected, "{}", transcript(false));
+            assert_eq!(transcript(true).contains("Retired credentials work again"), flag.is_empty());
+        }
+    }
+}
