@@ -44,6 +44,12 @@ def prepare_script() -> Path:
     return Path(shutil.copy(ROOT / "scripts/peer/script-apply", folder))
 
 
+def busy_seconds() -> float:
+    """Of all cores together."""
+    user, nice, system, _idle, _waiting, *interrupts = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + sum(interrupts)) / 100
+
+
 def five_hosts(lab: Lab, runs: int) -> None:
     """From bare hosts until every Node is Ready, from a mirror."""
     ours, theirs, again = [], [], []
@@ -52,12 +58,14 @@ def five_hosts(lab: Lab, runs: int) -> None:
         laptop = Laptop(lab, FIVE, PARTS)
         laptop.serve_mirror()
         addresses = [host.address for host in laptop.hosts]
+        before = busy_seconds()
         if is_ours:
             result = laptop.agent("apply")
+            print(f"apply: the cores were busy for {busy_seconds() - before:.0f} s in all")
             ours.append(result.seconds)
             print("".join(line for line in result.stderr.splitlines(True) if line.startswith("done")), file=sys.stderr)
             time.sleep(10)
-            again.append(laptop.agent("apply").seconds)
+            again += [laptop.agent("apply").seconds for _ in range(3)]
         else:
             arguments = [
                 str(HOME / "ssh_config"),
@@ -67,9 +75,10 @@ def five_hosts(lab: Lab, runs: int) -> None:
                 " ".join(addresses[3:]),
             ]
             theirs.append(lab.start(str(prepare_script()), *arguments).wait(timeout=900).seconds)
+            print(f"apply: for the script, {busy_seconds() - before:.0f} s")
     own, peer = median(ours), median(theirs)
     print(f"apply: {own:.0f} s beside the script's {peer:.0f} s: {own / peer:.2f} (target 0.5, n={runs})")
-    print(f"apply: again, with nothing to do, {median(again):.1f} s (target 5)")
+    print(f"apply: again, with nothing to do, {median(again):.1f} s, at most {max(again):.1f} (target 5)")
 
 
 def planning(lab: Lab, runs: int) -> None:

@@ -42,9 +42,8 @@ def three_hosts(lab: Lab, _runs: int) -> None:
     work.settle(hosts[0])
     rotation = hosts[0].agent("rotate", "all", timeout=900)
     assert "has switched" in rotation.stdout and "not followed" not in rotation.stdout, rotation.stdout
-    print(
-        f"rotate all: {rotation.seconds:.0f} s, {rotation.seconds / upgrade:.1f} times an upgrade's {upgrade:.0f} s (target 3)"
-    )
+    ratio = rotation.seconds / upgrade
+    print(f"rotate all: {rotation.seconds:.0f} s, {ratio:.1f} times an upgrade's {upgrade:.0f} s (target 3)")
     print(f"rotate finish --now: {hosts[0].agent('rotate', 'finish', '--now', timeout=900).seconds:.0f} s")
     fill_with_secrets(hosts[0])
     print(f"rotate encryption: {SECRETS} Secrets are written again in {rewriting_time(hosts):.0f} s (target 60)")

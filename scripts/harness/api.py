@@ -105,7 +105,7 @@ class Api:
 
 
 class ProxiedApi(Api):
-    """Through a `kubectl proxy` at that port, so that the connection to the server is client-go's: HTTP/2, kept alive."""
+    """Through a `kubectl proxy` at that port, so that the connection is client-go's: HTTP/2, kept alive."""
 
     def __init__(self, port: int) -> None:
         self._connection = PlainConnection("127.0.0.1", port, timeout=10)

@@ -25,6 +25,15 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// A worker that has joined by ticket, or by stock kubeadm, may have no config.
+    pub fn worker_without_config(agent: &Agent) -> Result<Option<Session>> {
+        let is_joined = agent.host.exists(paths::KUBELET_CONF)? && !agent.host.exists(pki::API_SERVER_CERT)?;
+        if !is_joined || agent.options.role == Some(Role::ControlPlane) || Applied::if_any(agent)?.is_some() {
+            return Ok(None);
+        }
+        Ok(Some(Self::find(agent)?.session))
+    }
+
     pub fn find(agent: &Agent) -> Result<Self> {
         let check = |wanted: Wanted| agent.current_settings(&wanted).map(|_| wanted);
         let (wanted, config_error) = match Wanted::if_any(agent).and_then(|wanted| wanted.map(check).transpose()) {

@@ -1,7 +1,7 @@
 //! The fakes have no TLS, so these rules compare the keys that each pod read as it started. The fake API server stores a
 //! few Secrets with its real encryption key.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::cipher::{AES_256, PaddedBlockEncryptingKey, UnboundCipherKey};
@@ -61,21 +61,33 @@ impl World {
         pods.map(|(name, pod)| (name, &*pod.keys)).collect()
     }
 
-    pub fn check_keys(&self) -> Result<()> {
+    pub fn check_keys(&mut self) -> Result<()> {
         let Some(cluster) = self.current.filter(|_| self.has_secrets) else { return Ok(()) };
+        let pods = self.machines.iter().flat_map(|it| it.pods.values()).filter(|pod| pod.phase == Phase::Running);
+        let pods = Vec::from_iter(pods.map(|pod| pod.id));
+        if std::mem::replace(&mut self.compared_pods, pods) != self.compared_pods {
+            self.compare_hosts()?;
+        }
+        let stored = self.clusters[&cluster].committed.keys.iter().filter(|(key, _)| key.starts_with(STORED));
+        let prefix =
+            |stored: &Stored| Vec::from_iter(stored.value.split(|byte| *byte == b':').take(5).flatten().copied());
+        // One for each key.
+        for (key, stored) in BTreeMap::from_iter(stored.map(|pair| (prefix(pair.1), pair))).into_values() {
+            for (name, files) in self.running_keys(API_SERVER) {
+                pki::decrypt_stored(content(files, "encryption-config.yaml"), key.as_bytes(), &stored.value)
+                    .with_context(|| format!("{name} cannot read a Secret"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_hosts(&self) -> Result<()> {
         for (pod, cert, ca) in [(ETCD, "etcd/peer.crt", "etcd/ca.crt"), (API_SERVER, "apiserver.crt", "ca.crt")] {
             let all = self.running_keys(pod);
             for ((one, own), (other, theirs)) in all.iter().flat_map(|one| all.iter().map(move |other| (one, other))) {
                 ensure!(verifies(content(own, cert), content(theirs, ca)), "{other} does not trust {cert} of {one}");
                 let is_accepted = || token_keys(theirs, "sa.pub").contains(&token_keys(own, "sa.key")[0]);
                 ensure!(pod == ETCD || is_accepted(), "{other} does not accept the tokens of {one}");
-            }
-        }
-        let stored = self.clusters[&cluster].committed.keys.iter().filter(|(key, _)| key.starts_with(STORED));
-        for (key, stored) in stored {
-            for (name, files) in self.running_keys(API_SERVER) {
-                pki::decrypt_stored(content(files, "encryption-config.yaml"), key.as_bytes(), &stored.value)
-                    .with_context(|| format!("{name} cannot read a Secret"))?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use super::{
     world::{Fault, Happening, When, World, with},
 };
 
-const DEFAULT_EVERY: usize = 400;
+const DEFAULT_EVERY: usize = 1200;
 const GO_ON: &str = "rotate --no-wait";
 const BEGIN: &str = "rotate all --no-wait";
 const FINISH: &str = "rotate finish --no-wait";

@@ -35,6 +35,8 @@ pub struct World {
     pub is_repository_down: bool,
     /// Clients also write Secrets, and the keys of all hosts are compared.
     pub has_secrets: bool,
+    /// Those that ran when the keys were last compared.
+    pub compared_pods: Vec<u64>,
     pub runs: Vec<Run>,
     pub edits: BTreeSet<Edit>,
     /// The cluster that clients use, and the keys that it has acknowledged.
@@ -226,6 +228,7 @@ impl World {
             segments: BTreeMap::new(),
             is_repository_down: false,
             has_secrets: false,
+            compared_pods: Vec::new(),
             runs: Vec::new(),
             edits: BTreeSet::new(),
             current: None,

@@ -217,3 +217,12 @@ def test_the_virtual_ip_and_the_pod_network_on_ipv6_hosts_that_run_already(lab):
     assert "masquerade" in cp2.sh("nft list table ip6 controlplane-agent")
     next(host for host in hosts if "fd77::100" in host.sh("ip address")).off()
     eventually(lambda: Api("fd77::100", timeout=0.3).serves(), "another holder", timeout=6, every=0.05)
+
+
+@pytest.mark.full
+def test_five_hosts_from_a_mirror(lab):
+    laptop = Laptop(lab, FIVE, PARTS)
+    laptop.serve_mirror()
+    laptop.agent("apply")
+    assert_works(laptop, "new")
+    assert_settled(laptop)

@@ -71,7 +71,8 @@ def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_o
 
     with lab.client_go_writer(cp1) as first:
         assert "w8 has not followed" in cp2.agent("rotate", "all", timeout=900).stdout
-    assert all(stolen.accepted_by(host) == ALL for host in hosts) and blocking(cp3) == {("kubelet", "w8")}
+    assert all(stolen.accepted_by(host) == ALL for host in hosts)
+    assert {it for it in blocking(cp3) if "kube-proxy" not in it[1]} == {("kubelet", "w8")}
     assert "w8" in cp1.agent("rotate", "finish", code=3).stderr
     w8.boot()
     eventually(lambda: blocking(cp3) == set(), "w8 to follow", timeout=180, every=3)

@@ -236,6 +236,9 @@ def test_the_tools_work_on_a_worker_that_has_no_config(cp1, module_lab):
     found = status(w6)
     assert (found["state"], found["etcd"], [node["name"] for node in found["nodes"]]) == ("worker", None, ["w6"])
     assert w6.agent("debug-shell", "--", "kubectl", "get", "node", "w6", "-o", "name").stdout == "node/w6\n"
+    w6.sh("systemctl stop agent-serve")
+    assert w6.agent("up", "-o", "json").json()["changed"] and w6.sh("systemctl is-active agent-serve")
+    assert w6.agent("rotate", "all").stdout.startswith("This worker has")
     w6.sh("systemctl stop kubelet")
     assert faults(w6) == ["component"]
 

@@ -17,7 +17,7 @@ use crate::{
     config::{Role, Version, paths},
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Survey, data, snapshot},
-    fleet::{Session, refusals, rotation::Progress},
+    fleet::{Diagnosis, Session, refusals, rotation::Progress},
     host::network,
     kubeadm::static_pod::ETCD,
     node::{
@@ -54,6 +54,11 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
     let own_config = Wanted::to_apply(agent, admission)?;
     if let Some(ticket) = ticket.filter(|ticket| ticket.role == Role::Worker) {
         return worker::join(agent, own_config, ticket).await;
+    }
+    if let Some(session) =
+        Diagnosis::worker_without_config(agent)?.filter(|_| agent.options.is_chosen_by_up && ticket.is_none())
+    {
+        return worker::rejoin(session, false).await;
     }
     if let Some(config) = &own_config {
         let session = Session::new(agent, agent.current_settings(config)?, pki::read(&agent.host)?)?;

@@ -31,7 +31,8 @@ pub async fn extend_ca(agent: &Agent) -> Result<Report> {
     })
     .await?;
     let has_extended = !report.steps.is_empty();
-    let told = drive(agent, Command::Unjournalled, async |_| extend::propose_publishing(agent, has_extended).await).await?;
+    let told =
+        drive(agent, Command::Unjournalled, async |_| extend::propose_publishing(agent, has_extended).await).await?;
     report.changed |= told.changed;
     report.steps.extend(told.steps);
     Ok(report.saying(told.summary, "The CAs last as long as certificates.caValidity already."))

@@ -15,7 +15,7 @@ use crate::{
     config::{Endpoint, Role},
     driver::Report,
     fleet::{
-        BackupState, Session,
+        BackupState, Diagnosis, Session,
         probes::{api_answers, etcd_port},
         refusals,
     },
@@ -37,6 +37,9 @@ pub async fn run(
         && (ticket.role == Role::Worker || Wanted::if_any(agent)?.is_none())
     {
         await_cluster(&ticket.server()?).await?;
+        return act(Decision::Join).await;
+    }
+    if Diagnosis::worker_without_config(agent)?.is_some() {
         return act(Decision::Join).await;
     }
     let mut session = Session::open(agent)?;
