@@ -137,9 +137,9 @@ impl Services<'_> {
                 openrc_script(command, &format!("{options}\noutput_log={log}\nerror_log={log}"))?
             }
         };
-        let existed = self.host.exists(self.definition(name))?;
         let changed = self.host.write(self.definition(name), &file)?;
-        if existed && changed {
+        // Also for a new file: systemd may remember one that was removed.
+        if changed {
             self.reload().await?;
         }
         self.enable(name).await?;
