@@ -8,6 +8,8 @@ from damage import add_dead_webhook, fill_quota
 from harness import eventually
 from harness.host import ADMIN
 
+pytestmark = pytest.mark.full
+
 PKI = "/etc/kubernetes/pki"
 ROLE = "node-role.kubernetes.io/control-plane"
 NO_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -117,7 +119,6 @@ def test_the_log_tells_a_refusal_from_a_failure(cp1):
     assert (entries[-2]["user"], entries[-2]["node"]) == ("operator from 192.0.2.7", "cp1")
 
 
-@pytest.mark.full
 def test_a_setting_that_ends_the_controller_manager_after_its_start_is_rolled_back(cp1):
     cp1.configure({"controllerManager": {"extraArgs": {"cluster-signing-cert-file": f"{PKI}/ca.crt"}}})
     failed = cp1.agent("upgrade", code=1).stderr
@@ -127,7 +128,6 @@ def test_a_setting_that_ends_the_controller_manager_after_its_start_is_rolled_ba
     cp1.agent("upgrade")
 
 
-@pytest.mark.full
 def test_a_renewal_keeps_names_modes_and_servers_that_were_set_by_hand(cp1):
     cp1.sh(
         f"""cd {PKI}; chmod 600 apiserver.crt; chgrp 1234 apiserver.key; chmod 640 apiserver.key
@@ -143,7 +143,6 @@ def test_a_renewal_keeps_names_modes_and_servers_that_were_set_by_hand(cp1):
     cp1.sh(f"sed -i 's|server: .*|server: https://api.lab.test:6443|' {ADMIN}")
 
 
-@pytest.mark.full
 def test_a_backup_and_a_stop_work_with_the_agents_own_disk_full(cp1):
     state = "/var/lib/controlplane-agent"
     cp1.sh(f"mount -t tmpfs -o size=80m tmpfs /mnt; cp -a {state}/. /mnt; mount --bind /mnt {state}")
@@ -154,7 +153,6 @@ def test_a_backup_and_a_stop_work_with_the_agents_own_disk_full(cp1):
     cp1.sh("rm /mnt/filler; mount -o remount,size=2g /mnt")
 
 
-@pytest.mark.full
 def test_a_backup_from_under_an_alarm_and_a_dead_webhook_restores_over_a_separate_log(cp1):
     eventually(lambda: cp1.kubectl("create", "configmap", "before"), "the endpoint")
     add_dead_webhook(cp1)
@@ -170,7 +168,6 @@ def test_a_backup_from_under_an_alarm_and_a_dead_webhook_restores_over_a_separat
     cp1.agent("status", "--wait")
 
 
-@pytest.mark.full
 def test_the_only_host_moves_to_a_new_address(cp1):
     cp1.kubectl("create", "configmap", "latest", local=True)
     cp1.sh("ip addr del 10.77.0.11/24 dev eth0; ip addr add 10.77.0.13/24 dev eth0; ip route add default via 10.77.0.1")

@@ -9,6 +9,8 @@ from stock import BACKUP, config_of, give_config, stock_cluster
 
 from harness import SHARE, eventually, together
 
+pytestmark = pytest.mark.full
+
 PKI = "/etc/kubernetes/pki"
 LEGACY = {
     "apiVersion": "v1",
@@ -58,7 +60,6 @@ def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(
     assert cp1.plan("upgrade") == []
 
 
-@pytest.mark.full
 def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_off_catches_up(lab, monkeypatch):
     monkeypatch.setenv("LAB_LB", "gentle")
     hosts = cp1, cp2, cp3 = lab.three_hosts()
@@ -100,7 +101,6 @@ def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_o
     assert failures == []
 
 
-@pytest.mark.full
 def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_be_read(lab):
     cp1 = lab.one_host(config={"backup": {"continuous": True}})
     cp1.await_stream()
@@ -140,7 +140,6 @@ def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_
     assert not stolen.accepted_by(cp1) and read_secret(cp1, "before") == "before"
 
 
-@pytest.mark.full
 def test_an_adopted_cluster_gets_encryption_and_the_operators_ca_after_an_abort(lab):
     hosts = cp1, cp2 = stock_cluster(lab, "cp1", "cp2")
     for host in hosts:
@@ -174,7 +173,6 @@ def test_an_adopted_cluster_gets_encryption_and_the_operators_ca_after_an_abort(
     cp2.agent("status", "--wait")
 
 
-@pytest.mark.full
 def test_the_runbook_for_a_leak_with_konnectivity_and_then_a_later_end_for_the_cas(lab):
     options = {
         "config": {"konnectivity": {"enabled": True}, "certificates": {"caValidity": "400d"}},

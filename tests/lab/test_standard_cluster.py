@@ -6,6 +6,8 @@ import pytest
 
 from harness import eventually
 
+pytestmark = pytest.mark.full
+
 WORKER = "node-role.kubernetes.io/worker"  # which a kubelet may not set itself
 EARLIER_KUBECONFIG = """\
 apiVersion: v1
