@@ -40,7 +40,7 @@ const READERS: [(Key, &str, &str, &str); 11] = [
     (Key::ServiceAccount, CONTROLLER_MANAGER, "service-account-private-key-file", "sa.key"),
 ];
 
-fn pod(session: &Session, name: &str) -> Result<StaticPod> {
+pub fn pod(session: &Session, name: &str) -> Result<StaticPod> {
     let missing = || format!("{} is missing or not valid; `agent upgrade` writes it again", paths::manifest(name));
     running::pod(session.host(), name)?.with_context(missing)
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
+use super::manifests;
 use crate::{
     archive::Id,
     base::{Hopeless, events, first_line, retry},
@@ -13,7 +14,6 @@ use crate::{
     driver::{Recovery, Step},
     fleet::{Session, rotation::Progress},
     kubeadm::static_pod::API_SERVER,
-    node::running,
     pki::{self, Lineage},
 };
 
@@ -23,8 +23,9 @@ const AT_ONCE: usize = 32;
 /// Their keys in etcd, below its prefix.
 pub async fn outdated(session: &Session) -> Result<Vec<String>> {
     let Some(outdated) = Lineage::among(&pki::read(session.host())?)?.outdated()? else { return Ok(Vec::new()) };
-    let api_server = running::pod(session.host(), API_SERVER)?;
-    let prefix = api_server.as_ref().and_then(|pod| pod.flag("etcd-prefix")).unwrap_or("registry");
+    // A scan under a guessed prefix could find nothing, and a key that is in use would then be dropped.
+    let api_server = manifests::pod(session, API_SERVER)?;
+    let prefix = api_server.flag("etcd-prefix").unwrap_or("registry");
     let prefix = format!("/{}", prefix.trim_matches('/')).trim_end_matches('/').to_owned();
     let folders =
         outdated.folders.as_ref().map(|all| Vec::from_iter(all.iter().map(|folder| format!("{prefix}/{folder}"))));
