@@ -96,6 +96,15 @@ impl Repository {
         }
     }
 
+    /// What restic would find out only after a second of retries.
+    pub fn is_missing_folder(&self) -> bool {
+        self.restic
+            .environment
+            .folder
+            .as_ref()
+            .is_some_and(|folder| matches!(folder.join("config").try_exists(), Ok(false)))
+    }
+
     pub async fn list(&self) -> Result<Listing> {
         listing::read(&self.restic).await
     }

@@ -95,6 +95,9 @@ impl BackupState {
             let Some(repository) = Repository::open(session.host(), session.settings.backup.as_ref()).await? else {
                 return anyhow::Ok(BackupState::NotConfigured);
             };
+            if repository.is_missing_folder() {
+                return Ok(BackupState::NoRepository);
+            }
             let listing = repository.list().await?;
             Ok(match catalog::of_cluster(&listing.entries, &session.settings.cluster_name).into_iter().next() {
                 Some(newest) => BackupState::Backups(newest.id),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Each flag's values, in their order.
 pub type Flags = BTreeMap<String, Vec<String>>;
@@ -40,10 +40,26 @@ pub fn normalize(pod: &mut Value) {
     for mount in sorted(main, "volumeMounts", "mountPath").iter_mut().filter_map(Value::as_object_mut) {
         mount.retain(|_, value| value != false);
     }
+    number_probe_port(main);
     if let Some((program, flags)) = command_line(main) {
         let words = flags.iter().flat_map(|(name, values)| values.iter().map(move |value| format!("--{name}={value}")));
         main["command"] = [program.to_owned()].into_iter().chain(words).collect();
         main.as_object_mut().map(|container| container.remove("args"));
+    }
+}
+
+/// From 1.34 on, kubeadm gives the port of the probes a name.
+fn number_probe_port(container: &mut Value) {
+    let Some([port]) = container["ports"].as_array().map(Vec::as_slice) else { return };
+    let number = port["containerPort"].clone();
+    if *port != json!({"name": "probe-port", "containerPort": number, "protocol": "TCP"}) {
+        return;
+    }
+    container.as_object_mut().map(|container| container.remove("ports"));
+    for probe in ["livenessProbe", "readinessProbe", "startupProbe"] {
+        if let Some(port) = container.pointer_mut(&format!("/{probe}/httpGet/port")).filter(|it| *it == "probe-port") {
+            *port = number.clone();
+        }
     }
 }
 
@@ -55,8 +71,6 @@ fn sorted<'a>(object: &'a mut Value, list: &str, key: &str) -> &'a mut [Value] {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -76,6 +90,21 @@ mod tests {
         ] {
             assert_eq!(pod(one) == pod(other), same, "{one} | {other}");
         }
+    }
+
+    #[test]
+    fn a_name_for_the_port_of_a_probe_is_no_difference() {
+        let pod = |container: Value| {
+            let mut pod = json!({"spec": {"containers": [container]}});
+            normalize(&mut pod);
+            pod
+        };
+        let named = |number: u16| {
+            let ports = json!([{"name": "probe-port", "containerPort": number, "protocol": "TCP"}]);
+            pod(json!({"ports": ports, "livenessProbe": {"httpGet": {"port": "probe-port"}}}))
+        };
+        let numbered = pod(json!({"livenessProbe": {"httpGet": {"port": 2381}}}));
+        assert!(named(2381) == numbered && named(2382) != numbered);
     }
 
     #[test]

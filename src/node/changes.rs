@@ -177,12 +177,25 @@ fn shown(path: &Path, file: &File) -> Option<String> {
     Some(secrets.scrub(&text))
 }
 
+/// etcd reads its own certificates anew for each connection. Only one that keeps its key changes in one step, and a
+/// file that is mounted by itself does not change in the pod at all.
+fn is_reloaded_by_etcd(path: &Path, changed: &BTreeSet<&PathBuf>, manifests: &FileSet) -> bool {
+    let is_reloaded = |etcd: StaticPod| {
+        let is_own = ["cert-file", "peer-cert-file"].iter().any(|flag| etcd.flag(flag).map(Path::new) == Some(path));
+        let mut mounts = etcd.0["spec"]["containers"][0]["volumeMounts"].as_array().into_iter().flatten();
+        is_own && mounts.all(|mount| mount["mountPath"].as_str().map(Path::new) != Some(path))
+    };
+    pki::consumers(path) == [ETCD]
+        && !changed.contains(&path.with_extension("key"))
+        && StaticPod::among(manifests, ETCD).is_ok_and(is_reloaded)
+}
+
 /// The pods that read those files, and the kubelet if it does.
 pub fn restarts<'a>(changed: impl Iterator<Item = &'a PathBuf>, manifests: &FileSet) -> BTreeSet<String> {
     let pods = manifests.iter().filter_map(|(path, file)| Some((pod_name(path)?, StaticPod::parse(file).ok()?)));
     let reads: BTreeMap<_, _> = pods.map(|(name, pod)| (name, backup::referenced(&pod.0))).collect();
-    let mut restart = BTreeSet::new();
-    for path in changed {
+    let (changed, mut restart) = (BTreeSet::from_iter(changed), BTreeSet::new());
+    for path in changed.iter().copied().filter(|path| !is_reloaded_by_etcd(path, &changed, manifests)) {
         restart.extend(pod_name(path));
         let consumers = pki::consumers(path).iter().filter(|name| **name == KUBELET || reads.contains_key(**name));
         restart.extend(consumers.map(|name| name.to_string()));
@@ -235,6 +248,26 @@ mod tests {
             ("/etc/kubernetes/admin.conf", ""),
         ] {
             assert_eq!(Vec::from_iter(changes(path, manifest("--v=2")).restart).join(" "), restart, "{path}");
+        }
+    }
+
+    #[test]
+    fn etcd_goes_on_running_only_with_a_certificate_that_it_can_reload() {
+        let (folder, cert, key) = ["", "/peer.crt", "/peer.key"].map(|it| format!("{}/etcd{it}", paths::PKI)).into();
+        let authority = paths::ETCD_CA_CERT.to_owned();
+        for (changed, flag, mounted, restarts_etcd) in [
+            (vec![&cert], &cert, &folder, false),
+            (vec![&cert, &key], &cert, &folder, true),
+            (vec![&cert, &authority], &cert, &folder, true),
+            (vec![&cert], &cert, &cert, true),
+            (vec![&cert], &authority, &folder, true),
+        ] {
+            let command = ["etcd".into(), format!("--peer-cert-file={flag}")];
+            let container = json!({"command": command, "volumeMounts": [{"mountPath": mounted}]});
+            let etcd = StaticPod(json!({"spec": {"containers": [container]}})).to_file().unwrap();
+            let changed = Vec::from_iter(changed.into_iter().map(PathBuf::from));
+            let restart = restarts(changed.iter(), &[(paths::manifest(ETCD).into(), etcd)].into());
+            assert_eq!(restart.contains(ETCD), restarts_etcd, "{changed:?} with {flag} in {mounted}");
         }
     }
 

@@ -11,12 +11,12 @@ use super::{
     authority::Authority,
     fitness::Examiner,
     kubeconfig::{self, Credentials, Kubeconfig},
-    layout::{Ca, content, key_of},
+    layout::{Ca, ETCD, consumers, content, key_of},
     leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
     lineage::Lineage,
     shared::found_aws_iam,
     sign::{Period, Usage, new_keys},
-    x509::{Chain, Name, list},
+    x509::{Chain, Name, list, parse_key},
 };
 use crate::{
     config::{Role, Settings, paths},
@@ -29,9 +29,11 @@ pub enum Scope {
     Unfit,
     /// Also the rest, as far as its CA's key is here.
     All,
+    /// The same, but a fit certificate of etcd keeps its key, so that etcd takes it with no restart.
+    NewVersion,
 }
 
-/// The files to write, each certificate with a new key. All or nothing: a `Problem` with any CA stops the whole.
+/// The files to write, each certificate with a new key unless the scope keeps it. All or nothing: a `Problem` with any CA stops the whole.
 pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp) -> Result<FileSet> {
     if settings.node.role == Role::Worker {
         return Ok(FileSet::new());
@@ -41,7 +43,7 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
     let authorities = authorities.into_iter().collect::<Result<Vec<_>, _>>()?;
     let leaves = leaves(settings);
 
-    let (mut wanted, mut unsigned) = (Vec::new(), Vec::new());
+    let (mut wanted, mut keeping, mut unsigned) = (Vec::new(), Vec::new(), Vec::new());
     for authority in &authorities {
         for leaf in leaves.iter().filter(|leaf| leaf.ca == authority.ca) {
             if examiner.does_without(leaf, Some(authority)) {
@@ -50,8 +52,13 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
             let (_, state) = examiner.examine(leaf, Some(authority));
             if authority.is_external() {
                 unsigned.extend(state.needs_action().then(|| signing_order(leaf, &state)));
-            } else if state.needs_action() || scope == Scope::All {
-                wanted.push((leaf, authority));
+            } else if state.needs_action() || scope != Scope::Unfit {
+                let keeps_key = scope == Scope::NewVersion && !state.needs_action() && consumers(&leaf.path) == [ETCD];
+                let key = content(files, key_of(&leaf.path)).filter(|_| keeps_key).and_then(|key| parse_key(key).ok());
+                match key {
+                    Some(key) => keeping.push(((leaf, authority), key)),
+                    None => wanted.push((leaf, authority)),
+                }
             }
         }
     }
@@ -64,6 +71,9 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
     for ((leaf, authority), key) in wanted.into_iter().zip(keys) {
         let made = make(examiner, leaf, authority, &key);
         issued.extend(made.with_context(|| format!("cannot issue {}", leaf.path.display()))?);
+    }
+    for ((leaf, authority), key) in keeping {
+        issued.extend(make(examiner, leaf, authority, &key)?.remove_entry(&leaf.path));
     }
     issued.retain(|path, file| files.get(path) != Some(file));
     Ok(issued)

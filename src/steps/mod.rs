@@ -14,6 +14,7 @@ mod members;
 mod nodes;
 mod pods;
 mod service;
+mod shutdown;
 mod stable;
 mod swap;
 mod watch;

@@ -58,7 +58,7 @@ async fn await_stable(session: &Session, name: &str, proves_leader: bool) -> Res
 }
 
 /// It reads most of its settings only as the leader, and then lists each controller among its health checks.
-async fn has_started_controllers(pod: &StaticPod) -> Result<bool> {
+pub(super) async fn has_started_controllers(pod: &StaticPod) -> Result<bool> {
     let Some((origin, _)) = pod.probe() else { return Ok(true) };
     Ok(probe(&origin, "/healthz?verbose").await?.contains("-controller"))
 }

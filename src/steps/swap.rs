@@ -10,7 +10,8 @@ use anyhow::Result;
 use super::{
     access::set_access,
     host::put_components,
-    pods::{Shutdown, confirm_lock_for, unpark_from},
+    pods::{confirm_lock_for, unpark_from},
+    shutdown::Shutdown,
 };
 use crate::{
     base::{clock, events},

@@ -58,6 +58,8 @@ def test_its_interrupted_upgrade_is_finished(hosts):
     kill_at(cp1, "swap", "done", "upgrade")
     finish_with_this_build(cp1)
     assert "--event-ttl=2h" in cp1.sh("pgrep -ax kube-apiserver")
+    assert "--shutdown-watch-termination-grace-period=3s" in cp1.sh("pgrep -ax kube-apiserver")
+    assert "--kube-api-burst" not in cp1.sh("pgrep -ax kube-controller")
 
 
 def test_it_restores_a_backup_of_this_build_and_its_interrupted_restore_is_finished(module_lab, hosts):

@@ -36,3 +36,28 @@ def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(
 
     cp3.off()
     assert "cp3 is not serving" in cp2.agent("upgrade", code=3).stderr
+
+
+def test_a_new_kubernetes_alone_leaves_etcd_running_with_new_certificates_and_the_controllers_move_at_once(lab):
+    hosts = cp1, *_ = lab.three_hosts(images=["kubernetes-1.34.3"])
+
+    def etcd_of(host):
+        show = "openssl x509 -noout -serial"
+        served = f"{{ openssl s_client -connect {host.address}:2379 </dev/null 2>/dev/null || true; }} | {show}"
+        assert host.sh(served) == host.sh(f"{show} -in /etc/kubernetes/pki/etcd/server.crt")
+        return host.sh("pgrep -x etcd"), host.sh(served)
+
+    def leader():
+        return cp1.get("lease", "-n", "kube-system", "kube-controller-manager")["spec"]["holderIdentity"]
+
+    assert leader().startswith("cp1_")
+    for host in hosts:
+        process, certificate = etcd_of(host)
+        host.configure({"kubernetesVersion": "v1.34.3"})
+        upgrade = host.start_agent("upgrade", "--output", "json", "--kubeadm", "/lab/k8s/1.34.3/bin/kubeadm")
+        upgrade.wait_step("swap", "done")
+        assert not leader().startswith(f"{host.name}_")
+        upgrade.wait()
+        assert etcd_of(host)[0] == process and etcd_of(host)[1] != certificate
+        assert host.plan("upgrade", "--kubeadm", "/lab/k8s/1.34.3/bin/kubeadm") == []
+    cp1.agent("status", "--wait")

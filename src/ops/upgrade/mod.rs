@@ -9,6 +9,7 @@ mod worker;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::future::join_all;
 
 use self::{
     encryption::Round,
@@ -123,7 +124,7 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
 async fn prepare(session: &Session, staging: &Staging, installed: Version, resuming: bool) -> Result<Target> {
     let Session { agent, settings, credentials, .. } = session;
     let host = &agent.host;
-    let scope = if settings.kubernetes_version == installed { pki::Scope::Unfit } else { pki::Scope::All };
+    let scope = if settings.kubernetes_version == installed { pki::Scope::Unfit } else { pki::Scope::NewVersion };
     let mut target = Target::prepare(agent, staging, settings, credentials, scope).await?;
     fixed::check_member(|name| running::pod(host, name), &target)?;
     if running::pod(host, ETCD)?.is_none() {
@@ -242,8 +243,9 @@ fn check_against_own_record(session: &Session, target: &Target) -> Result<()> {
 async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, may_be_down: bool) -> Result<Peers> {
     let own = session.own_member(cluster).map(|own| own.id);
     let mut peers = Peers { rollout: Rollout::read(session, cluster).await?, ..Peers::default() };
-    for member in cluster.members.iter().filter(|member| Some(member.id) != own) {
-        match session.api_of([member].into_iter()).await {
+    let ask = async |member| (member, session.api_of([member].into_iter()).await);
+    for (member, api) in join_all(cluster.members.iter().filter(|member| Some(member.id) != own).map(ask)).await {
+        match api {
             Ok(api) => peers.versions.push(api.version().await?),
             Err(_) => peers.unready.push(format!("the API server of {}", member.label())),
         }

@@ -17,6 +17,21 @@ fn everything_that_expired_is_renewed_and_no_shared_file_changes() {
 }
 
 #[test]
+fn a_new_version_renews_everything_and_only_a_fit_certificate_of_etcd_keeps_its_key() {
+    let (settings, files) = (settings(), cluster(&settings()));
+    let all = issue(&settings, &files, Scope::All, day(9)).unwrap();
+    for (broken, kept) in
+        [("", &["pki/etcd/peer.key", "pki/etcd/server.key"][..]), ("pki/etcd/peer.crt", &["pki/etcd/server.key"])]
+    {
+        let mut files = without(&files, &[broken]);
+        let renewed = issue(&settings, &files, Scope::NewVersion, day(9)).unwrap();
+        assert_eq!(file_names(&renewed), file_names(&without(&all, kept)));
+        files.extend(renewed);
+        assert_settled(&settings, &files, day(244));
+    }
+}
+
+#[test]
 fn a_third_of_the_lifetime_is_the_margin_but_the_kubelet_gets_its_own_turn_first() {
     let (settings, files) = (settings(), cluster(&settings()));
     let due = |number| issue(&settings, &files, Scope::Unfit, day(number)).unwrap();
