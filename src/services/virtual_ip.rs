@@ -3,17 +3,25 @@
 //! An etcd lease would be too slow: each new leader renews all leases, and the holder may have been the leader. So the
 //! holder only reads the record, and each read extends the lifetime that the address has in the kernel.
 
-use std::{cell::Cell, convert::Infallible, net::IpAddr, time::Duration};
+use std::{
+    cell::Cell,
+    convert::Infallible,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    time::{Instant, sleep, timeout},
+};
 
 use super::support::{Trouble, keys_change};
 use crate::{
     base::{clock, events, within},
-    cluster::{Api, Credentials},
+    cluster::{Api, Credentials, complaint_in},
     config::Endpoint,
     etcd::{Store, records::Record},
     fleet::Session,
@@ -32,6 +40,10 @@ const LIFETIME_SECONDS: u32 = 4;
 const SILENCE: Duration = Duration::from_secs(2);
 /// A new holder announces itself for this long, since one packet can be lost.
 const ANNOUNCING: Duration = Duration::from_secs(5);
+/// For the answers to a stopping server's last requests.
+const LAST_ANSWERS: Duration = Duration::from_millis(200);
+/// For another host to take the address, before this host's API server needs its port again.
+const TAKE_OVER: Duration = Duration::from_millis(800);
 /// The credentials are read again this often.
 const ROUND: Duration = Duration::from_secs(60);
 
@@ -113,16 +125,61 @@ impl Candidate {
     }
 }
 
-/// Notes when a server was last ready, and whether it has refused since. A slow answer counts for neither.
-async fn watch(api: &Api, pause: Duration, last: &Cell<(Instant, bool)>) -> Infallible {
+/// Notes when a server last served, and whether it has refused since. A slow answer counts for neither. One that only
+/// drains counts as serving for that long: moving the address would break its connections.
+async fn watch(
+    api: &Api,
+    pause: Duration,
+    drain: Duration,
+    last: &Cell<(Instant, bool)>,
+    on_drain: impl AsyncFn(),
+) -> Infallible {
+    let mut was_ready = Instant::now();
     loop {
         match timeout(SILENCE / 2, api.ready()).await {
-            Ok(Ok(())) => last.set((Instant::now(), true)),
+            Ok(Ok(())) => {
+                was_ready = Instant::now();
+                last.set((was_ready, true));
+            }
+            Ok(Err(error)) if only_drains(&error) && was_ready.elapsed() < drain + SILENCE => {
+                last.set((Instant::now(), last.get().1));
+                on_drain().await;
+            }
             Ok(Err(_)) => last.set((last.get().0, false)),
             Err(_) => {}
         }
         sleep(pause).await;
     }
+}
+
+fn only_drains(error: &anyhow::Error) -> bool {
+    complaint_in(error).is_some_and(|it| it.starts_with("[-]shutdown ") && it.matches("[-]").count() == 1)
+}
+
+/// Fails while the API server listens. Afterwards new connections get no answer instead of a refusal, so that their
+/// next SYN reaches the next holder.
+async fn take_port(server: SocketAddr) -> std::io::Result<(TcpListener, TcpStream)> {
+    let socket = if server.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(server)?;
+    // One connection fills this queue.
+    let listener = socket.listen(0)?;
+    Ok((listener, timeout(TICK, TcpStream::connect(server)).await??))
+}
+
+/// A stopping server tells its clients to reconnect as it closes its port. The address moves just after that.
+async fn follow_drain(server: SocketAddr, drain: Duration, own: &Cell<(Instant, bool)>) {
+    let (began, mut port) = (Instant::now(), None);
+    while port.is_none() && network::is_own_address(server.ip()) && began.elapsed() < drain + SILENCE {
+        own.set((Instant::now(), true));
+        sleep(Duration::from_millis(1)).await;
+        port = take_port(server).await.ok();
+    }
+    if port.is_some() {
+        sleep(LAST_ANSWERS).await;
+    }
+    own.set((Instant::now(), false));
+    sleep(TAKE_OVER).await;
 }
 
 pub async fn serve(agent: &Agent, address: IpAddr) -> Infallible {
@@ -137,10 +194,16 @@ pub async fn serve(agent: &Agent, address: IpAddr) -> Infallible {
             if !std::mem::replace(&mut is_known, true) {
                 own.set((Instant::now(), within(SILENCE, own_api.ready()).await.is_ok()));
             }
+            let (api_server, is_draining) = (&session.settings.api_server, Cell::new(false));
+            let on_drain = async || {
+                is_draining.set(true);
+                follow_drain((address, api_server.port).into(), api_server.drain, &own).await;
+                is_draining.set(false);
+            };
             let deciding = async {
                 let began = Instant::now();
-                while began.elapsed() < ROUND || candidate.held_since.get().is_some_and(|it| it.elapsed() < ANNOUNCING)
-                {
+                let is_announcing = || candidate.held_since.get().is_some_and(|it| it.elapsed() < ANNOUNCING);
+                while began.elapsed() < ROUND || is_announcing() || is_draining.get() {
                     let is_ready = own.get().1 && own.get().0.elapsed() < SILENCE * 2;
                     match candidate.step(is_ready, shared.get().0.elapsed() > SILENCE).await {
                         // Whoever takes over from this host gets its own time to answer.
@@ -154,8 +217,8 @@ pub async fn serve(agent: &Agent, address: IpAddr) -> Infallible {
             tokio::select! {
                 () = deciding => anyhow::Ok(()),
                 () = keys_change(agent) => Ok(()),
-                never = watch(&own_api, TICK * 2, &own) => match never {},
-                never = watch(&shared_api, TICK * 3, &shared) => match never {},
+                never = watch(&own_api, TICK * 2, api_server.drain, &own, on_drain) => match never {},
+                never = watch(&shared_api, TICK * 3, api_server.drain, &shared, async || ()) => match never {},
             }
         };
         if let Err(error) = Box::pin(round).await {
@@ -177,6 +240,16 @@ pub async fn hand_over(session: &Session, address: IpAddr) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn the_port_is_taken_only_after_its_server_and_then_refuses_nobody() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = listener.local_addr().unwrap();
+        assert!(take_port(server).await.is_err());
+        drop(listener);
+        let _port = take_port(server).await.unwrap();
+        assert!(timeout(TICK, TcpStream::connect(server)).await.is_err());
+    }
 
     #[test]
     fn only_a_ready_host_claims_and_only_an_address_that_is_free_offered_or_silent() {
