@@ -73,13 +73,15 @@ fn renew_kubelet(trust: NodeTrust) -> Step {
 }
 
 /// The UIDs of the pods that have a token of an unused key.
-fn pods_with_old_tokens(host: &Host, trust: &NodeTrust) -> Result<Vec<String>> {
+fn pods_with_old_tokens(host: &Host, unused_keys: &[String]) -> Result<Vec<String>> {
     let mut found = Vec::new();
     for pod in host.list(Path::new(paths::KUBELET_DIR).join("pods"))? {
-        // A pod may end meanwhile.
-        let files = host.read_tree(pod.join("volumes/kubernetes.io~projected")).unwrap_or_default();
+        if !host.locate(&pod)?.is_dir() {
+            continue;
+        }
+        let files = host.read_tree(pod.join("volumes/kubernetes.io~projected"))?;
         let mut ids = files.values().filter_map(|file| pki::key_id_of_token(&file.content));
-        if ids.any(|id| trust.unused_token_keys.contains(&id)) {
+        if ids.any(|id| unused_keys.contains(&id)) {
             found.push(pod.file_name().context("it has no name")?.to_string_lossy().into());
         }
     }
@@ -91,7 +93,7 @@ fn renew_tokens(trust: NodeTrust) -> Step {
     let description = "have the kubelet give its pods new tokens";
     Step::new("renew-tokens", description, Recovery::Keep, async move |Work { session, .. }| {
         let renewed = async || {
-            let late = pods_with_old_tokens(session.host(), &trust)?;
+            let late = pods_with_old_tokens(session.host(), &trust.unused_token_keys)?;
             ensure!(late.is_empty(), "the pods with these UIDs have old ones: {}", late.join(", "));
             Ok(())
         };
@@ -111,4 +113,19 @@ fn report(trust: NodeTrust) -> Step {
         })
         .await
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_that_cannot_be_read_do_not_count_as_renewed() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        host.make_private_dir("/var/lib/kubelet/pods/ended").unwrap();
+        assert!(pods_with_old_tokens(&host, &[]).unwrap().is_empty());
+        host.ensure_link("/var/lib/kubelet/pods/broken/volumes/kubernetes.io~projected/a/token", "token").unwrap();
+        assert!(pods_with_old_tokens(&host, &[]).is_err());
+    }
 }
