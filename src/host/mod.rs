@@ -29,6 +29,8 @@ pub use permissions::Permissions;
 pub use runtime::{Container, Runtime};
 pub use space::Disk;
 
+use crate::base::simulated;
+
 /// A host, seen through its root folder: `/`, or `/host` from a container.
 #[derive(Clone, Debug)]
 pub struct Host {
@@ -55,6 +57,7 @@ impl Host {
     /// Where this process finds a path of the host. Symlinks resolve inside the host root.
     pub fn locate(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
+        simulated!(locate(self, path));
         safe_path::scoped_join(&self.root, path).with_context(|| format!("cannot resolve {}", path.display()))
     }
 }
