@@ -1,6 +1,7 @@
 """Fixtures for the lab scenarios; scripts/harness does the work. There is one lab, so a module uses one at a time."""
 
 import pytest
+from progress import Progress
 
 from harness import Lab
 
@@ -34,6 +35,12 @@ def class_lab(request):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the scenarios marked `full`")
+    parser.addoption("--resume", action="store_true", help="leave out what has passed with this agent and these tests")
+
+
+def pytest_configure(config):
+    if config.getoption("--resume"):
+        config.pluginmanager.register(Progress())
 
 
 def pytest_collection_modifyitems(config, items):
