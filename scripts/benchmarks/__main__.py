@@ -9,7 +9,7 @@ from statistics import median
 
 from harness import Lab
 
-from . import fleet, objects, rotation, stream, work
+from . import fleet, floor, objects, rotation, stream, work
 from .sides import Agent, Baseline, Side
 from .work import Sample
 
@@ -20,7 +20,13 @@ SESSIONS: dict[Session, list[str]] = {
     work.bootstrap: ["bootstrap"],
     work.three_hosts: ["up", "upgrade"],
     work.backup_and_restore: ["backup", "restore"],
+    work.behind_virtual_ip: ["virtual-ip"],
     work.memory: ["memory"],
+}
+FLOORS: dict[Session, Callable[[Lab], Iterator[Sample]]] = {
+    work.bootstrap: floor.bootstrap,
+    work.three_hosts: floor.three_hosts,
+    work.backup_and_restore: floor.backup_and_restore,
 }
 # These have no baseline program, and print their own figures.
 ALONE: dict[str, Callable[[Lab, int], None]] = {
@@ -33,15 +39,19 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "rotate": rotation.three_hosts,
 }
 # The agent's time, at most, as a share of the baseline's.
-TARGETS = {"bootstrap": 0.8, "up": 0.8, "upgrade": 0.15, "backup": 0.7, "restore": 1.0}
+TARGETS = {"bootstrap": 0.6, "up": 0.4, "upgrade": 0.1, "backup": 0.5, "restore": 0.8}
 MEMORY_TARGET = 64  # MiB
 
 
-def measure(session: Session, side: Side, wanted: list[str]) -> Iterator[Sample]:
+def measure(session: Session, side: Side | None, wanted: list[str], show_steps: bool) -> Iterator[Sample]:
+    """With no side, the floor."""
     with Lab() as lab:
-        for sample in session(lab, side):
+        for sample in session(lab, side) if side else FLOORS[session](lab):
+            for host in lab.hosts.values() if show_steps else ():
+                while host.agent_runs:
+                    print(host.agent_runs.pop(0).timeline(), file=sys.stderr)
             if sample.work.split(":")[0] in wanted:
-                print(f"{side.name} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
+                print(f"{side.name if side else 'floor'} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
                 yield sample
             if sample.work == "up" and "upgrade" not in wanted:
                 return  # the baseline's upgrade takes many minutes
@@ -53,17 +63,21 @@ def times(samples: list[Sample]) -> str:
 
 
 def failed_writes(samples: list[Sample]) -> str:
-    writes = sum(sample.writes for sample in samples)
-    return f"{sum(sample.failed_writes for sample in samples)} of {writes}" if writes else "-"
+    def count(way: str) -> str:
+        writers = [sample.writes[way] for sample in samples]
+        total = sum(len(writer.acknowledged) + len(writer.failures) for writer in writers)
+        return f"{way} {'+'.join(str(len(writer.failures)) for writer in writers)} of {total}"
+
+    return ", ".join(map(count, samples[0].writes if samples else ())) or "-"
 
 
-def row(name: str, ours: list[Sample], theirs: list[Sample]) -> list[str]:
+def row(name: str, ours: list[Sample], theirs: list[Sample], floors: list[Sample]) -> list[str]:
     ratio = median(s.seconds for s in ours) / median(s.seconds for s in theirs) if theirs else None
     peak = max(sample.peak_memory or 0 for sample in ours)
     size = max(sample.database or 0 for sample in ours)
     misses = {
         "time": ratio is not None and ratio > TARGETS[name],
-        "writes": name in TARGETS and any(sample.failed_writes for sample in ours),
+        "writes": any(it.failures for sample in ours for way, it in sample.writes.items() if way != "strict"),
         "memory": peak >= MEMORY_TARGET,
     }
     missed = ", ".join(what for what, miss in misses.items() if miss)
@@ -72,6 +86,7 @@ def row(name: str, ours: list[Sample], theirs: list[Sample]) -> list[str]:
         times(ours),
         times(theirs),
         "-" if ratio is None else f"{ratio:.2f} (target {TARGETS[name]})",
+        times(floors),
         f"{failed_writes(ours)} / {failed_writes(theirs)}",
         f"{peak:.0f} MiB" if peak else "-",
         f"{size:.0f} MiB" if size else "-",
@@ -80,8 +95,8 @@ def row(name: str, ours: list[Sample], theirs: list[Sample]) -> list[str]:
 
 
 def print_table(samples: dict[str, dict[str, list[Sample]]]) -> None:
-    head = ["work", "agent", "baseline", "ratio", "failed writes", "peak memory", "database", "missed"]
-    rows = [row(name, sides["agent"], sides["baseline"]) for name, sides in samples.items()]
+    head = ["work", "agent", "baseline", "ratio", "floor", "failed writes", "peak memory", "database", "missed"]
+    rows = [row(name, sides["agent"], sides["baseline"], sides["floor"]) for name, sides in samples.items()]
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
     print(f"\nMedians on {len(os.sched_getaffinity(0))} cores. Failed writes are the agent's / the baseline's.\n")
     for cells in (head, ["-" * width for width in widths], *rows):
@@ -94,22 +109,25 @@ def main() -> None:
     parser.add_argument("work", nargs="*", help=f"any of {', '.join(kinds)}; all by default. Or replay, alone")
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="of the agent; 3 by default")
     parser.add_argument("--peer-runs", type=int, metavar="N", help="of the baseline; as many by default")
+    parser.add_argument("--floor-runs", type=int, default=1, metavar="N", help="of the programs by hand; 1 by default")
+    parser.add_argument("--steps", action="store_true", help="print when each of the agent's steps began and ended")
     args = parser.parse_args()
     peer_runs = args.runs if args.peer_runs is None else args.peer_runs
     if unknown := set(args.work) - set(kinds):
         parser.error(f"unknown work {min(unknown)!r}: choose from {', '.join(kinds)}")
-    if args.runs < 1 or peer_runs < 0:
-        parser.error("--runs must be at least 1, and --peer-runs at least 0")
+    if args.runs < 1 or peer_runs < 0 or args.floor_runs < 0:
+        parser.error("--runs must be at least 1, and --peer-runs and --floor-runs at least 0")
 
     samples: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     try:
         for session, offered in SESSIONS.items():
             wanted = [kind for kind in offered if kind in (args.work or kinds)]
-            turns: list[tuple[Side, int]] = [(Agent(), args.runs), (Baseline(), peer_runs * (offered[0] in TARGETS))]
-            for run in range(max(args.runs, peer_runs) if wanted else 0):
+            turns: list[tuple[Side | None, int]] = [(Agent(), args.runs)]
+            turns += [(Baseline(), peer_runs), (None, args.floor_runs)] if session in FLOORS else []
+            for run in range(max(runs for _, runs in turns) if wanted else 0):
                 for side in (side for side, runs in turns if run < runs):
-                    for sample in measure(session, side, wanted):
-                        samples[sample.work][side.name].append(sample)
+                    for sample in measure(session, side, wanted, args.steps):
+                        samples[sample.work][side.name if side else "floor"].append(sample)
     finally:
         if samples:
             print_table(samples)

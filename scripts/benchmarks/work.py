@@ -4,16 +4,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-from harness import AgentProcess, Host, Lab, Process, eventually
+from harness import DRAINING, STRICT, AgentProcess, Host, Lab, Process, Writer, eventually
 
 from . import fill
 from .sides import NEW, OLD, Agent, Side
 
 THREE = ("cp1", "cp2", "cp3")
-PROBES = 3  # connections that write meanwhile
+VIRTUAL_IP = "10.77.0.100"
 CONFIG_MAPS = 20_000  # about 250 MiB
 BACKUPS = 3  # in each lab, since filling it takes far longer than a backup
 
@@ -22,8 +23,7 @@ BACKUPS = 3  # in each lab, since filling it takes far longer than a backup
 class Sample:
     work: str
     seconds: float
-    writes: int = 0
-    failed_writes: int = 0
+    writes: dict[str, Writer] = field(default_factory=dict)  # by what they went through
     peak_memory: float | None = None  # MiB, of the agent alone
     database: float | None = None  # MiB
 
@@ -66,17 +66,29 @@ def three_hosts(lab: Lab, side: Side) -> Iterator[Sample]:
     assert hosts[0].voters() == list(THREE)
     yield Sample("up", seconds)
 
+    yield upgrade(lab, side, hosts, "upgrade", {"draining": DRAINING})
+
+
+def behind_virtual_ip(lab: Lab, side: Side) -> Iterator[Sample]:
+    """The agent alone, and for its failed writes: twice the clients slow it."""
+    hosts = boot(lab, side, *THREE, images=[f"kubernetes-{NEW}"], config={"virtualIP": VIRTUAL_IP})
+    side.new_repository(hosts, "/lab/share/repo")
+    until_ready(hosts, lambda: side.form(hosts))
+    yield upgrade(lab, side, hosts, "virtual-ip", {"virtual IP": f"{VIRTUAL_IP}:6443", "strict": STRICT})
+
+
+def upgrade(lab: Lab, side: Side, hosts: list[Host], work: str, servers: dict[str, str]) -> Sample:
     settle(hosts[0])
-    with lab.writer(hosts[0], PROBES) as probe, lab.writer(hosts[0], fresh=True) as fresh:
+    with ExitStack() as stack:
+        writes = {way: stack.enter_context(lab.client_go_writer(hosts[0], at)) for way, at in servers.items()}
         seconds = until_ready(hosts, lambda: side.upgrade(hosts))
-    for kind, writer in (("kept-alive", probe), ("fresh", fresh)):
+    for way, writer in writes.items():
         writer.assert_none_lost()
-        print(f"{side.name}, {kind} connections: {len(writer.acknowledged)} writes succeeded", file=sys.stderr)
         for failure in writer.failures:
-            print(f"  failed: {failure}", file=sys.stderr)
+            print(f"  failed ({way}): {failure}", file=sys.stderr)
     for host in hosts:
         assert f'"v{NEW}"' in host.kubectl("get", "--raw", "/version", local=True)
-    yield Sample("upgrade", seconds, len(probe.acknowledged) + len(probe.failures), len(probe.failures))
+    return Sample(work, seconds, writes)
 
 
 def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
@@ -106,11 +118,11 @@ def backup(lab: Lab, side: Side, host: Host, work: str) -> Sample:
     lab.wait_for_endpoint()
     settle(host)
     size = fill.database_size(host)
-    with lab.writer(host, PROBES) as probe:
+    with lab.writer(host, connections=3) as probe:
         process = side.start_backup(host)
         peak = peak_memory(process)
         seconds = process.wait(timeout=900).seconds
-    return Sample(work, seconds, len(probe.acknowledged) + len(probe.failures), len(probe.failures), peak, size)
+    return Sample(work, seconds, {"kept-alive": probe}, peak, size)
 
 
 def restore(lab: Lab, side: Side, host: Host, work: str) -> Sample:

@@ -2,16 +2,18 @@
 
 from .api import Api
 from .host import Host
-from .lab import Lab
+from .lab import DRAINING, STRICT, Lab
 from .paths import LAB_DIR, ROOT, SHARE
 from .process import AgentProcess, Process, Result
 from .waiting import eventually, together
 from .writer import Writer
 
 __all__ = [
+    "DRAINING",
     "LAB_DIR",
     "ROOT",
     "SHARE",
+    "STRICT",
     "AgentProcess",
     "Api",
     "Host",

@@ -19,6 +19,8 @@ from .writer import Writer
 
 PASSWORD = "lab"
 REPOSITORY = "/lab/share/repo"
+# The load balancer's two ports. The strict one closes the connections to a server that is unready.
+STRICT, DRAINING = "10.77.0.1:6443", "10.77.0.1:7443"
 
 
 class Lab:
@@ -112,21 +114,21 @@ class Lab:
         kubeconfig = host.read(ADMIN)
         return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh, pause)
 
-    def client_go_writer(self, host: Host, connections: int = 3, address: str | None = None) -> Writer:
-        """The same with a client-go connection for each, as controllers and kubectl have."""
+    def client_go_writer(self, host: Host, server: str = DRAINING) -> Writer:
+        """Three connections of client-go, as controllers and kubectl have."""
         kubeconfig = SHARE / f"kubeconfig-{secrets.token_hex(4)}"
         kubeconfig.write_text(host.read(ADMIN))
-        server = [f"--kubeconfig={kubeconfig}", f"--server=https://{address or self.endpoint}:6443"]
+        options = [f"--kubeconfig={kubeconfig}", f"--server=https://{server}", "--tls-server-name=kubernetes"]
 
         def connect() -> Api:
             kubectl = str(LAB_DIR / "k8s/1.33.4/bin/kubectl")
-            proxy = self.start(kubectl, *server, "--tls-server-name=kubernetes", "proxy", "--port=0")
+            proxy = self.start(kubectl, *options, "proxy", "--port=0")
             port = eventually(
                 lambda: "".join(proxy.stdout).partition("127.0.0.1:")[2].strip(), "kubectl proxy", every=0.1
             )
             return ProxiedApi(int(port))
 
-        return Writer(connect, connections)
+        return Writer(connect, 3)
 
     def start(self, *command: str) -> Process:
         """Start one of this machine's programs on the lab's network. It ends with the lab."""

@@ -52,6 +52,7 @@ class Process:
         self.stdout: list[str] = []
         self.stderr: list[str] = []
         self._started = self._ended = time.monotonic()
+        self._arrivals: list[float] = []  # of the lines of stderr
         pipe = subprocess.PIPE
         # A session of its own has no terminal, so nothing can ask the person who runs the tests a question.
         self._child = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
@@ -69,10 +70,11 @@ class Process:
         with suppress(BrokenPipeError), stream:
             stream.write(data.encode() if isinstance(data, str) else data)
 
-    @staticmethod
-    def _collect(stream: IO[bytes], lines: list[str]) -> None:
+    def _collect(self, stream: IO[bytes], lines: list[str]) -> None:
         with stream:
             for line in stream:
+                if lines is self.stderr:
+                    self._arrivals.append(time.monotonic())
                 lines.append(line.decode(errors="replace"))
 
     def _reap(self) -> None:
@@ -117,6 +119,11 @@ class Process:
         """By SIGKILL. For a program of this machine; a host's needs `AgentProcess.kill`."""
         self._child.kill()
         self.wait(None)
+
+    def timeline(self) -> str:
+        """Its stderr, with the seconds from its start to each line."""
+        lines = [*zip(self._arrivals, self.stderr, strict=False), (self._ended, "(end)\n")]
+        return f"{self.title}\n" + "".join(f"{at - self._started:7.2f}  {line}" for at, line in lines)
 
     def transcript(self) -> str:
         return f"{self.title}\n{''.join(self.stderr[-80:] + self.stdout[-40:])}"

@@ -60,8 +60,7 @@ def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(
     assert cp1.plan("upgrade") == []
 
 
-def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_off_catches_up(lab, monkeypatch):
-    monkeypatch.setenv("LAB_LB", "gentle")
+def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_off_catches_up(lab):
     hosts = cp1, cp2, cp3 = lab.three_hosts()
     w6, w7, w8 = join_workers(lab, cp1, "w6", "w7", "w8")
     start_caller(cp1, w6)
