@@ -109,3 +109,32 @@ class ProxiedApi(Api):
 
     def __init__(self, port: int) -> None:
         self._connection = PlainConnection("127.0.0.1", port, timeout=10)
+
+
+class EtcdApi(Api):
+    """Writes straight to a member, through its JSON gateway. Two cores carry many more of those."""
+
+    PREFIX = "/lab-writes/"
+
+    def __init__(self, address: str, identity: str) -> None:
+        """`identity` has a client's certificate and its key."""
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(identity.encode())
+            tls.load_cert_chain(file.name)
+        self._connection = Connection(address, 2379, context=tls, timeout=5)
+
+    def _call(self, method: str, **fields: str) -> Any:
+        body = {name: base64.b64encode(text.encode()).decode() for name, text in fields.items()}
+        return json.loads(self.request("POST", f"/v3/kv/{method}", body))
+
+    def ready(self) -> bool:
+        return "header" in self._call("range", key=self.PREFIX)
+
+    def write(self, name: str, data: dict[str, str]) -> None:
+        self._call("put", key=self.PREFIX + name, value=json.dumps(data).ljust(1000))
+
+    def names(self) -> set[str]:
+        pairs = self._call("range", key=self.PREFIX, range_end=self.PREFIX + "~").get("kvs", [])
+        return {base64.b64decode(pair["key"]).decode().removeprefix(self.PREFIX) for pair in pairs}

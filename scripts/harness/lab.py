@@ -9,9 +9,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
 
-from .api import Api, ProxiedApi, lab_network
+from .api import Api, EtcdApi, ProxiedApi, lab_network
 from .config import IPV6_ONLY, PREBUILT, Config, example, merged
-from .host import ADMIN, Env, Host
+from .host import ADMIN, ETCD_PKI, Env, Host
 from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
 from .process import Process, Result, lab_command
 from .waiting import eventually, together
@@ -113,6 +113,10 @@ class Lab:
         """Through the load balancer, with that host's admin credentials as they are now."""
         kubeconfig = host.read(ADMIN)
         return Writer(lambda: Api(self.endpoint, kubeconfig), connections, fresh, pause)
+
+    def etcd_writer(self, host: Host, connections: int, pause: float) -> Writer:
+        identity = host.sh(f"cat {ETCD_PKI}/healthcheck-client.crt {ETCD_PKI}/healthcheck-client.key")
+        return Writer(lambda: EtcdApi(host.address, identity), connections, pause=pause)
 
     def client_go_writer(self, host: Host, server: str = DRAINING) -> Writer:
         """Three connections of client-go, as controllers and kubectl have."""

@@ -7,7 +7,9 @@ import pytest
 import repositories
 
 from harness import together
+from harness.api import EtcdApi
 
+# Three API servers on two cores take about 100 writes a second, so most go straight to etcd.
 CONNECTIONS, RATE = 20, 200
 
 
@@ -30,15 +32,15 @@ def test_at_most_one_second_of_writes_is_lost(lab, kind, rounds):
             time.sleep(7)
         streamer = cp1.await_stream()["streamer"]
         lab.wait_for_endpoint()
-        with lab.writer(cp1, CONNECTIONS, pause=CONNECTIONS / (RATE * 1.05)) as writer:
+        with lab.writer(cp1, 3) as to_api, lab.etcd_writer(cp1, CONNECTIONS, CONNECTIONS / RATE) as to_etcd:
             time.sleep(chance.uniform(3, 6))
             now = time.monotonic()
             together(hosts, lambda host: host.wipe())
-        rate = sum(now - 2 < when <= now for when in writer.times.values()) / 2
+        rate = sum(now - 2 < when <= now for writer in (to_api, to_etcd) for when in writer.times.values()) / 2
         together(hosts, lambda host: (host.boot(), prepare(host)))
         cp1.agent("restore")
         lab.wait_for_endpoint()
-        losses.append(writer.seconds_lost())
+        losses.append(max(to_api.seconds_lost(), to_etcd.seconds_lost()))
         print(f"{kind}: {losses[-1]:.2f} s lost at {rate:.0f} writes a second, streamed by {streamer}", flush=True)
-        cp1.kubectl("delete", "--raw", "/api/v1/namespaces/default/configmaps")
+        cp1.etcdctl("del", "--prefix", EtcdApi.PREFIX)
     assert max(losses) <= 1
