@@ -5,7 +5,7 @@ import secrets
 import time
 from contextlib import closing
 from http.client import HTTPConnection
-from statistics import median
+from statistics import mean, median, stdev
 
 from harness import Host, Lab, eventually
 from harness.api import lab_network
@@ -44,8 +44,8 @@ def throughput(lab: Lab, runs: int) -> None:
 
     def streamed() -> float:
         host.sh("systemctl start agent-serve")
-        host.kubectl("create", "configmap", f"mark-{secrets.token_hex(4)}")
-        revision = int(host.get("configmaps", "--field-selector=metadata.name=none")["metadata"]["resourceVersion"])
+        mark = ("configmap", f"mark-{secrets.token_hex(4)}", "--output=jsonpath={.metadata.resourceVersion}")
+        revision = int(host.kubectl("create", *mark))
         eventually(lambda: any(int(it.name.split("-")[1]) >= revision for it in SHARE.glob(SEGMENTS)), "its segment")
         before, start = cpu_seconds(host), time.monotonic()
         rate = writes_a_second(lab, host)
@@ -64,6 +64,7 @@ def throughput(lab: Lab, runs: int) -> None:
         ratios.append(pair[streamed] / pair[plain])
     print(f"stream: {median(rates):.0f} writes a second without it (median of {len(rates)} rounds)")
     print(f"stream: with it, {median(ratios):.3f} of that ({min(ratios):.2f} to {max(ratios):.2f}; target 0.95)")
+    print(f"stream: the mean is {mean(ratios):.3f}, with a standard error of {stdev(ratios) / len(ratios) ** 0.5:.3f}")
     print(f"stream: it takes {median(shares):.1%} of a core, and at most {max(peaks) >> 10} MiB (target 64)")
 
 
