@@ -2,9 +2,12 @@
 //!
 //! `cargo test` runs a seeded sample of each. `SIM_SEEDS=0..100000` and `SIM_EVERY=1` widen them.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    collections::HashSet,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use anyhow::{Context, Result};
@@ -39,12 +42,31 @@ const DEFAULT_EVERY: usize = 900;
 
 /// Plays a history and the repair after it. The error has the violation and the transcript.
 pub fn outcome(start: &World, history: &[Action]) -> Result<(), (String, String)> {
+    outcome_among(start, history, &mut Repaired::new())
+}
+
+/// Each start and history whose repair has passed.
+type Repaired = HashSet<(*const World, String)>;
+
+/// A last command that changes nothing leaves the state that the history had without it. That is repaired only once.
+fn outcome_among(start: &World, history: &[Action], repaired: &mut Repaired) -> Result<(), (String, String)> {
     block_on(async {
         start.fork().enter();
         let result = async {
             play(history).await?;
-            heal().await.context("while following the remedies")?;
-            end_rotation().await.context("while ending the rotation")
+            let state = match history {
+                [before @ .., Action::Run(..)] if with(|world| world.runs.last().is_some_and(|it| !it.has_changed)) => {
+                    before
+                }
+                all => all,
+            };
+            let state = (std::ptr::from_ref(start), format!("{state:?}"));
+            if !repaired.contains(&state) {
+                heal().await.context("while following the remedies")?;
+                end_rotation().await.context("while ending the rotation")?;
+                repaired.insert(state);
+            }
+            anyhow::Ok(())
         }
         .await;
         result.map_err(|error| (format!("{error:#}"), transcript(std::env::var_os("SIM_EVENTS").is_some())))
@@ -69,21 +91,26 @@ pub fn search<C>(
     case: impl Fn(&C, usize) -> Option<(&World, Vec<Action>)> + Sync,
     numbers: impl Iterator<Item = usize> + Send,
 ) {
-    let (numbers, failures, done) = (Mutex::new(numbers), Mutex::new(Vec::new()), AtomicUsize::new(0));
+    let first = std::env::var("SIM_FROM").map_or(0, |first| first.parse().expect("SIM_FROM is a number"));
+    let (numbers, done) = (Mutex::new(numbers.filter(|number| *number >= first)), AtomicUsize::new(0));
+    let failures = Mutex::new(Vec::new());
     let work = || {
-        let prepared = prepare();
+        let (prepared, mut repaired) = (prepare(), Repaired::new());
         while failures.lock().unwrap().len() < MOST_FAILURES {
             let Some(number) = numbers.lock().unwrap().next() else { break };
             let Some((start, history)) = case(&prepared, number) else { break };
-            done.fetch_add(1, Ordering::Relaxed);
-            if outcome(start, &history).is_err() {
+            if done.fetch_add(1, Ordering::Relaxed) % 200 == 199 {
+                println!("{name}: at {number}, with {} failures", failures.lock().unwrap().len());
+            }
+            if outcome_among(start, &history, &mut repaired).is_err() {
                 let history = shortest(start, history);
                 let (violation, transcript) = outcome(start, &history).err().unwrap_or_default();
                 let report = format!(
                     "{name} {number}, on {} hosts: {violation}\n{history:?}\n{transcript}",
                     start.machines.len()
                 );
-                failures.lock().unwrap().push(report);
+                println!("{report}");
+                failures.lock().unwrap().push(number);
             }
         }
     };
@@ -94,7 +121,7 @@ pub fn search<C>(
     });
     let failures = failures.into_inner().unwrap();
     println!("{name}: {} histories", done.into_inner());
-    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    assert!(failures.is_empty(), "these have failed: {failures:?}");
 }
 
 /// An operation, and a cluster in which it has work to do.
