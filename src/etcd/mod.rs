@@ -4,6 +4,7 @@ mod client;
 pub mod data;
 pub mod lock;
 pub mod members;
+pub mod pace;
 pub mod records;
 pub mod request;
 pub mod snapshot;

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::{
     Etcd,
     client::plain,
+    pace::Pace,
     snapshot::keys::{KeyValue, Lease},
 };
 use crate::base::{clock, simulated, within};
@@ -68,6 +69,7 @@ struct Connection {
     /// The last one so far, while its other fragments are on their way.
     unfinished: Option<Revision>,
     lease_seconds: HashMap<i64, i64>,
+    pace: Pace,
 }
 
 impl Etcd {
@@ -98,12 +100,16 @@ impl Watch {
             ensure!(revision.number == self.next, Broken::Compacted);
             self.next += 1;
         }
+        connection.pace.count(revisions.iter().filter(|revision| !revision.is_late).count());
         self.connection = Some(connection);
         Ok(revisions)
     }
 
     async fn connect(&mut self) -> Result<Connection> {
-        let mut client = self.etcd.ask(&self.url, REQUEST, |client| async { Ok(client) }).await?;
+        let (pace, etcd, url) = (Pace::new()?, Etcd { kept: None, ..self.etcd.clone() }, self.url.clone());
+        // A connection's tasks stay on the runtime that has made it.
+        let connecting = async move { etcd.ask(&url, REQUEST, |client| async { Ok(client) }).await };
+        let mut client = pace.thread.spawn(connecting).await??;
         let (cluster, began_at) = latest(&mut client).await?;
         ensure!(cluster == self.cluster, "{} is a member of another cluster now", self.url);
         ensure!(began_at >= self.next, Broken::Diverged);
@@ -111,7 +117,7 @@ impl Watch {
         let mut watches = client.watch_client().max_decoding_message_size(MAX_MESSAGE);
         let stream = within(REQUEST, async { watches.watch("", Some(options)).await.map_err(plain) }).await?;
         self.began_at = Some(began_at);
-        Ok(Connection { client, stream, unfinished: None, lease_seconds: HashMap::new() })
+        Ok(Connection { client, stream, unfinished: None, lease_seconds: HashMap::new(), pace })
     }
 }
 
@@ -120,6 +126,7 @@ impl Connection {
         let mut times_behind = 0;
         loop {
             let Ok(message) = timeout(SILENCE, self.stream.message()).await else {
+                self.pace.suspend();
                 times_behind += u32::from(Box::pin(latest(&mut self.client)).await?.1 >= next);
                 ensure!(times_behind < PATIENCE, "the member has newer revisions and does not send them");
                 continue;
@@ -159,6 +166,7 @@ impl Connection {
 
     async fn lease(&mut self, id: i64) -> Result<Option<Lease>> {
         if !self.lease_seconds.contains_key(&id) {
+            self.pace.suspend();
             let asking = async { self.client.lease_time_to_live(id, None).await.map_err(plain) };
             let seconds = within(REQUEST, asking).await?.granted_ttl();
             if self.lease_seconds.len() >= MAX_KNOWN_LEASES {

@@ -9,6 +9,7 @@ use super::{Change, Verb};
 use crate::{
     archive::{Id, Scope, kinds::NAMESPACES},
     base::task,
+    etcd::pace::BATCH,
     fleet::{Session, peers},
     node::audit::{self, Query, Write},
 };
@@ -101,7 +102,10 @@ impl<'a> Requests<'a> {
         [&*change.id.name, ""].into_iter().find_map(|name| {
             let writes = self.0.get_mut(&key(&change.id, name))?;
             let candidates = writes.iter().enumerate().filter(|(_, write)| fits(write));
-            let (index, _) = candidates.min_by_key(|(_, write)| write.ended.duration_since(change.time).abs())?;
+            // The revisions of a batch share one time, so among its requests the oldest comes first.
+            let batch = change.time - BATCH..=change.time;
+            let distance = |it: &Write| it.ended.duration_since(it.ended.clamp(*batch.start(), *batch.end())).abs();
+            let (index, _) = candidates.min_by_key(|(_, write)| distance(write))?;
             Some(writes.remove(index))
         })
     }
@@ -136,6 +140,8 @@ mod tests {
             (1000, "ci", Create, "pods", "shop", ""),
             (2000, "first", Update, "pods", "shop", "web"),
             (2100, "second", Update, "pods", "shop", "web"),
+            (5000, "user", Update, "pods", "shop", "web"),
+            (5015, "controller", Update, "pods", "shop", "web"),
             (9000, "admin", Delete, "pods", "shop", "web"),
             (39_000, "system:node:w6", Delete, "pods", "shop", "web"),
             (50_000, "intern", Delete, "namespaces", "", "shop"),
@@ -151,6 +157,8 @@ mod tests {
             (2003, Verb::Changed, "pods", Some("first")),
             (2102, Verb::Changed, "pods", Some("second")),
             (2200, Verb::Changed, "pods", None),
+            (5020, Verb::Changed, "pods", Some("user")),
+            (5020, Verb::Changed, "pods", Some("controller")),
             (9001, Verb::Deleting, "pods", Some("admin")),
             (39_001, Verb::Deleted, "pods", Some("admin")),
             (55_001, Verb::Deleted, "secrets", Some("intern (deleted the namespace)")),
