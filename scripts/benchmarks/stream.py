@@ -4,6 +4,7 @@ import re
 import secrets
 import time
 from contextlib import closing
+from dataclasses import dataclass
 from http.client import HTTPConnection
 from statistics import mean, median, stdev
 
@@ -14,25 +15,41 @@ from harness.paths import SHARE
 from .work import settle
 
 CONNECTIONS = 16
-ROUND_SECONDS = 6
+ROUND_SECONDS = 4
 IDLE_SECONDS = 660
 SEGMENTS = "repo/stream/*/*/*-*[0-9]"
 HOST_VARIABLES = "/lab/share/backup.env"
 
 
-def cpu_seconds(host: Host) -> float:
-    """Of the service agent-serve."""
-    fields = host.sh("cat /proc/$(systemctl show -P MainPID agent-serve)/stat").split()
-    return (int(fields[13]) + int(fields[14])) / 100
+@dataclass
+class Round:
+    """Each is for one second."""
+
+    writes: float
+    api_server_cpu: float
+    agent_cpu: float
 
 
-def writes_a_second(lab: Lab, host: Host) -> float:
+def cpu_seconds(host: Host) -> list[float]:
+    """Of the API server, and of the agent if it runs."""
+    lines = host.sh("for pid in $(pgrep -ox kube-apiserver) $(pgrep -ox agent); do cat /proc/$pid/stat; done")
+    return [*(sum(map(int, line.split()[13:17])) / 100 for line in lines.splitlines()), 0][:2]
+
+
+def measure_round(lab: Lab, host: Host) -> Round:
     with lab.writer(host, CONNECTIONS, pause=0) as writer:
         time.sleep(1)
-        start = time.monotonic()
+        before, start = cpu_seconds(host), time.monotonic()
         time.sleep(ROUND_SECONDS)
+        after, seconds = cpu_seconds(host), time.monotonic() - start
     assert not writer.failures, writer.failures[0]
-    return sum(0 <= when - start < ROUND_SECONDS for when in writer.times.values()) / ROUND_SECONDS
+    writes = sum(0 <= when - start < seconds for when in writer.times.values())
+    return Round(writes / seconds, *((late - early) / seconds for early, late in zip(before, after, strict=True)))
+
+
+def summary(ratios: list[float]) -> str:
+    error = stdev(ratios) / len(ratios) ** 0.5
+    return f"{mean(ratios):.3f} (standard error {error:.3f}; {min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def throughput(lab: Lab, runs: int) -> None:
@@ -40,32 +57,32 @@ def throughput(lab: Lab, runs: int) -> None:
     host = lab.one_host(config={"backup": {"continuous": True}})
     host.await_stream()
     settle(host)
-    ratios, rates, shares, peaks = [], [], [], []
+    peaks, pairs = [], []
 
-    def streamed() -> float:
+    def streamed() -> Round:
         host.sh("systemctl start agent-serve")
         mark = ("configmap", f"mark-{secrets.token_hex(4)}", "--output=jsonpath={.metadata.resourceVersion}")
         revision = int(host.kubectl("create", *mark))
         eventually(lambda: any(int(it.name.split("-")[1]) >= revision for it in SHARE.glob(SEGMENTS)), "its segment")
-        before, start = cpu_seconds(host), time.monotonic()
-        rate = writes_a_second(lab, host)
-        shares.append((cpu_seconds(host) - before) / (time.monotonic() - start))
+        eventually(lambda: not host.sh("pgrep -x restic || true"), "the check of the base, once at each start")
+        result = measure_round(lab, host)
         peaks.append(int(host.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-serve)/status").split()[1]))
-        return rate
+        return result
 
-    def plain() -> float:
+    def plain() -> Round:
         host.sh("systemctl stop agent-serve")
-        rates.append(writes_a_second(lab, host))
-        return rates[-1]
+        return measure_round(lab, host)
 
-    for number in range(runs * 4):
-        order = (streamed, plain) if number % 2 else (plain, streamed)
-        pair = {side: side() for side in order}
-        ratios.append(pair[streamed] / pair[plain])
-    print(f"stream: {median(rates):.0f} writes a second without it (median of {len(rates)} rounds)")
-    print(f"stream: with it, {median(ratios):.3f} of that ({min(ratios):.2f} to {max(ratios):.2f}; target 0.95)")
-    print(f"stream: the mean is {mean(ratios):.3f}, with a standard error of {stdev(ratios) / len(ratios) ** 0.5:.3f}")
-    print(f"stream: it takes {median(shares):.1%} of a core, and at most {max(peaks) >> 10} MiB (target 64)")
+    for number in range(runs * 8):
+        pair = {side: side() for side in ((streamed, plain) if number % 2 else (plain, streamed))}
+        pairs.append((pair[streamed], pair[plain]))
+    print(f"stream: {median(off.writes for _, off in pairs):.0f} writes a second without it, in {len(pairs)} rounds")
+    print(f"stream: with it, {summary([on.writes / off.writes for on, off in pairs])} of that; target 0.95")
+    # The writes are limited by CPU time, and a share of it does not drift with the machine's speed.
+    left = summary([on.api_server_cpu / off.api_server_cpu for on, off in pairs])
+    print(f"stream: the API server keeps {left} of its CPU time")
+    share = median(on.agent_cpu for on, _ in pairs)
+    print(f"stream: it takes {share:.1%} of a core, and at most {max(peaks) >> 10} MiB (target 64)")
 
 
 def storage_requests() -> int:
