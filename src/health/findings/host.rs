@@ -62,15 +62,15 @@ impl Findings {
 
     fn certificates(&mut self, facts: &Facts) {
         const RENEW: &str = "run `agent certs renew`";
-        const NEW_CA: &str = "the agent does not replace a CA; `agent certs check` shows the dates";
+        const EXTEND_EACH: &str = "run `agent certs extend-ca` on each control-plane host";
+        const EXTEND: &str = "`agent certs extend-ca` gives it a later end, and `agent rotate all` replaces it";
         let those = |wanted: &dyn Fn(bool, &State) -> bool| {
             let reports = facts.certificates.iter().filter(|report| wanted(report.is_ca, &report.state));
             Some(list(reports.map(|report| report.path.to_string_lossy()))).filter(|paths| !paths.is_empty())
         };
         if let Some(paths) = those(&|ca, state| ca && *state == State::Expired) {
-            self.fault("ca", format!("a CA has expired: {paths}"), NEW_CA);
-        }
-        if let Some(paths) = those(&|ca, state| !ca && *state == State::Expired) {
+            self.fault("ca", format!("a CA has expired: {paths}"), EXTEND_EACH);
+        } else if let Some(paths) = those(&|_, state| *state == State::Expired) {
             self.fault("certificate", format!("certificates have expired: {paths}"), RENEW);
         }
         for report in facts.certificates.iter().filter(|r| matches!(r.state, State::Misfit(_) | State::Broken(_))) {
@@ -84,7 +84,7 @@ impl Findings {
             self.warn("certificate", format!("certificates are due: {paths}"), RENEW);
         }
         if let Some(paths) = those(&|_, state| *state == State::CaEndsSoon) {
-            self.warn("ca", format!("a CA ends within a year: {paths}"), NEW_CA);
+            self.warn("ca", format!("a CA ends within a year: {paths}"), EXTEND);
         }
     }
 
