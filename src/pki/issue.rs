@@ -9,7 +9,7 @@ use rcgen::KeyPair;
 use super::{
     Problem, State,
     authority::Authority,
-    fitness::Examiner,
+    fitness::{Examiner, Held},
     kubeconfig::{self, Credentials, Kubeconfig},
     layout::{Ca, ETCD, consumers, content, key_of},
     leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
@@ -67,6 +67,11 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
     }
 
     let mut issued = found_aws_iam(settings, files, now)?;
+    if !wanted.iter().any(|(leaf, _)| leaf.is(paths::KUBELET_CONF)) {
+        let cluster_ca = authorities.iter().find(|authority| authority.ca == Ca::Cluster);
+        let pair = cluster_ca.and_then(|authority| pair_hidden_from_kubelet(files, authority));
+        issued.extend(pair.map(|pair| (paths::KUBELET_CLIENT.into(), pair)));
+    }
     let keys = new_keys(settings.certificates.key_algorithm, wanted.len())?;
     for ((leaf, authority), key) in wanted.into_iter().zip(keys) {
         let made = make(examiner, leaf, authority, &key);
@@ -77,6 +82,15 @@ pub fn issue(settings: &Settings, files: &FileSet, scope: Scope, now: Timestamp)
     }
     issued.retain(|path, file| files.get(path) != Some(file));
     Ok(issued)
+}
+
+/// The kubelet reads the pair in `kubelet.conf` only while it has no copy of its own. Returns that pair if the copy is
+/// of another CA, or ends sooner and no signer in the cluster can renew it.
+fn pair_hidden_from_kubelet(files: &FileSet, authority: &Authority) -> Option<File> {
+    let Held { chain, key, .. } = Held::kubeconfig(files, Path::new(paths::KUBELET_CONF)).ok()?;
+    let copy = Chain::parse(content(files, paths::KUBELET_CLIENT)?).ok()?;
+    let ends_sooner = authority.is_external() && copy.first().not_after < chain.first().not_after;
+    (ends_sooner || !authority.knows(&copy)).then(|| File::private([chain.pem().as_bytes(), &key].concat()))
 }
 
 fn kubelet_client_groups(files: &FileSet) -> Vec<String> {

@@ -81,6 +81,30 @@ fn an_external_ca_is_told_what_to_sign() {
 }
 
 #[test]
+fn a_kubelet_conf_that_an_external_ca_has_signed_replaces_the_kubelets_own_copy() {
+    let (settings, copy) = (settings(), Path::new(paths::KUBELET_CLIENT));
+    let first = cluster(&settings);
+    let mut renewed = first.clone();
+    renewed.extend(issue(&settings, &first, Scope::All, day(1)).unwrap());
+    let of_another_ca = cluster(&settings);
+    for (brought, used, is_replaced) in
+        [(&renewed, &first, true), (&of_another_ca, &first, true), (&first, &renewed, false), (&first, &first, false)]
+    {
+        let mut files = without(brought, &CA_KEYS);
+        let (cert, key) = (cert(&files, "kubelet.conf").pem(), str::from_utf8(&brought[copy].content).unwrap());
+        let embedded = kubeconfig::Credentials::Embedded { cert: &cert, key: &key[cert.len()..] };
+        let ca = str::from_utf8(&brought[&at("pki/ca.crt")].content).unwrap();
+        let text = kubeconfig::render("demo", &settings.endpoint.url(), ca, "kubelet", embedded).unwrap();
+        files.extend([(at("kubelet.conf"), File::private(text)), (copy.into(), used[copy].clone())]);
+
+        let issued = issue(&settings, &files, Scope::Unfit, day(2)).unwrap();
+        assert_eq!(issued, FileSet::from_iter(is_replaced.then(|| (copy.into(), brought[copy].clone()))));
+        files.extend(issued);
+        assert_settled(&settings, &files, day(2));
+    }
+}
+
+#[test]
 fn the_key_picks_its_certificate_from_a_bundle_as_an_editor_saves_it() {
     let (settings, mut files) = (settings(), cluster(&settings()));
     let (other, own) = (cert(&cluster(&settings), "pki/ca.crt").pem(), cert(&files, "pki/ca.crt").pem());
