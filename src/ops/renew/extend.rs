@@ -58,8 +58,9 @@ pub async fn propose_publishing(agent: &Agent, has_extended: bool) -> Result<Pro
         return Ok(Proposal::idle(OPERATION, text));
     };
     let own = Extension { authorities: pki::authorities(&session.credentials) };
-    // An earlier run may have found no cluster to tell.
-    let is_due = has_extended || !session.api().await?.advertises(&session.host().require(paths::CA_CERT)?).await?;
+    let (api, ca) = (session.api().await?, session.host().require(paths::CA_CERT)?);
+    // An earlier run may have found no cluster to tell, and the API server may still be starting.
+    let is_due = has_extended || !retry("the API server to show its CA", async || api.advertises(&ca).await).await?;
     let is_news = is_due && own.authorities != known.authorities;
     let record = Step::new("offer-cas", "record the CAs for the other hosts", Recovery::Keep, async move |work| {
         retry("etcd to accept the record", async || work.session.store().await?.put(NAME, &own).await).await
