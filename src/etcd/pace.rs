@@ -12,8 +12,8 @@ use anyhow::Result;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 /// How long a revision of a busy cluster may wait in the socket.
-pub const BATCH: Duration = Duration::from_millis(25);
-/// In revisions a second. Below this a batch would hold about one.
+pub const BATCH: Duration = Duration::from_millis(100);
+/// In revisions a second. Below this, exact times cost little.
 const BUSY: f64 = 50.0;
 
 /// A thread for one connection. While the cluster is busy, it sleeps before it looks at its socket again.
