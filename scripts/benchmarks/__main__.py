@@ -31,6 +31,7 @@ FLOORS: dict[Session, Callable[[Lab], Iterator[Sample]]] = {
 # These have no baseline program, and print their own figures.
 ALONE: dict[str, Callable[[Lab, int], None]] = {
     "stream": stream.throughput,
+    "stream-one-disk": stream.throughput_on_etcds_disk,
     "idle": stream.idle,
     "undelete": objects.undelete,
     "history": objects.history,

@@ -3,21 +3,24 @@
 import re
 import secrets
 import time
+import zlib
 from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from statistics import mean, median, stdev
 
-from harness import Host, Lab, eventually
-from harness.api import lab_network
+from harness import Host, Lab, Writer, eventually
+from harness.api import Api, lab_network
+from harness.host import ADMIN
 from harness.paths import SHARE
 
 from .work import settle
 
 CONNECTIONS = 16
+OBJECTS = 1000
 ROUND_SECONDS = 4
 IDLE_SECONDS = 660
-SEGMENTS = "repo/stream/*/*/*-*[0-9]"
+IN_MEMORY = "/dev/shm/repo"
 HOST_VARIABLES = "/lab/share/backup.env"
 
 
@@ -30,6 +33,13 @@ class Round:
     agent_cpu: float
 
 
+class Rewriter(Api):
+    """New objects would make the API server's garbage collections longer with every round, and the rounds uneven."""
+
+    def write(self, name: str, data: dict[str, str]) -> None:
+        super().write(f"busy-{zlib.crc32(name.encode()) % OBJECTS}", data)
+
+
 def cpu_seconds(host: Host) -> list[float]:
     """Of the API server, and of the agent if it runs."""
     lines = host.sh("for pid in $(pgrep -ox kube-apiserver) $(pgrep -ox agent); do cat /proc/$pid/stat; done")
@@ -37,7 +47,8 @@ def cpu_seconds(host: Host) -> list[float]:
 
 
 def measure_round(lab: Lab, host: Host) -> Round:
-    with lab.writer(host, CONNECTIONS, pause=0) as writer:
+    kubeconfig = host.read(ADMIN)
+    with Writer(lambda: Rewriter(lab.endpoint, kubeconfig), CONNECTIONS, pause=0) as writer:
         time.sleep(1)
         before, start = cpu_seconds(host), time.monotonic()
         time.sleep(ROUND_SECONDS)
@@ -52,9 +63,17 @@ def summary(ratios: list[float]) -> str:
     return f"{mean(ratios):.3f} (standard error {error:.3f}; {min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def throughput(lab: Lab, runs: int) -> None:
-    """Short rounds in pairs, in both orders, since the machine's speed drifts by more than the cost."""
-    host = lab.one_host(config={"backup": {"continuous": True}})
+def stored_revision(host: Host, repository: str) -> int:
+    names = host.sh(f"find {repository}/stream -type f -name '*-*[0-9]' -ignore_readdir_race -printf '%f '").split()
+    return max(int(name.split("-")[1]) for name in names)
+
+
+def throughput(lab: Lab, runs: int, repository: str = IN_MEMORY) -> None:
+    """Short rounds in pairs, in both orders, since the machine's speed drifts by more than the cost.
+
+    The lab has one disk, so a folder in memory stands for another machine's.
+    """
+    host = lab.one_host(config={"backup": {"continuous": True, "repository": repository}})
     host.await_stream()
     settle(host)
     peaks, pairs = [], []
@@ -63,7 +82,7 @@ def throughput(lab: Lab, runs: int) -> None:
         host.sh("systemctl start agent-serve")
         mark = ("configmap", f"mark-{secrets.token_hex(4)}", "--output=jsonpath={.metadata.resourceVersion}")
         revision = int(host.kubectl("create", *mark))
-        eventually(lambda: any(int(it.name.split("-")[1]) >= revision for it in SHARE.glob(SEGMENTS)), "its segment")
+        eventually(lambda: stored_revision(host, repository) >= revision, "its segment")
         eventually(lambda: not host.sh("pgrep -x restic || true"), "the check of the base, once at each start")
         result = measure_round(lab, host)
         peaks.append(int(host.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-serve)/status").split()[1]))
@@ -83,6 +102,10 @@ def throughput(lab: Lab, runs: int) -> None:
     print(f"stream: the API server keeps {left} of its CPU time")
     share = median(on.agent_cpu for on, _ in pairs)
     print(f"stream: it takes {share:.1%} of a core, and at most {max(peaks) >> 10} MiB (target 64)")
+
+
+def throughput_on_etcds_disk(lab: Lab, runs: int) -> None:
+    throughput(lab, runs, "/lab/share/repo")
 
 
 def storage_requests() -> int:
