@@ -67,6 +67,7 @@ def test_the_first_backup_makes_the_repository_and_the_drill_proves_it(module_la
     assert staging(cp1) == ""
 
 
+@pytest.mark.full
 def test_each_fault_of_the_repository_has_its_own_message_and_loses_nothing(cp1):
     before = listed(cp1)
     s3 = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "lab-secret"}
@@ -139,6 +140,7 @@ def test_a_damaged_newest_backup_is_found_before_anything_stops(cp1):
     pack.write_bytes(whole)
 
 
+@pytest.mark.full
 def test_a_backup_that_restic_cannot_list_is_never_passed_over(cp1):
     older, newest = back_up(cp1), back_up(cp1)
     file = SHARE / "repo/snapshots" / newest
@@ -166,6 +168,7 @@ def test_a_restic_or_etcdutl_that_is_too_old_is_refused_before_anything_stops(cp
     assert cp1.api_ready()
 
 
+@pytest.mark.full
 def test_an_extended_attribute_that_may_not_be_set_stops_no_download(module_lab, cp1):
     plain = back_up(cp1)
     [tags] = [",".join(snapshot["tags"]) for snapshot in module_lab.snapshots() if snapshot["id"] == plain]

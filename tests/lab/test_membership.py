@@ -56,6 +56,7 @@ def test_a_clock_that_is_hours_off_is_refused_by_name(hosts):
         assert "clock" in refused(cp2, "join", env=clock(cp2, offset))
 
 
+@pytest.mark.full
 def test_a_join_with_a_blocked_peer_port_leaves_no_learner(hosts, writer):
     cp1, cp2, _, _ = hosts
     cp2.run("iptables", "-A", "INPUT", "-p", "tcp", "--dport", "2380", "-j", "DROP")
@@ -93,6 +94,7 @@ def test_a_stopped_host_keeps_its_data_and_a_second_may_not_go(hosts):
     assert cp2.api_ready()
 
 
+@pytest.mark.full
 def test_a_host_that_lost_its_disk_replaces_its_own_member_and_node(module_lab, hosts):
     cp1, cp2, _, _ = hosts
     ids = {member["name"]: member["ID"] for member in cp2.members()}

@@ -68,6 +68,7 @@ def test_a_restore_goes_back_to_a_moment_and_then_forward_on_the_old_timeline(mo
     module_lab.restic("check")
 
 
+@pytest.mark.full
 def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_stream(cp1):
     cp1.agent("backup")
     revision = write(cp1, "drilled")

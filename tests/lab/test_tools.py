@@ -115,6 +115,7 @@ def test_an_empty_state_file_stops_no_backup_and_is_named_with_a_remedy(cp1, nam
             assert "delete that file" in said
 
 
+@pytest.mark.full
 def test_status_answers_while_etcd_hangs(cp1):
     pid = cp1.sh("grep -lx etcd /proc/[0-9]*/comm 2>/dev/null | cut -d/ -f3 || true")
     cp1.sh(f"kill -STOP {pid}")

@@ -68,6 +68,7 @@ def test_a_misspelt_key_of_the_kubelet_or_kube_proxy_gets_a_warning(cp1):
     assert "kubeProxy.config.conntrack.maxPerCor is unknown" in said
 
 
+@pytest.mark.full
 def test_a_kubeadm_and_a_restic_in_opt_bin_are_found(cp1):
     cp1.sh("mkdir -p /opt/bin; mv /usr/bin/kubeadm /usr/bin/restic /opt/bin")
     said = [cp1.agent(*command, code=None, env={"PATH": "/usr/bin"}) for command in (["upgrade"], ["backup"])]
