@@ -1,6 +1,7 @@
 """A namespace with one of everything that is hard to bring back."""
 
 import json
+import time
 from pathlib import Path
 
 import yaml
@@ -132,3 +133,19 @@ def facts(host, name):
         owners = [names[owner["uid"]] for owner in metadata.get("ownerReferences", [])]
         found[f"{it['kind']}/{metadata['name']}"] = (it, metadata.get("labels"), owners)
     return found
+
+
+def delete_and_bring_back(host, name, watch_seconds):
+    before = facts(host, name)
+    host.kubectl("delete", "namespace", name)
+    host.kubectl("create", "configmap", f"after-{name}")
+    result = host.agent("undelete", f"namespace/{name}")
+    await_pods(host, name)
+    time.sleep(watch_seconds)
+    eventually(lambda: facts(host, name), "the owners")
+    assert facts(host, name) == before
+    assert host.get("-n", name, "jobs")["items"] == []
+    assert "hunter2" not in result.output and "it had finished" in result.stdout
+    host.get("configmap", f"after-{name}")
+    assert host.sh("ls /var/lib/controlplane-agent/staging") == ""
+    return result

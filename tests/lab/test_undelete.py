@@ -24,25 +24,9 @@ def undelete(host, *args, code=0):
     return {f"{it['resource']}/{it['name']}": it for it in result["objects"]}
 
 
-def delete_and_bring_back(host, name, watch_seconds):
-    before = shop.facts(host, name)
-    host.kubectl("delete", "namespace", name)
-    host.kubectl("create", "configmap", f"after-{name}")
-    result = host.agent("undelete", f"namespace/{name}")
-    shop.await_pods(host, name)
-    time.sleep(watch_seconds)
-    eventually(lambda: shop.facts(host, name), "the owners")
-    assert shop.facts(host, name) == before
-    assert host.get("-n", name, "jobs")["items"] == []
-    assert "hunter2" not in result.output and "it had finished" in result.stdout
-    host.get("configmap", f"after-{name}")
-    assert host.sh("ls /var/lib/controlplane-agent/staging") == ""
-    return result
-
-
 def test_a_deleted_namespace_comes_back_and_a_bad_edit_is_found_and_undone(cp1):
     shop.build(cp1, "shop")
-    assert "from the stream at" in delete_and_bring_back(cp1, "shop", 0).stderr
+    assert "from the stream at" in shop.delete_and_bring_back(cp1, "shop", 0).stderr
     shop.helm(cp1, "shop", "upgrade", "web", "/root/chart", "--set=colour=blue")
     edit = ("patch", "-n", "shop", "configmap/settings", "-p", '{"data": {"colour": "wrong"}}')
     cp1.kubectl(*edit, "--as=intern", "--as-group=system:masters")

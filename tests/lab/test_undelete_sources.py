@@ -2,7 +2,6 @@
 
 import pytest
 import shop
-from test_undelete import delete_and_bring_back
 
 from harness import eventually
 
@@ -20,7 +19,7 @@ def test_a_plain_backup_of_the_previous_minor_with_a_provider_that_only_the_api_
     shop.build(cp1, "shop")
     cp1.agent("backup")
     assert "continuous" in cp1.agent("history", code=3).stderr
-    assert "from backup" in delete_and_bring_back(cp1, "shop", 300).stderr
+    assert "from backup" in shop.delete_and_bring_back(cp1, "shop", 300).stderr
     shop.helm(cp1, "shop", "upgrade", "web", "/root/chart", "--set=colour=blue")
 
     before = shop.facts(cp1, "shop")
