@@ -21,6 +21,9 @@ def released(tmp_path_factory):
         source = tmp_path_factory.mktemp("released")
         git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", RELEASE]
         subprocess.run(["tar", "-xC", source], input=subprocess.check_output(git), check=True)
+        # That release needs protoc, which this one does not.
+        install_protoc = '. "$0" && install_missing protobuf-compiler libprotobuf-dev'
+        Process(["bash", "-c", install_protoc, str(ROOT / "scripts/setup")]).wait(0, 600)
         Process(["cargo", "install", "--debug", "--locked", "--path", str(source), "--root", str(root)]).wait(0, 3600)
     return root / "bin/agent"
 
