@@ -137,6 +137,11 @@ impl Cluster {
         self.statuses().map(|status| status.size).max().unwrap_or(0)
     }
 
+    /// The labels of the members that answer, for a message.
+    pub fn answering(&self) -> String {
+        Vec::from_iter(self.members.iter().filter(|member| member.status.is_some()).map(Member::label)).join(", ")
+    }
+
     /// The labels of the members that do not serve.
     pub fn unhealthy_members(&self) -> Vec<String> {
         self.members.iter().filter(|member| !member.is_serving()).map(|member| member.label().to_owned()).collect()

@@ -72,6 +72,16 @@ pub fn member_answers(at: &str) -> Refusal {
     ))
 }
 
+/// The later data wins, as it does among backups.
+pub fn data_is_later(other: &Cluster) -> Refusal {
+    Refusal::new(format!(
+        "this host's data is from a later restore or recovery than the cluster that answers on {}; run \
+         `agent stop --lose-quorum` there, and then `agent up` here. To keep that cluster's data instead, follow \
+         \"Two clusters\" in docs/runbooks.md",
+        other.answering()
+    ))
+}
+
 pub fn not_control_plane(operation: &str) -> Refusal {
     Refusal::new(format!("this host is a worker in the config, and {operation} is for control-plane hosts"))
 }

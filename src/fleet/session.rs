@@ -89,6 +89,11 @@ impl Session {
         snapshot::cluster_version(self.host().locate(data::database(&self.settings.etcd.data_dir)).ok()?).ok()
     }
 
+    /// A database that cannot be read counts as older than any cluster.
+    pub fn revision_on_disk(&self) -> Result<i64> {
+        Ok(snapshot::revision(self.host().locate(data::database(&self.settings.etcd.data_dir))?).unwrap_or(0))
+    }
+
     /// The etcd that serves this host's data, by its image's tag or else by the data.
     pub fn etcd_version(&self) -> Result<Option<Version>> {
         Ok(running::pod(self.host(), ETCD)?.and_then(|pod| pod.version()).max(self.etcd_floor()))

@@ -171,3 +171,22 @@ fn a_stall_does_not_let_reset_erase_a_voter() {
     check(2, &[Happen(Stall(0)), Run(1, "reset --yes --lose-data")], 0);
     check(2, &[Happen(Cut(0)), Run(1, "reset --yes --lose-data")], 3);
 }
+
+/// cp2 is cut off, recovers alone, and is stopped. The other two have gone on all the while.
+const RECOVERED_BY_MISTAKE: [Action; 5] =
+    [Happen(Cut(1)), Run(1, "etcd recover"), Run(1, "stop --lose-quorum"), Happen(Recovery), Wait(10)];
+
+#[test]
+fn a_stopped_host_with_the_later_data_names_the_hosts_to_stop() {
+    for line in ["up", "join"] {
+        check(3, &[&RECOVERED_BY_MISTAKE[..], &[Run(1, line)]].concat(), 3);
+        assert!(transcript(false).contains("than the cluster that answers on cp1, cp3"), "{}", transcript(false));
+    }
+}
+
+#[test]
+fn the_runbook_keeps_the_older_of_two_clusters() {
+    let stop = |machine| Run(machine, "stop --lose-quorum");
+    let runbook = [stop(2), stop(0), Run(0, "etcd recover"), Run(2, "join"), Run(1, "join")];
+    check(3, &[&RECOVERED_BY_MISTAKE[..], &runbook].concat(), 0);
+}

@@ -123,7 +123,7 @@ pub async fn play(history: &[Action]) -> Result<()> {
             Action::Disturbed(machine, line, when, fault) => drop(run(machine, line, Some((when, fault))).await?),
             Action::Together([(one, first), (other, second)]) => {
                 // Each is a disturbance to the other, so only the rules that hold at every moment apply.
-                with(|world| world.disturbed = world.now());
+                with(|world| world.disturbed = world.now() + Duration::from_millis(1));
                 let mark = async {
                     wait(1).await;
                     with(|world| world.disturbed = world.now());

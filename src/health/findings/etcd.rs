@@ -7,10 +7,6 @@ use crate::{
     health::facts::{Facts, Peer, Standing},
 };
 
-fn answering(cluster: &Cluster) -> String {
-    list(cluster.members.iter().filter(|member| member.status.is_some()).map(Member::label))
-}
-
 impl Findings {
     /// After a restore or `etcd recover`, hosts may come back with the data from before.
     pub(super) fn clusters(&mut self, facts: &Facts) {
@@ -30,19 +26,19 @@ impl Findings {
                     "{two}: this host is of {own:x}, from before a restore or recovery, and cannot reach the members \
                      of {:x} ({})",
                     latest.id,
-                    answering(latest)
+                    latest.answering()
                 ),
                 "run `agent stop --lose-quorum` on every host of the old cluster, then `agent join` on each",
             ),
             // With its own cluster silent, nothing says which of the two is the later.
             Some(own) if own != latest.id => self.fault(
                 "two-clusters",
-                format!("{two}: this host's data is of {own:x}, and {:x} answers on {}", latest.id, answering(latest)),
+                format!("{two}: this host's data is of {own:x}, and {:x} answers on {}", latest.id, latest.answering()),
                 "if that is the cluster to keep, run `agent join` here",
             ),
             _ => {
                 for old in older {
-                    let hosts = answering(old);
+                    let hosts = old.answering();
                     let problem = format!(
                         "{two}: {:x}, from before a restore or recovery, still runs on {hosts} and cannot reach this \
                          cluster's members",

@@ -16,7 +16,7 @@ use crate::{
     cluster::ticket::Ticket,
     config::{Role, Version, paths},
     driver::{Proposal, Report, Work, drive},
-    etcd::{Cluster, Survey, data, snapshot},
+    etcd::{Cluster, Survey, data},
     fleet::{Diagnosis, Session, refusals, rotation::Progress},
     host::network,
     kubeadm::static_pod::ETCD,
@@ -147,13 +147,7 @@ async fn check_own_data(session: &Session, survey: &Survey, cluster: &Cluster) -
          `agent stop --lose-quorum` on its hosts first",
         owner.cluster
     );
-    // A database that cannot be read is no later line: it is set aside like any other.
-    let revision = snapshot::revision(agent.host.locate(data::database(&settings.etcd.data_dir))?).unwrap_or(0);
-    refuse_unless!(
-        !same_line || revision <= cluster.revision(),
-        "this host's data is from a later restore than the cluster that answers; run `agent stop --lose-quorum` on that \
-         cluster's hosts, and `agent up` here"
-    );
+    refuse_unless!(!same_line || session.revision_on_disk()? <= cluster.revision(), refusals::data_is_later(cluster));
     Ok(())
 }
 

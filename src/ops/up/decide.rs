@@ -24,6 +24,8 @@ pub struct Facts {
     pub has_ticket: bool,
     /// What a host with data and credentials sees, the latest first.
     pub clusters: Vec<Cluster>,
+    /// Of this host's data, if no member of its cluster answers.
+    pub revision_on_disk: Option<i64>,
     /// What a host without them sees.
     pub outside: Outside,
     pub backups: BackupState,
@@ -113,6 +115,10 @@ fn with_data(facts: &Facts, owner: Owner) -> Verdict {
     let (own, other): (Vec<_>, Vec<_>) = facts.clusters.iter().partition(|cluster| cluster.id == owner.cluster);
     let own = own.first().filter(|cluster| cluster.has_quorum());
     if let Some(other) = other.first() {
+        refuse_unless!(
+            facts.revision_on_disk.is_none_or(|own| own <= other.revision()),
+            refusals::data_is_later(other)
+        );
         let is_latest = own.is_some_and(|own| own.revision() > other.revision());
         refuse_unless!(
             is_latest,
@@ -228,6 +234,7 @@ mod tests {
             is_first: true,
             has_ticket: false,
             clusters: Vec::new(),
+            revision_on_disk: None,
             outside,
             backups,
             quiet_for: GRACE,

@@ -118,6 +118,7 @@ async fn observe(session: &Session, has_ticket: bool) -> Result<Facts> {
         has_ticket,
         outside: Outside::default(),
         clusters: Vec::new(),
+        revision_on_disk: None,
         backups: BackupState::NotConfigured,
         quiet_for: Duration::ZERO,
         local,
@@ -127,6 +128,9 @@ async fn observe(session: &Session, has_ticket: bool) -> Result<Facts> {
         pki::check_authorities(&session.credentials, clock::now())?;
         session.discover().await;
         facts.clusters = session.survey().await?.clusters;
+        if facts.clusters.iter().all(|cluster| facts.local.owner().is_some_and(|own| own.cluster != cluster.id)) {
+            facts.revision_on_disk = Some(session.revision_on_disk()?);
+        }
         return Ok(facts);
     }
     let others = Vec::from_iter(settings.control_planes().filter(|node| node.name != own.name));
