@@ -93,7 +93,7 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
             Box::pin(run(other, line, None)).await?;
             // A quorum that the other run has given up is no fault of this one.
             with(|world| {
-                if world.runs[index].may_cost_quorum() {
+                if world.runs[index].may_cost_quorum() || line.contains("--lose-data") {
                     world.disturbed = world.now();
                 }
             });
