@@ -1,4 +1,4 @@
-//! Data that was written through etcd's v2 API, with which etcd 3.6 does not start.
+//! What is left of etcd's v2 API: data, with which etcd 3.6 does not start, and requests, with which 3.7 does not.
 //!
 //! `etcdutl check v2store` exists only in 3.5, and a host that is about to upgrade may have only the newer tools.
 
@@ -55,27 +55,42 @@ struct V2Request {
 
 /// In the member's last raft snapshot, or in its log since then, which etcd replays when it starts.
 pub fn has_data(host: &Host, dirs: Dirs) -> Result<bool> {
-    let files = host.list(member_dir(dirs.data).join("snap"))?;
-    let mut since = 0;
-    // A running etcd creates the file before it writes it.
-    let is_written = |path: &Path| host.locate(path).is_ok_and(|it| it.metadata().is_ok_and(|it| it.len() > 0));
-    if let Some(path) = files.iter().rfind(|path| path.extension().is_some_and(|it| it == "snap") && is_written(path)) {
-        let unreadable = || format!("cannot look for v2 data in {}", path.display());
-        let file = SnapshotFile::decode(host.require(path)?.as_slice()).with_context(unreadable)?;
-        let snapshot = file.snapshot.unwrap_or_default();
-        let store: Value = serde_json::from_slice(&snapshot.store).with_context(unreadable)?;
+    let snapshot = last_snapshot(host, dirs)?;
+    if !snapshot.store.is_empty() {
+        let store: Value = serde_json::from_slice(&snapshot.store).context("cannot read etcd's last raft snapshot")?;
         if store["Root"]["Children"][USERS]["Children"].as_object().is_some_and(|keys| !keys.is_empty()) {
             return Ok(true);
         }
-        since = snapshot.metadata.unwrap_or_default().index;
     }
+    is_logged(host, dirs, &snapshot, &format!("/{USERS}/"))
+}
+
+/// etcd 3.5 announces each start of a member with one. etcd 3.7 panics when it replays that.
+pub fn has_requests(host: &Host, dirs: Dirs) -> Result<bool> {
+    is_logged(host, dirs, &last_snapshot(host, dirs)?, "/")
+}
+
+/// Empty if there is none yet.
+fn last_snapshot(host: &Host, dirs: Dirs) -> Result<Snapshot> {
+    let files = host.list(member_dir(dirs.data).join("snap"))?;
+    // A running etcd creates the file before it writes it.
+    let is_written = |path: &Path| host.locate(path).is_ok_and(|it| it.metadata().is_ok_and(|it| it.len() > 0));
+    let last = files.iter().rfind(|path| path.extension().is_some_and(|it| it == "snap") && is_written(path));
+    let Some(path) = last else { return Ok(Snapshot::default()) };
+    let file = SnapshotFile::decode(host.require(path)?.as_slice());
+    Ok(file.with_context(|| format!("cannot read {}", path.display()))?.snapshot.unwrap_or_default())
+}
+
+/// Whether the log has a request for a key in that folder, after the snapshot.
+fn is_logged(host: &Host, dirs: Dirs, snapshot: &Snapshot, folder: &str) -> Result<bool> {
+    let since = snapshot.metadata.as_ref().map_or(0, |it| it.index);
     for path in wal::files(host, &dirs.log())? {
         let log = fs::File::open(host.locate(&path)?).with_context(|| format!("cannot read {}", path.display()))?;
         let records = wal::records(BufReader::new(log)).filter(|record| record.kind == wal::ENTRY);
         let entries = records.filter_map(|record| Entry::decode(record.data.as_slice()).ok());
         let mut requests =
             entries.filter(|entry| entry.index > since).filter_map(|it| V2Request::decode(it.data.as_slice()).ok());
-        if requests.any(|request| Path::new(&request.path).starts_with(format!("/{USERS}"))) {
+        if requests.any(|request| Path::new(&request.path).starts_with(folder)) {
             return Ok(true);
         }
     }

@@ -18,6 +18,7 @@ use crate::{
 pub const START: Duration = Duration::from_secs(240);
 /// A component may well die once while the one below it starts.
 const CRASHES: usize = 3;
+const LOG_LINES: usize = 8;
 
 pub fn await_pods(names: impl IntoIterator<Item = impl ToString>) -> Step {
     let names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
@@ -86,10 +87,10 @@ pub async fn explain(session: &Session, pod: Option<&str>, result: Result<()>) -
 /// Adds a pod's last log lines to a failure, or the kubelet's if there are none.
 pub async fn with_log(session: &Session, pod: Option<&str>, error: anyhow::Error) -> anyhow::Error {
     let host = session.host();
-    let own_log = async { session.runtime().await.ok()?.log(pod?, 8).await.ok().filter(|log| !log.is_empty()) };
+    let own_log = async { session.runtime().await.ok()?.log(pod?, 1000).await.ok().filter(|log| !log.is_empty()) };
     let (whose, log) = match pod.zip(own_log.await) {
         Some(found) => found,
-        None => ("the kubelet", async { host.services()?.log(KUBELET, 8).await }.await.unwrap_or_default()),
+        None => ("the kubelet", async { host.services()?.log(KUBELET, LOG_LINES).await }.await.unwrap_or_default()),
     };
     // A log may repeat a pod's environment or arguments.
     let mut redactor = Secrets::default();
@@ -97,6 +98,28 @@ pub async fn with_log(session: &Session, pod: Option<&str>, error: anyhow::Error
         let is_own = pod_name(&path).is_some_and(|name| is_core(&name));
         redactor.take_from(&mut yaml::parse(&file.content).unwrap_or_default(), is_own);
     }
-    let lines = Vec::from_iter(redactor.scrub(&log).lines().map(|line| format!("  {line:.400}")));
+    let lines = Vec::from_iter(last_lines(&redactor.scrub(&log)).iter().map(|line| format!("  {line:.400}")));
     anyhow!("{error:#}\nThe last log lines of {whose}:\n{}", lines.join("\n"))
+}
+
+/// A Go program's stack trace follows the line that says why it has ended.
+fn last_lines(log: &str) -> Vec<&str> {
+    let mut lines = Vec::from_iter(log.lines());
+    if let Some(cause) = lines.iter().rposition(|line| line.starts_with("panic: ") || line.starts_with("fatal error: "))
+    {
+        lines.truncate(cause + 1);
+    }
+    lines.split_off(lines.len().saturating_sub(LOG_LINES))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_ends_with_the_cause_of_a_panic_and_not_with_its_stack() {
+        let stack = "\tmain.go:1\n".repeat(30);
+        assert_eq!(last_lines(&format!("started\npanic: bad entry\n{stack}")), ["started", "panic: bad entry"]);
+        assert_eq!(last_lines(&stack).len(), LOG_LINES);
+    }
 }

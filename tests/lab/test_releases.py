@@ -47,10 +47,21 @@ def etcd_versions(host):
 
 def pass_etcd_stop(cluster):
     """Follows the refusal up to where it says to remove the line again."""
-    said = cluster[0].agent("upgrade", code=3).stderr
-    configure(cluster, yaml.safe_load(re.search("First upgrade every host with `(.*?)`", said)[1]))
+    follow(cluster, cluster[0].agent("upgrade", code=3).stderr)
+
+
+def follow(cluster, refusal):
+    configure(cluster, yaml.safe_load(re.search("First upgrade every host with `(.*?)`", refusal)[1]))
     upgrade(cluster)
     configure(cluster, {"etcd": None})
+
+
+def clear_log_of_etcd_3_5(cluster):
+    """Needed unless every member has taken a raft snapshot since, which depends on the number of writes."""
+    plans = [host.agent("upgrade", "--dry-run", code=None) for host in cluster[:3]]
+    if refused := [plan.stderr for plan in plans if plan.code != 0]:
+        assert "entries of etcd 3.5" in refused[0]
+        follow(cluster, refused[0])
 
 
 def fail_on_the_way_to_etcd_3_6(cluster):
@@ -91,6 +102,8 @@ def test_each_minor_in_turn_under_writes(module_lab, cluster):
                 pass_etcd_stop(cluster)
             if etcd == "3.6.5":
                 fail_on_the_way_to_etcd_3_6(cluster)
+            if etcd == "3.7.0":
+                clear_log_of_etcd_3_5(cluster)
             for result in upgrade(cluster):
                 assert ("lacks the CRI call RuntimeConfig" in result.stderr) == (version >= "1.35")
 

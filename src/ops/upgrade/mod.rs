@@ -188,9 +188,10 @@ async fn observe(
     }
     let running_etcd = running::pod(session.host(), ETCD)?.and_then(|pod| pod.version());
     let etcd = running_etcd.zip(target.pod(ETCD)?.version());
-    let leaves_3_5 = etcd.is_some_and(|(from, to)| from.minor == 5 && to.minor > 5);
+    let leaves = |minor| etcd.is_some_and(|(from, to)| from.minor == minor && to.minor > minor);
     Ok(Facts {
-        has_v2_data: leaves_3_5 && v2store::has_data(session.host(), (&session.settings.etcd).into())?,
+        has_v2_data: leaves(5) && v2store::has_data(session.host(), (&session.settings.etcd).into())?,
+        has_v2_requests: leaves(6) && v2store::has_requests(session.host(), (&session.settings.etcd).into())?,
         missing_image: target
             .require_images(session.host(), &session.settings)
             .await

@@ -37,6 +37,8 @@ pub struct Facts {
     pub etcd_floor: Option<Version>,
     /// Looked for only on the way from 3.5 to 3.6.
     pub has_v2_data: bool,
+    /// Looked for only on the way from 3.6 to 3.7.
+    pub has_v2_requests: bool,
     pub missing_image: Option<Refusal>,
     pub changes: Changes,
     pub pods: Vec<String>,
@@ -145,6 +147,15 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
          delete those keys through the v2 API, then upgrade every host once with `etcd: {{extraArgs: \
          {{snapshot-count: 1}}}}` on etcd 3.5, and remove that flag again"
     );
+    refuse_unless!(
+        !facts.has_v2_requests,
+        "etcd's log on this host still has entries of etcd 3.5, and etcd 3.7 does not start with those. First upgrade \
+         every host with `etcd: {{imageTag: {}.{}.{}-0, extraArgs: {{snapshot-count: 1}}}}`, except any that runs etcd \
+         3.7 already. Then remove that line, and upgrade every host again",
+        from.major,
+        from.minor,
+        from.patch
+    );
     Ok(())
 }
 
@@ -251,6 +262,7 @@ mod tests {
             etcd: Some((v("3.5.16"), v("3.5.16"))),
             etcd_floor: Some(v("3.5.0")),
             has_v2_data: false,
+            has_v2_requests: false,
             changes,
             pods: Vec::new(),
             resuming: false,
@@ -295,6 +307,7 @@ mod tests {
                 "3.6.5-0",
             ),
             (Facts { has_v2_data: true, ..facts("Lss") }, "v2 store"),
+            (Facts { has_v2_requests: true, ..facts("Lss") }, "entries of etcd 3.5"),
             (etcd("3.5.15"), "`etcd: {imageTag: 3.5.16-0}`"),
         ] {
             let said = plan(&facts).unwrap_err().to_string();
