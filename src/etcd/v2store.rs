@@ -56,7 +56,7 @@ struct V2Request {
 /// In the member's last raft snapshot, or in its log since then, which etcd replays when it starts.
 pub fn has_data(host: &Host, dirs: Dirs) -> Result<bool> {
     let snapshot = last_snapshot(host, dirs)?;
-    if !snapshot.store.is_empty() {
+    if snapshot.metadata.is_some() {
         let store: Value = serde_json::from_slice(&snapshot.store).context("cannot read etcd's last raft snapshot")?;
         if store["Root"]["Children"][USERS]["Children"].as_object().is_some_and(|keys| !keys.is_empty()) {
             return Ok(true);
@@ -78,7 +78,8 @@ fn last_snapshot(host: &Host, dirs: Dirs) -> Result<Snapshot> {
     let last = files.iter().rfind(|path| path.extension().is_some_and(|it| it == "snap") && is_written(path));
     let Some(path) = last else { return Ok(Snapshot::default()) };
     let file = SnapshotFile::decode(host.require(path)?.as_slice());
-    Ok(file.with_context(|| format!("cannot read {}", path.display()))?.snapshot.unwrap_or_default())
+    let unreadable = || format!("cannot read {}", path.display());
+    file.with_context(unreadable)?.snapshot.filter(|it| it.metadata.is_some()).with_context(unreadable)
 }
 
 /// Whether the log has a request for a key in that folder, after the snapshot.
