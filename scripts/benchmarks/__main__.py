@@ -5,12 +5,13 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from statistics import median
 
-from harness import Lab
+from harness import Host, Lab
 
 from . import fleet, floor, objects, rotation, stream, work
-from .sides import Agent, Baseline, Side
+from .sides import Agent, Baseline, OtherBuild, Side
 from .work import Sample
 
 Session = Callable[[Lab, Side], Iterator[Sample]]
@@ -44,13 +45,21 @@ TARGETS = {"bootstrap": 0.6, "up": 0.4, "upgrade": 0.1, "backup": 0.5, "restore"
 MEMORY_TARGET = 64  # MiB
 
 
+def print_steps(host: Host) -> None:
+    while host.agent_runs:
+        print(host.agent_runs.pop(0).timeline(), file=sys.stderr)
+    # After each of these the kubelet waits 10 s or more.
+    for line in host.sh("journalctl --unit kubelet --output short-precise").splitlines():
+        if "Error syncing pod" in line and "network is not ready" not in line:
+            print(line, file=sys.stderr)
+
+
 def measure(session: Session, side: Side | None, wanted: list[str], show_steps: bool) -> Iterator[Sample]:
     """With no side, the floor."""
     with Lab() as lab:
         for sample in session(lab, side) if side else FLOORS[session](lab):
             for host in lab.hosts.values() if show_steps else ():
-                while host.agent_runs:
-                    print(host.agent_runs.pop(0).timeline(), file=sys.stderr)
+                print_steps(host)
             if sample.work.split(":")[0] in wanted:
                 print(f"{side.name if side else 'floor'} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
                 yield sample
@@ -102,6 +111,12 @@ def print_table(samples: dict[str, dict[str, list[Sample]]]) -> None:
     print(f"\nMedians on {len(os.sched_getaffinity(0))} cores. Failed writes are the agent's / the baseline's.\n")
     for cells in (head, ["-" * width for width in widths], *rows):
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) + " |")
+    for name, sides in samples.items():
+        if others := sides[OtherBuild.name]:
+            ratio = median(s.seconds for s in sides["agent"]) / median(s.seconds for s in others)
+            print(
+                f"{name}: {ratio:.2f} of the other build's {times(others)}; its failed writes: {failed_writes(others)}"
+            )
 
 
 def main() -> None:
@@ -111,6 +126,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="of the agent; 3 by default")
     parser.add_argument("--peer-runs", type=int, metavar="N", help="of the baseline; as many by default")
     parser.add_argument("--floor-runs", type=int, default=1, metavar="N", help="of the programs by hand; 1 by default")
+    parser.add_argument("--beside", type=Path, metavar="FILE", help="another build of the agent, to run in turn")
     parser.add_argument("--steps", action="store_true", help="print when each of the agent's steps began and ended")
     args = parser.parse_args()
     peer_runs = args.runs if args.peer_runs is None else args.peer_runs
@@ -118,13 +134,17 @@ def main() -> None:
         parser.error(f"unknown work {min(unknown)!r}: choose from {', '.join(kinds)}")
     if args.runs < 1 or peer_runs < 0 or args.floor_runs < 0:
         parser.error("--runs must be at least 1, and --peer-runs and --floor-runs at least 0")
+    if args.beside and not args.beside.is_file():
+        parser.error(f"{args.beside} is not a file: give --beside the absolute path of an agent binary")
 
     samples: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     try:
         for session, offered in SESSIONS.items():
             wanted = [kind for kind in offered if kind in (args.work or kinds)]
             turns: list[tuple[Side | None, int]] = [(Agent(), args.runs)]
-            turns += [(Baseline(), peer_runs), (None, args.floor_runs)] if session in FLOORS else []
+            if session in FLOORS:
+                turns += [(OtherBuild(args.beside), args.runs)] if args.beside else []
+                turns += [(Baseline(), peer_runs), (None, args.floor_runs)]
             for run in range(max(runs for _, runs in turns) if wanted else 0):
                 for side in (side for side, runs in turns if run < runs):
                     for sample in measure(session, side, wanted, args.steps):

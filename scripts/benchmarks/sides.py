@@ -1,9 +1,11 @@
 """The same work, done by the agent and by the baseline. Both use RSA-2048 keys, their default."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from harness import ROOT, AgentProcess, Host, Process, together
+from harness.host import AGENT
 
 OLD, NEW = "1.33.4", "1.34.3"
 NEW_KUBEADM = f"/lab/k8s/{NEW}/bin/kubeadm"
@@ -50,6 +52,18 @@ class Agent:
 
     def start_restore(self, host: Host) -> AgentProcess:
         return host.start_agent("restore")
+
+
+class OtherBuild(Agent):
+    """Another build of the agent, to see whether this one is slower."""
+
+    name = "other build"
+
+    def __init__(self, binary: Path) -> None:
+        self.binary = binary
+
+    def prepare(self, host: Host) -> None:
+        host.write(AGENT, self.binary.read_bytes(), mode="755")
 
 
 class Baseline:
