@@ -10,7 +10,10 @@ use std::{
 use anyhow::Result;
 use futures::future::{join_all, select_ok};
 
-use super::{probes::PROBE, refusals};
+use super::{
+    probes::{EarlyLook, PROBE, answering},
+    refusals,
+};
 use crate::{
     base::{Refusal, clock, refuse_unless, within},
     cluster::{Api, Credentials},
@@ -30,6 +33,7 @@ pub struct Session {
     /// Names and addresses at which a member or an API server may be.
     hosts: RefCell<BTreeSet<String>>,
     cluster_id: Cell<Option<u64>>,
+    early_look: Cell<Option<EarlyLook>>,
     etcd: OnceCell<Etcd>,
     api_identity: OnceCell<pki::Identity>,
 }
@@ -49,6 +53,7 @@ impl Session {
             credentials,
             hosts,
             cluster_id,
+            early_look: Cell::default(),
             etcd: OnceCell::new(),
             api_identity: OnceCell::new(),
         })
@@ -114,6 +119,24 @@ impl Session {
             *host == own.etcd_host || own.dns_names.contains(host) || host.parse().is_ok_and(network::is_own_address)
         };
         self.hosts.borrow().iter().filter(|host| !is_own(host)).cloned().collect()
+    }
+
+    /// Another host that runs etcd, if it answers at once. `other_etcd` must follow before any change.
+    pub async fn glance_for_other_etcd(&self) -> Option<String> {
+        if self.agent.options.dry_run {
+            return self.other_etcd().await;
+        }
+        let (look, found) = EarlyLook::begin(&self.other_hosts()).await;
+        self.early_look.set(Some(look));
+        found
+    }
+
+    /// The first other host that runs etcd.
+    pub async fn other_etcd(&self) -> Option<String> {
+        match self.early_look.take() {
+            Some(look) => look.confirm(&self.other_hosts()).await,
+            None => answering(&self.other_hosts()).await,
+        }
     }
 
     pub fn etcd(&self) -> Result<&Etcd> {

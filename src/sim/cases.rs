@@ -138,6 +138,16 @@ fn placed_data_that_was_damaged_is_replaced_when_asked() {
 }
 
 #[test]
+fn a_restore_sees_members_that_come_back_while_it_prepares() {
+    for step in ["apply-sysctls", "unpack-snapshot", "confirm-alone"] {
+        let restore = Disturbed(0, "restore --replace", When::Step(step, State::Started), Happens(Recovery));
+        check(3, &[Happen(Cut(1)), Happen(Cut(2)), restore], 1);
+        assert!(transcript(false).contains("confirm-alone] exit 1 etcd still answers"), "{}", transcript(false));
+    }
+    check(3, &[Happen(Cut(1)), Run(0, "restore --replace")], 3);
+}
+
+#[test]
 fn a_restore_may_move_the_endpoint() {
     check(1, &[edit(Endpoint), Run(0, "restore --replace")], 0);
 }

@@ -18,11 +18,7 @@ use crate::{
     config::image_tag,
     driver::{Plan, Recovery, Step, Work},
     etcd::{data, records::HostRecord, request::Request, snapshot},
-    fleet::{
-        Disruption, Session,
-        probes::{answering, etcd_port},
-        refusals,
-    },
+    fleet::{Disruption, Session, probes::etcd_port, refusals},
     host::{Staging, network::Port, services::KUBELET},
     kubeadm::static_pod::{CONTROLLER_MANAGER, ETCD, SCHEDULER},
     node::{Local, running, target::Target},
@@ -112,7 +108,7 @@ pub fn lone_member_plan(
 /// Downloading, pulling and unpacking can take long enough for another host to come back.
 fn confirm_alone() -> Step {
     Step::new("confirm-alone", "check again that no other host runs etcd", Recovery::Check, async |work| {
-        answering(&work.session.other_hosts()).await.map_or(Ok(()), |at| Err(refusals::member_answers(&at).into()))
+        work.session.other_etcd().await.map_or(Ok(()), |at| Err(refusals::member_answers(&at).into()))
     })
 }
 

@@ -217,8 +217,11 @@ async fn target_for(
 /// The first other host that runs etcd. One may have joined since the backup, so whatever answers is asked for more.
 async fn other_member(session: &Session) -> Option<String> {
     let (known, settings) = (session.other_hosts(), &session.settings);
-    let (member, endpoint, own) =
-        tokio::join!(answering(&known), api_answers(&settings.endpoint), etcd_port(&settings.node.etcd_host));
+    let (member, endpoint, own) = tokio::join!(
+        session.glance_for_other_etcd(),
+        api_answers(&settings.endpoint),
+        etcd_port(&settings.node.etcd_host)
+    );
     if member.is_some() || !(endpoint || own == Port::Open) {
         return member;
     }
