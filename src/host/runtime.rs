@@ -53,6 +53,20 @@ fn unless_gone<T>(result: Result<T, tonic::Status>) -> Result<()> {
     }
 }
 
+/// A runtime may refuse a change while it is busy with the same pod: a container has just exited, or the kubelet began
+/// something before it stopped.
+async fn once_settled(change: impl AsyncFn() -> Result<()>) -> Result<()> {
+    let mut first_failure = None;
+    loop {
+        match change().await {
+            Err(_) if first_failure.get_or_insert_with(Instant::now).elapsed() < SETTLE => {
+                tokio::time::sleep(Duration::from_millis(200)).await
+            }
+            result => return result,
+        }
+    }
+}
+
 impl Host {
     pub async fn runtime(&self, socket: &Path, node: &str) -> Result<Runtime> {
         simulated!(runtime(self, node));
@@ -162,10 +176,14 @@ impl Runtime {
     pub async fn stop(&self, pod: &str, grace: Duration) -> Result<()> {
         simulated!(stop_pod(pod).await);
         for container in self.containers(pod).await? {
-            let request = cri::StopContainerRequest { container_id: container.id, timeout: grace.as_secs() as i64 };
-            unless_gone(self.client().stop_container(request).await)?;
+            self.stop_container(&container.id, grace.as_secs() as i64).await?;
         }
         Ok(())
+    }
+
+    async fn stop_container(&self, id: &str, timeout: i64) -> Result<()> {
+        let request = cri::StopContainerRequest { container_id: id.into(), timeout };
+        once_settled(async || unless_gone(self.client().stop_container(request.clone()).await)).await
     }
 
     /// Removes a stopped static pod, so that the kubelet starts it afresh, with no back-off.
@@ -183,9 +201,7 @@ impl Runtime {
         let stop = async |container: cri::Container| {
             let timeout =
                 container.annotations.get(GRACE_PERIOD).and_then(|seconds| seconds.parse().ok()).unwrap_or(30).min(600);
-            unless_gone(
-                self.client().stop_container(cri::StopContainerRequest { container_id: container.id, timeout }).await,
-            )
+            self.stop_container(&container.id, timeout).await
         };
         futures::future::try_join_all(others.map(stop)).await?;
         self.remove_sandboxes(Default::default(), |name| Some(name) != own_pod.as_deref()).await
@@ -206,7 +222,6 @@ impl Runtime {
         Ok(())
     }
 
-    /// What a kubelet began before it stopped goes on in the runtime, which until then refuses to remove it.
     async fn remove_sandbox(&self, id: &str) -> Result<()> {
         let remove = async || {
             let stop = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
@@ -214,13 +229,7 @@ impl Runtime {
             let remove = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
             unless_gone(self.client().remove_pod_sandbox(remove).await)
         };
-        let start = Instant::now();
-        loop {
-            match remove().await {
-                Err(_) if start.elapsed() < SETTLE => tokio::time::sleep(Duration::from_millis(200)).await,
-                result => return result,
-            }
-        }
+        once_settled(remove).await
     }
 
     /// The name of the pod that this process runs in, if any: the source of its /etc/hosts names the pod's UID.

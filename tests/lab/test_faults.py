@@ -27,6 +27,11 @@ for dir in %s; do
 done
 """
 
+RUNC_THAT_ENDS_ITS_SHIM = """#!/bin/sh
+case " $* " in *" kill "*) mkdir /run/shim-ended && kill -KILL $PPID ;; esac
+exec %s "$@"
+"""
+
 
 class Operation:
     """`arrange` makes the command due, whatever ran before."""
@@ -248,6 +253,16 @@ def test_a_full_disk_shows_before_anything_stops(lab):
     before = cp1.digest(), cp1.sh(processes)
     assert "No space left" in cp1.agent("certs", "renew", "--all", code=1).stderr
     assert (cp1.digest(), cp1.sh(processes)) == before
+
+
+@pytest.mark.full
+def test_a_shim_that_ends_while_its_container_is_being_stopped_fails_nothing(lab):
+    cp1 = lab.one_host()
+    cp1.write("/usr/local/sbin/runc", RUNC_THAT_ENDS_ITS_SHIM % cp1.sh("command -v runc").strip(), mode="755")
+    cp1.agent("stop", "--lose-quorum", "--yes")
+    assert "ttrpc: closed" in cp1.sh("journalctl --unit containerd")
+    cp1.run("pgrep", "-x", "etcd|kube-apiserver|kube-scheduler", code=1)
+    cp1.agent("up")
 
 
 @pytest.mark.full
