@@ -4,7 +4,7 @@ use super::{
     explore::outcome,
     history::{
         Action::{self, *},
-        block_on, cluster_of, play, transcript,
+        block_on, cluster_of, play, run, transcript,
     },
     world::{
         Edit::*,
@@ -145,6 +145,26 @@ fn a_restore_sees_members_that_come_back_while_it_prepares() {
         assert!(transcript(false).contains("confirm-alone] exit 1 etcd still answers"), "{}", transcript(false));
     }
     check(3, &[Happen(Cut(1)), Run(0, "restore --replace")], 3);
+}
+
+#[test]
+fn up_finishes_a_run_that_was_killed_among_its_keys() {
+    let effects = if std::env::var_os("SIM_EVERY").is_some() { 1..90 } else { 44..49 };
+    for (start, machine, line) in
+        [(cluster_of(1, 1), 0, "restore"), (cluster_of(2, 3), 2, "join"), (cluster_of(0, 1), 0, "bootstrap")]
+    {
+        for effect in effects.clone() {
+            let kill = Disturbed(machine, line, When::Effect(effect), Kill);
+            let refusal = block_on(async {
+                start.fork().enter();
+                play(&[Happen(LoseDisk(machine)), kill, Wait(2)]).await.unwrap();
+                let is_in_swap = with(|world| world.runs.last().unwrap().steps.contains(&"swap"));
+                let up = run(machine, "up", None).await.unwrap();
+                (is_in_swap && up.code != Some(0)).then_some(up.message)
+            });
+            assert_eq!(refusal, None, "{line}, effect {effect}: {}", transcript(false));
+        }
+    }
 }
 
 #[test]

@@ -115,13 +115,16 @@ impl World {
         self.current = Some(cluster);
     }
 
-    pub fn check_choice_of_backup(&mut self, run: usize, revision: i64) {
+    pub fn newest_backup(&self) -> Option<i64> {
         let tags = self.backups.iter().flatten().flat_map(|backup| backup.listed["tags"].as_array().unwrap());
-        let newest = tags.filter_map(|tag| tag.as_str()?.strip_prefix("revision=")?.parse().ok()).max();
+        tags.filter_map(|tag| tag.as_str()?.strip_prefix("revision=")?.parse().ok()).max()
+    }
+
+    pub fn check_choice_of_backup(&mut self, run: usize, revision: i64) {
         let run = &self.runs[run];
         if run.is(&["restore"])
             && !["--snapshot", "--at", "--revision"].iter().any(|flag| run.line.contains(flag))
-            && Some(revision) < newest
+            && Some(revision) < run.newest_backup
         {
             self.violate("a restore has taken an older backup than the newest, unasked".into());
         }

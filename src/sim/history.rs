@@ -70,7 +70,8 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
     let ended = || Outcome { code: None, json: Value::Null, message: String::new() };
     let (edge, host, before) = with(|world| {
         world.write();
-        world.runs.push(Run { machine, line: line.into(), fault, ..Run::default() });
+        let newest_backup = world.newest_backup();
+        world.runs.push(Run { machine, line: line.into(), fault, newest_backup, ..Run::default() });
         (
             Edge(world.runs.len() - 1),
             world.machines[machine].is_on.then(|| world.machines[machine].host.clone()),

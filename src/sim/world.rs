@@ -140,6 +140,8 @@ pub struct Run {
     pub machine: usize,
     pub line: String,
     pub fault: Option<(When, Fault)>,
+    /// The revision of the newest backup as it began.
+    pub newest_backup: Option<i64>,
     /// How many effects it has had, and the steps that it has started.
     pub effects: usize,
     pub steps: Vec<&'static str>,

@@ -82,6 +82,11 @@ pub fn decide(facts: &Facts, recovery: &Recovery) -> Verdict {
     }
 }
 
+/// This needs only the local facts. Such a host may have only some of its keys, so it cannot ask a cluster.
+pub fn resumes_install(facts: &Facts) -> bool {
+    matches!(interrupted(facts), Ok(Some((Intent::Bootstrap { .. } | Intent::Join | Intent::Restore { .. }, _))))
+}
+
 /// Resumes a bootstrap or a restore only if it has written etcd data. Otherwise `up` checks again that no cluster exists.
 fn interrupted(Facts { local, clusters, .. }: &Facts) -> Result<Option<(&Intent, Decision)>, Refusal> {
     let Some(intent) = local.intent() else { return Ok(None) };

@@ -123,6 +123,9 @@ async fn observe(session: &Session, has_ticket: bool) -> Result<Facts> {
         quiet_for: Duration::ZERO,
         local,
     };
+    if decide::resumes_install(&facts) {
+        return Ok(facts);
+    }
     if facts.local.owner().is_some() && session.has_credentials() {
         // An expired CA must not hide behind "nothing answers".
         pki::check_authorities(&session.credentials, clock::now())?;
