@@ -59,10 +59,11 @@ impl EarlyLook {
 
     /// As `answering`, and as recent: a look that has ended counts for nothing.
     pub async fn confirm(self, hosts: &[String]) -> Option<String> {
-        if hosts != self.hosts || self.began.elapsed() >= PROBE || !self.found.is_empty() {
+        let remaining = PROBE.saturating_sub(self.began.elapsed());
+        if hosts != self.hosts || remaining.is_zero() || !self.found.is_empty() {
             return answering(hosts).await;
         }
-        match tokio::join!(self.found, answering_within(hosts, GLANCE)) {
+        match tokio::join!(self.found, answering_within(hosts, remaining.max(GLANCE))) {
             (Ok(earlier), now) => earlier.or(now),
             (Err(_), _) => answering(hosts).await,
         }
