@@ -195,6 +195,8 @@ pub struct Facts {
     /// The command that starts the container runtime.
     pub runtime_start: Option<String>,
     pub is_service_stopped: bool,
+    /// From this host's service, where only a part of the host is in sight.
+    pub own_report: Option<HostReport>,
     pub peers: Vec<Peer>,
     /// ConfigMaps that the cluster must have and lacks.
     pub missing_records: Vec<String>,
@@ -202,7 +204,6 @@ pub struct Facts {
     pub unchecked: Vec<String>,
     pub endpoint: Health,
     pub nodes: Option<Vec<NodeFacts>>,
-
     /// Why `nodes` has only the control plane.
     pub workers_error: Option<String>,
     pub survey: Option<Survey>,

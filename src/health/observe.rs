@@ -7,7 +7,7 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 
 use super::{
     components::{self, REQUEST},
-    facts::{Facts, Health, Peer, Records, RepositoryState, Standing},
+    facts::{Facts, Health, HostReport, Peer, Records, RepositoryState, Standing},
     on_disk::{self, noting},
     peers,
     streaming::Streaming,
@@ -25,7 +25,11 @@ use crate::{
         },
         streams::timeline,
     },
-    fleet::{Diagnosis, Session, peers::KNOCK, rotation},
+    fleet::{
+        Diagnosis, Session,
+        peers::{KNOCK, REPORT},
+        rotation,
+    },
     host::{
         network::{self, Port},
         services::SERVE,
@@ -78,8 +82,10 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
     let has_member = matches!(facts.standing, Standing::ControlPlane | Standing::Stopped);
     let is_managed = facts.standing == Standing::ControlPlane && diagnosis.has_config;
     let config_maps = objects::config_maps(&settings.shared_tuning);
-    let ((), endpoint, nodes, missing, etcd, repository) = tokio::join!(
+    let asks_service = !whole && facts.standing == Standing::ControlPlane;
+    let ((), own_report, endpoint, nodes, missing, etcd, repository) = tokio::join!(
         Box::pin(running_here(session, &mut facts)),
+        when(asks_service, session.ask_peer::<HostReport>(&settings.node.etcd_host, REPORT)),
         when(runs, within(REQUEST * 2, async { session.api_at(&settings.endpoint).await?.ready().await })),
         when(runs, nodes(session)),
         when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
@@ -96,8 +102,15 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         facts.records = seen.records.map_err(|error| unchecked("the last backup and the hosts' configs", error)).ok();
         (facts.survey, facts.cluster_id, facts.peers) = (Some(seen.survey), seen.id, seen.peers);
     }
-    if !whole && runs {
-        facts.unchecked.push("this host's disks and services: only a part of the host is mounted here".into());
+    let unseen = "this host's disks and services: only a part of the host is mounted here";
+    match own_report {
+        Some(Ok(report)) => {
+            (facts.components, facts.disks) = (report.components.clone(), report.disks.clone());
+            facts.own_report = Some(report);
+        }
+        Some(Err(error)) => facts.unchecked.push(format!("{unseen}, and {error:#}")),
+        None if !whole && runs => facts.unchecked.push(unseen.into()),
+        None => {}
     }
     if facts.standing == Standing::Worker {
         facts.unchecked.push("the control plane and its backups: run `agent status` on a control-plane host".into());

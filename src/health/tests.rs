@@ -240,6 +240,20 @@ fn each_fault_is_named_with_its_remedy() {
     }
 }
 
+#[test]
+fn what_only_the_hosts_service_sees_is_reported_and_nothing_twice() {
+    let failing = || {
+        let mut facts = Facts::healthy();
+        facts.components[0].health = Health::Unhealthy("down".into());
+        facts
+    };
+    let whole = Facts { damaged_data: Some("damaged".into()), is_service_stopped: true, ..failing() };
+    let findings::Findings { faults, warnings, .. } = findings::judge_host(&whole);
+    let own_report = Some(HostReport { faults, warnings, ..HostReport::default() });
+    let status = Status::of(Facts { own_report, ..failing() });
+    assert_eq!((&*kinds(&status.faults), &*kinds(&status.warnings)), ("component data", "service"));
+}
+
 #[tokio::test]
 async fn a_blank_host_with_a_broken_config_and_an_unfinished_journal_is_described_and_left_alone() {
     let root = tempfile::tempdir().unwrap();

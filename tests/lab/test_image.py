@@ -105,6 +105,8 @@ def test_a_job_of_the_cron_job_takes_a_backup_and_the_drill_passes(cp1, chart):
 def test_the_metrics_pod_serves_all_that_the_alerts_read(cp1, chart):
     wanted = set(re.findall(r"controlplane_agent_\w+", (ROOT / "chart/alerts.yaml").read_text()))
     wanted = {name for name in wanted if "_stream_" not in name}  # test_chart.py reads those
+    wanted.remove("controlplane_agent_repository_opens")  # the pod has no credentials for it
+    wanted.remove("controlplane_agent_faults_of_kind")  # only with a fault
 
     def scrape():
         metrics = cp1.run("curl", "-fsS", f"http://{cp1.address}:9479/metrics").stdout
@@ -116,6 +118,11 @@ def test_the_metrics_pod_serves_all_that_the_alerts_read(cp1, chart):
     assert "controlplane_agent_etcd_has_quorum 1\n" in metrics
     assert "controlplane_agent_faults 0\n" in metrics
     assert 'ca="true"' in metrics
+
+    cp1.sh("systemctl stop kubelet")
+    eventually(lambda: 'faults_of_kind{kind="component"} 1\n' in scrape(), "the stopped kubelet", timeout=30)
+    cp1.sh("systemctl start kubelet")
+    eventually(lambda: "controlplane_agent_faults 0\n" in scrape(), "no fault", timeout=60)
 
 
 def test_the_debug_pod_reaches_the_repository_and_the_host(cp1, chart):

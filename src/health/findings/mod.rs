@@ -26,6 +26,10 @@ pub fn judge(facts: &Facts) -> Findings {
         found.space(facts, cluster);
     }
     found.components(facts);
+    if let Some(report) = &facts.own_report {
+        add_new(&mut found.faults, &report.faults);
+        add_new(&mut found.warnings, &report.warnings);
+    }
     found.objects(facts);
     if is_settled(facts) {
         found.drift(facts);
@@ -46,6 +50,14 @@ pub fn judge_host(facts: &Facts) -> Findings {
 /// Half-way through an operation, or with its manifests moved away, a host is bound to differ from its records.
 fn is_settled(facts: &Facts) -> bool {
     facts.operation.is_none() && matches!(facts.standing, Standing::ControlPlane | Standing::Worker)
+}
+
+fn add_new(known: &mut Vec<Finding>, reported: &[Finding]) {
+    for finding in reported {
+        if known.iter().all(|it| it.problem != finding.problem) {
+            known.push(finding.clone());
+        }
+    }
 }
 
 fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
