@@ -140,7 +140,12 @@ def test_promtool_accepts_the_metrics(cp1):
     assert 'certificate_expiry_timestamp_seconds{path="/etc/kubernetes/pki/ca.crt",ca="true"}' in found
 
 
-def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1):
+@pytest.mark.parametrize(
+    ("service", "expected"), [("stop", {"repository", "disk", "component"}), ("start", {"repository"})]
+)
+def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1, service, expected):
+    cp1.run("systemctl", service, "agent-serve")
+    eventually(lambda: service == "stop" or cp1.sh("ss -Hltn sport = 9480"), "the service to listen")
     script = f"""for dir in /etc/kubernetes /var/lib/kubelet/pki {STATE}; do
             mkdir -p /tmp/part$dir; mount --bind -o ro $dir /tmp/part$dir
         done
@@ -154,7 +159,7 @@ def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1):
         cp1.sh("kill $(cat /tmp/metrics.pid)")
         server.wait(code=None)
     unseen = samples(cp1.agent("metrics").stdout).keys() - samples(answer).keys()
-    assert {name.split("_")[0] for name in unseen} == {"repository", "disk", "component"}
+    assert {name.split("_")[0] for name in unseen} == expected
     assert samples(answer)['component_healthy{node="cp1",component="etcd"}'] == 1
     assert (samples(answer)["faults"], samples(answer)["etcd_has_quorum"]) == (0, 1)
 
