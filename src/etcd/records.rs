@@ -204,7 +204,7 @@ impl Store {
 
     /// Deletes what a restored snapshot says of lost hosts: our records, and the API servers' own addresses.
     pub async fn forget_hosts(&self) -> Result<()> {
-        for prefix in [key::<HostRecord>(""), key::<RolloutRecord>(""), "/registry/masterleases/".into()] {
+        for prefix in [key::<HostRecord>(""), "/registry/masterleases/".into()] {
             self.call(Request::DeletePrefix(prefix)).await?;
         }
         Ok(())

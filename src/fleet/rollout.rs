@@ -52,6 +52,23 @@ impl Rollout {
         session.store().await.ok()?.get::<RolloutRecord>(ROLLOUT).await.ok()??.failure
     }
 
+    /// Whether the last rollout shows that the cluster's own records are not of the session's config.
+    pub async fn has_other_records(session: &Session) -> Result<bool> {
+        let last = retry("etcd to give the record", async || session.store().await?.get(ROLLOUT).await).await?;
+        let digest = session.settings.shared_digest();
+        Ok(last.is_some_and(|last: RolloutRecord| match last.config_digest == digest {
+            true => !last.published,
+            false => last.published,
+        }))
+    }
+
+    /// On restored data, whose rollout is over. All that stays of it is whether the cluster's records fit the config.
+    pub async fn reset(session: &Session, is_other_config: bool) -> Result<()> {
+        let published = !(is_other_config || Self::has_other_records(session).await?);
+        let fresh = RolloutRecord { published, ..RolloutRecord::of(&session.settings, None) };
+        Self::update(session, |record| *record = fresh.clone()).await
+    }
+
     /// Edits the record, starting a new one if the last was of another config.
     pub async fn update(session: &Session, edit: impl Fn(&mut RolloutRecord)) -> Result<()> {
         retry("etcd to accept the record", async || {

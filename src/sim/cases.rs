@@ -173,6 +173,15 @@ fn a_restore_may_move_the_endpoint() {
 }
 
 #[test]
+fn hosts_join_a_restore_of_any_backup_from_after_the_endpoint_has_moved() {
+    let (restore, join) = (Run(0, "restore --replace"), Run(1, "join"));
+    let moved = [Run(1, "leave"), Run(0, "backup"), edit(Endpoint)];
+    check(2, &[&moved[..], &[restore, restore, join]].concat(), 0);
+    let unpublished = killed(0, "restore --replace", "publish", State::Started);
+    check(2, &[&moved[..], &[unpublished, Wait(20), Run(0, "backup"), Happen(LoseDisk(0)), restore, join]].concat(), 0);
+}
+
+#[test]
 fn a_rollback_goes_back_one_change() {
     let killed_late = killed(0, "upgrade", "swap", State::Done);
     check(

@@ -63,6 +63,8 @@ pub fn publish_first() -> Step {
 pub fn republish(is_other_config: bool) -> Step {
     Step::new("publish", PUBLISH, Recovery::Keep, async move |work| {
         let (session, api) = (&work.session, work.session.api().await?);
+        // The files of a backup from the middle of a rollout can be ahead of its data, or behind.
+        let is_other_config = is_other_config || Rollout::has_other_records(session).await?;
         let version = session.settings.kubernetes_version;
         let (progress, mut is_published) = (Progress { reached: version, target: version }, false);
         let publishing = async || {

@@ -18,7 +18,7 @@ use crate::{
     config::image_tag,
     driver::{Plan, Recovery, Step, Work},
     etcd::{data, records::HostRecord, request::Request, snapshot},
-    fleet::{Disruption, Session, probes::etcd_port, refusals},
+    fleet::{Disruption, Rollout, Session, probes::etcd_port, refusals},
     host::{Staging, network::Port, services::KUBELET},
     kubeadm::static_pod::{CONTROLLER_MANAGER, ETCD, SCHEDULER},
     node::{Local, running, target::Target},
@@ -95,14 +95,14 @@ pub fn lone_member_plan(
     }
     plan.then([install.start()])
         .then([seize_lock()].into_iter().chain(install.meanwhile()).chain([remove_manifests()]))
-        .then([forget_lost_hosts()])
-        .then([
-            mark_node(),
-            republish(is_other_config),
+        .then([forget_lost_hosts(is_other_config)])
+        // The backup must hold the records that fit its files.
+        .then(is_other_config.then(|| republish(true)))
+        .then([mark_node()].into_iter().chain((!is_other_config).then(|| republish(false))).chain([
             record_host(),
             install.confirm_stable(),
             take_backup(Reason::AfterRestore),
-        ])
+        ]))
 }
 
 /// Downloading, pulling and unpacking can take long enough for another host to come back.
@@ -164,7 +164,7 @@ async fn clear_alarms(session: &Session) -> Result<()> {
 }
 
 /// After a restore the other control-plane hosts are no members, and this one may be a new machine under an old name.
-fn forget_lost_hosts() -> Step {
+fn forget_lost_hosts(is_other_config: bool) -> Step {
     Step::new(
         "forget-lost-hosts",
         "delete the records of hosts that are gone",
@@ -184,6 +184,7 @@ fn forget_lost_hosts() -> Step {
                 }
             }
             store.forget_hosts().await?;
+            Rollout::reset(session, is_other_config).await?;
             let left = "the Nodes of the lost hosts are still there; delete them with kubectl";
             retry("the API server to drop them", async || unless_blocked(drop_nodes(session, &api).await, left)).await
         },
