@@ -32,6 +32,7 @@ pub struct Before {
     manifests: Vec<Vec<u8>>,
     backups: Vec<Value>,
     is_upgrading: bool,
+    is_resetting: bool,
     time: Timestamp,
 }
 
@@ -168,14 +169,13 @@ impl World {
     }
 
     pub fn before(&self, machine: usize) -> Before {
+        let lifecycle = Lifecycle::read(&self.machines[machine].host).unwrap();
         Before {
             quorate: self.current.filter(|cluster| self.is_majority(*cluster, |machine| machine.member)),
             manifests: self.machines[machine].manifests(),
             backups: self.backups.iter().flatten().map(|backup| backup.listed["id"].clone()).collect(),
-            is_upgrading: matches!(
-                Lifecycle::read(&self.machines[machine].host).unwrap().intent(),
-                Some(Intent::Upgrade { .. })
-            ),
+            is_upgrading: matches!(lifecycle.intent(), Some(Intent::Upgrade { .. })),
+            is_resetting: matches!(lifecycle.intent(), Some(Intent::Reset)),
             time: self.now(),
         }
     }
@@ -183,8 +183,10 @@ impl World {
     /// `code` is `None` for a run that was killed.
     pub fn check_run(&mut self, run: usize, before: &Before, code: Option<u8>) -> Result<()> {
         self.advance();
-        let run = self.runs[run].clone();
-        if run.line.contains("--lose-data") {
+        let (earlier, run) = (&self.runs[..run], self.runs[run].clone());
+        let has_accepted = earlier.iter().any(|it| it.machine == run.machine && it.line.contains("--lose-data"));
+        let finishes_reset = before.is_resetting && run.is(&["reset"]);
+        if run.line.contains("--lose-data") || (has_accepted && finishes_reset) {
             self.forget_lost_writes();
         }
         ensure!(self.has_a_copy(), "an acknowledged write is gone, or the keys that it needs");
