@@ -39,6 +39,8 @@ pub struct Changes {
     pub edited: Vec<PathBuf>,
     /// The hashes to remember afterwards, where the changes come from the config.
     pub remember: Option<BTreeMap<PathBuf, String>>,
+    /// Recorded with another hash, although they are as the config wants them. `None` is for one that is rightly gone.
+    pub misrecorded: BTreeMap<PathBuf, Option<String>>,
     /// For the files and folders that are new on this host.
     pub permissions: BTreeMap<PathBuf, Permissions>,
 }
@@ -71,6 +73,12 @@ impl Changes {
         let edited =
             changes.previous.iter().filter(|(path, old)| !target.material.contains_key(*path) && !is_ours(path, old));
         changes.edited = edited.map(|(path, _)| path.clone()).collect();
+        for (path, recorded) in written.iter().filter(|(path, _)| !changes.files.contains_key(*path)) {
+            let found = host.read(path)?.map(|file| pki::sha256_hex(&file.content));
+            if found.as_ref() != Some(recorded) {
+                changes.misrecorded.insert(path.clone(), found);
+            }
+        }
         let mut remember = BTreeMap::new();
         for (path, file) in &target.files {
             // One that only differs in spelling stays as it is.

@@ -182,6 +182,15 @@ fn hosts_join_a_restore_of_any_backup_from_after_the_endpoint_has_moved() {
 }
 
 #[test]
+fn files_that_a_killed_restore_wrote_and_did_not_record_are_no_lasting_fault() {
+    let start = cluster_of(1, 1);
+    for effect in 45..55 {
+        let restore = Disturbed(0, "restore --replace", When::Effect(effect), Kill);
+        outcome(&start, &[restore, Disturbed(0, "reset --lose-data", When::Effect(8), Kill)]).unwrap();
+    }
+}
+
+#[test]
 fn a_rollback_goes_back_one_change() {
     let killed_late = killed(0, "upgrade", "swap", State::Done);
     check(

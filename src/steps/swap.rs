@@ -47,6 +47,17 @@ pub fn write_files(changes: Changes) -> Step {
     )
 }
 
+/// In place of a swap, if there is nothing to write: an edit by hand may be in the config by now.
+pub fn record_files(changes: &Changes) -> Option<Step> {
+    let misrecorded = Some(changes.misrecorded.clone()).filter(|it| !it.is_empty())?;
+    Some(Step::new("record-files", "record the files that already fit the config", Recovery::Keep, async move |work| {
+        let mut state = HostState::load(work.session.host())?;
+        state.files.retain(|path, _| !misrecorded.contains_key(path));
+        state.files.extend(misrecorded.iter().filter_map(|(path, hash)| Some((path.clone(), hash.clone()?))));
+        state.save(work.session.host())
+    }))
+}
+
 /// In the order of their placing; `None` removes the file.
 type Drafts<'a> = Vec<(&'a PathBuf, Option<Draft>)>;
 

@@ -117,6 +117,18 @@ def test_an_edit_by_hand_is_shown_and_a_changed_flag_restarts_only_its_component
     assert cp1.sh("grep -rl -- --v=3 /var/lib/controlplane-agent/aside")
 
 
+def test_an_edit_by_hand_that_is_then_put_in_the_config_is_no_fault(cp1):
+    before = processes(cp1)["kube-apiserver"]
+    cp1.sh(f"sed 's/--event-ttl=2h/--event-ttl=4h/' {API_SERVER} >/tmp/edit; cp /tmp/edit {API_SERVER}")
+    assert "put it in the config" in cp1.agent("status", code=1).stdout
+    eventually(lambda: processes(cp1)["kube-apiserver"] != before and cp1.get("nodes", local=True), "the restart")
+    cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "4h"}}})
+    cp1.agent("upgrade")
+    cp1.sh(f"echo '# A comment' >>{API_SERVER}")
+    assert "record the files that already fit the config" in cp1.agent("upgrade").stderr
+    cp1.agent("status", "--wait")
+
+
 def test_a_flag_that_prevents_the_start_is_rolled_back(cp1):
     before = cp1.read(API_SERVER)
     cp1.configure({"apiServer": {"extraArgs": {"no-such-flag": "1"}}})

@@ -170,6 +170,8 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
     if swaps {
         facts.missing_image.clone().map_or(Ok(()), Err)?;
         plan = swap(plan, facts, &rollout);
+    } else {
+        plan = plan.then(steps::record_files(&facts.changes));
     }
     let own_part =
         swaps || facts.unfinished || !rollout.is_done_here || objects.need_repair || facts.encryption.is_some();

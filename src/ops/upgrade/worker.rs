@@ -53,6 +53,8 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
             .then([own_steps::commit()])
             .then([steps::service()])
             .then([own_steps::uncordon()]);
+    } else {
+        plan = plan.then(steps::record_files(&changes));
     }
     let change =
         Proposal::journalled(plan, Work::toward(session, staging, target)).applying(config).asking(question, details);
