@@ -121,7 +121,8 @@ def test_an_edit_by_hand_that_is_then_put_in_the_config_is_no_fault(cp1):
     before = processes(cp1)["kube-apiserver"]
     cp1.sh(f"sed 's/--event-ttl=2h/--event-ttl=4h/' {API_SERVER} >/tmp/edit; cp /tmp/edit {API_SERVER}")
     assert "put it in the config" in cp1.agent("status", code=1).stdout
-    eventually(lambda: processes(cp1)["kube-apiserver"] != before and cp1.get("nodes", local=True), "the restart")
+    eventually(lambda: processes(cp1)["kube-apiserver"] != before, "the restart")
+    eventually(lambda: cp1.kubectl("get", "--raw=/readyz", local=True), "the API server to be ready")
     cp1.configure({"apiServer": {"extraArgs": {"event-ttl": "4h"}}})
     cp1.agent("upgrade")
     cp1.sh(f"echo '# A comment' >>{API_SERVER}")
