@@ -251,6 +251,7 @@ def test_the_tools_work_on_a_worker_that_has_no_config(cp1, module_lab):
 
 @pytest.mark.full
 def test_status_on_a_stopped_host_names_the_command_that_mends_it(cp1):
+    cp1.agent("backup")  # an earlier test has made one fail
     cp1.agent("stop", "--lose-quorum", "--yes")
     assert [(fault["kind"], fault["remedy"]) for fault in status(cp1)["faults"]] == [("stopped", "run `agent up`")]
     cp1.agent("up")
