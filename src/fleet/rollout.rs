@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::Session;
 use crate::{
-    base::{clock, retry},
+    base::{clock, retry, versioned::Unreadable},
     etcd::{
         Cluster,
         records::{Failure, HostRecord, ROLLOUT, RolloutRecord},
@@ -54,7 +54,12 @@ impl Rollout {
 
     /// Whether the last rollout shows that the cluster's own records are not of the session's config.
     pub async fn has_other_records(session: &Session) -> Result<bool> {
-        let last = retry("etcd to give the record", async || session.store().await?.get(ROLLOUT).await).await?;
+        let last = retry("etcd to give the record", async || match session.store().await?.get(ROLLOUT).await {
+            // A restore must not depend on it.
+            Err(error) if error.is::<Unreadable>() => Ok(None),
+            read => read,
+        })
+        .await?;
         let digest = session.settings.shared_digest();
         Ok(last.is_some_and(|last: RolloutRecord| match last.config_digest == digest {
             true => !last.published,
@@ -66,7 +71,7 @@ impl Rollout {
     pub async fn reset(session: &Session, is_other_config: bool) -> Result<()> {
         let published = !(is_other_config || Self::has_other_records(session).await?);
         let fresh = RolloutRecord { published, ..RolloutRecord::of(&session.settings, None) };
-        Self::update(session, |record| *record = fresh.clone()).await
+        retry("etcd to accept the record", async || session.store().await?.put(ROLLOUT, &fresh).await).await
     }
 
     /// Edits the record, starting a new one if the last was of another config.

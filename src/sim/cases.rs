@@ -191,6 +191,23 @@ fn files_that_a_killed_restore_wrote_and_did_not_record_are_no_lasting_fault() {
 }
 
 #[test]
+fn a_backup_with_an_unreadable_rollout_record_restores() {
+    let start = cluster_of(1, 1);
+    block_on(async {
+        start.fork().enter();
+        with(|world| {
+            let cluster = world.current.unwrap();
+            let key =
+                world.clusters[&cluster].committed.keys.keys().find(|key| key.ends_with("rollouts/current")).cloned();
+            world.store(cluster, &key.unwrap(), &serde_json::json!({"version": 1}));
+        });
+        play(&[Run(0, "backup"), Run(0, "restore --replace")]).await.unwrap();
+    });
+    let endings = with(|world| Vec::from_iter(world.runs.iter().map(|run| run.log.last().unwrap().clone())));
+    assert!(endings.iter().rev().take(2).all(|ending| ending.starts_with("exit 0")), "{}", transcript(false));
+}
+
+#[test]
 fn a_rollback_goes_back_one_change() {
     let killed_late = killed(0, "upgrade", "swap", State::Done);
     check(
