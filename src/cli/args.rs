@@ -344,6 +344,14 @@ impl Command {
                 | Self::Completions { .. }
         )
     }
+
+    /// A signal is the normal end of these, so that a stopped unit does not count as failed.
+    pub fn runs_until_stopped(&self) -> bool {
+        matches!(
+            self,
+            Self::Serve | Self::Metrics { listen: Some(_), .. } | Self::Certs(Certs::Approve { watch: true })
+        )
+    }
 }
 
 fn parse_label(text: &str) -> Result<String, String> {

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     base::{Usage, first_line, signals, task},
+    driver::Report,
     host::Host,
     node::{Agent, history::Outcome},
     ops::{self, log::Recording},
@@ -81,9 +82,13 @@ async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
 async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
     let is_service = matches!(command, Command::Serve);
+    let runs_until_stopped = command.runs_until_stopped();
     let result = tokio::select! {
         biased;
-        stopped = signals::termination() => Err(stopped),
+        stopped = signals::termination() => match runs_until_stopped && stopped.is::<signals::Stopped>() {
+            true => show::report(&Report::idle("serve", "Stopped.")),
+            false => Err(stopped),
+        },
         result = Box::pin(commands::execute(agent, command)) => result,
     };
     if is_service {

@@ -157,7 +157,8 @@ def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1, 
         answer = cp1.sh(r"exec 3<>/dev/tcp/127.0.0.1/9479; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3")
     finally:
         cp1.sh("kill $(cat /tmp/metrics.pid)")
-        server.wait(code=None)
+        ended = server.wait(code=None)
+    assert ended.code == 0
     unseen = samples(cp1.agent("metrics").stdout).keys() - samples(answer).keys()
     assert {name.split("_")[0] for name in unseen} == expected
     assert samples(answer)['component_healthy{node="cp1",component="etcd"}'] == 1
@@ -243,6 +244,7 @@ def test_the_tools_work_on_a_worker_that_has_no_config(cp1, module_lab):
     assert (found["state"], found["etcd"], [node["name"] for node in found["nodes"]]) == ("worker", None, ["w6"])
     assert w6.agent("debug-shell", "--", "kubectl", "get", "node", "w6", "-o", "name").stdout == "node/w6\n"
     w6.sh("systemctl stop agent-serve")
+    assert w6.sh("systemctl show -P Result agent-serve") == "success"
     assert w6.agent("up", "-o", "json").json()["changed"] and w6.sh("systemctl is-active agent-serve")
     assert w6.agent("rotate", "all").stdout.startswith("This worker has")
     w6.sh("systemctl stop kubelet")
