@@ -138,6 +138,9 @@ def test_a_worker_joins_by_ticket_and_bad_tickets_change_nothing(module_lab, hos
     assert cp1.kubectl("get", "pod", "on-worker", "--ignore-not-found") == ""
     eventually(lambda: cp1.get("node", "w6")["status"]["capacity"]["pods"] == "50", "the kubelet's new limit")
     assert "unschedulable" not in cp1.get("node", "w6")["spec"]
+    w6.sh("echo '# A comment' >>/var/lib/kubelet/config.yaml")
+    assert "record the files that already fit the config" in w6.agent("node-upgrade").stderr
+    assert w6.plan("node-upgrade") == []
 
     w6.agent("reset", "--yes")
     assert list(w6.digest()) == ["/etc/kubernetes/agent.yaml"]
