@@ -107,8 +107,13 @@ def test_cas_that_expired_while_the_hosts_were_off_are_extended_on_each_host(lab
     together(hosts, lambda host: host.boot())
     assert "-> run `agent certs extend-ca`" in cp1.agent("status", code=1).stdout
 
-    for host in (cp1, cp2, cp1):
-        host.agent("certs", "extend-ca")
+    def extend(host):
+        return "and then here again" not in host.agent("certs", "extend-ca").stdout
+
+    assert not extend(cp1)
+    # The last host may be done before the cluster answers, and is then told the same.
+    for host in (cp2, cp1):
+        eventually(lambda host=host: extend(host), f"{host.name} to find the cluster")
     for host in hosts:
         host.agent("upgrade")
     for host in hosts:
