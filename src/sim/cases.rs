@@ -182,6 +182,32 @@ fn hosts_join_a_restore_of_any_backup_from_after_the_endpoint_has_moved() {
 }
 
 #[test]
+fn a_backup_from_the_middle_of_a_rollout_restores_with_records_that_fit_its_files() {
+    let has_the_new_flag = || {
+        let path = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
+        with(|world| world.object(world.current.unwrap(), path)).unwrap().to_string().contains("max-wals")
+    };
+    let unpublished = killed(0, "upgrade", "publish", State::Started);
+    let new_files_old_records = vec![edit(Flags), unpublished, Wait(20), Run(0, "backup")];
+    let old_files_new_records = vec![edit(Flags), Run(1, "upgrade"), Run(0, "backup")];
+    let start = cluster_of(2, 2);
+    for (history, are_files_new) in [(new_files_old_records, true), (old_files_new_records, false)] {
+        block_on(async {
+            start.fork().enter();
+            play(&history).await.unwrap();
+            assert_ne!(has_the_new_flag(), are_files_new, "{}", transcript(false));
+            // The restore gets the backup's own config, so only the rollout's record shows the difference.
+            with(|world| {
+                world.edits.retain(|edit| are_files_new || *edit != Flags);
+                world.write_configs();
+            });
+            play(&[Happen(LoseDisk(0)), Happen(LoseDisk(1)), Run(0, "restore")]).await.unwrap();
+            assert_eq!(has_the_new_flag(), are_files_new, "{}", transcript(false));
+        });
+    }
+}
+
+#[test]
 fn files_that_a_killed_restore_wrote_and_did_not_record_are_no_lasting_fault() {
     let start = cluster_of(1, 1);
     for effect in 45..55 {
