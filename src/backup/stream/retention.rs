@@ -35,6 +35,8 @@ pub fn judge(entries: &[Entry], newest: &Entry, indexes: &Indexes, window: Durat
             let anchor = bases.iter().rposition(|base| base.time.as_millisecond() <= start).unwrap_or(0);
             let bases = &bases[anchor..];
             expired.retain(|name| bases.first().is_some_and(|anchor| Some(name.last) < anchor.revision));
+            // Backups may overlap, so `entries` can lack a recent base that is older than the anchor.
+            expired.retain(|name| name.to < start);
             // A later base is needed if it has other files, or if a gap lies before it.
             let kind = |base: &Entry| {
                 let end = base.revision.and_then(|revision| index.reach(revision));
@@ -97,6 +99,18 @@ mod tests {
             for number in newest.revision.unwrap() - window as i64 + 1..400 {
                 assert_eq!(replays_to(&entries, &before, number), replays_to(&needed, &after, number), "{number}");
             }
+        });
+    }
+
+    #[test]
+    fn a_backup_keeps_the_segments_of_an_earlier_base_that_it_has_not_seen() {
+        let indexes = Indexes::from([("a".into(), index(&tens(100, 400)))]);
+        crate::fuzz::run((100..380i64, 1..20i64, 20..400u64), |(unseen, later, window)| {
+            let newest = base(unseen + later, "e", "a");
+            let verdict = judge(std::slice::from_ref(&newest), &newest, &indexes, Duration::from_secs(window));
+            let removed = Vec::from_iter(verdict.expired.iter().flat_map(|(_, names)| names));
+            assert!(removed.iter().all(|name| name.last <= unseen), "{removed:?}");
+            assert_eq!(!removed.is_empty(), 109 < unseen + later - window as i64);
         });
     }
 }
