@@ -345,12 +345,14 @@ impl Command {
         )
     }
 
-    /// A signal is the normal end of these, so that a stopped unit does not count as failed.
-    pub fn runs_until_stopped(&self) -> bool {
-        matches!(
-            self,
-            Self::Serve | Self::Metrics { listen: Some(_), .. } | Self::Certs(Certs::Approve { watch: true })
-        )
+    /// The operation's name, if a signal is its normal end. A stopped unit must not count as failed.
+    pub fn endless_operation(&self) -> Option<&'static str> {
+        match self {
+            Self::Serve => Some("serve"),
+            Self::Metrics { listen: Some(_), .. } => Some("metrics"),
+            Self::Certs(Certs::Approve { watch: true }) => Some("certs approve"),
+            _ => None,
+        }
     }
 }
 
@@ -448,5 +450,19 @@ mod tests {
             }
         }
         check(&Cli::command());
+    }
+
+    #[test]
+    fn a_signal_is_the_normal_end_only_of_commands_that_have_no_other() {
+        for (line, expected) in [
+            ("agent serve", Some("serve")),
+            ("agent metrics --listen 127.0.0.1:9479", Some("metrics")),
+            ("agent certs approve --watch", Some("certs approve")),
+            ("agent metrics", None),
+            ("agent certs approve", None),
+            ("agent backup", None),
+        ] {
+            assert_eq!(Cli::parse_from(line.split(' ')).command.endless_operation(), expected, "{line}");
+        }
     }
 }

@@ -82,12 +82,12 @@ async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
 async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
     let is_service = matches!(command, Command::Serve);
-    let runs_until_stopped = command.runs_until_stopped();
+    let endless = command.endless_operation();
     let result = tokio::select! {
         biased;
-        stopped = signals::termination() => match runs_until_stopped && stopped.is::<signals::Stopped>() {
-            true => show::report(&Report::idle("serve", "Stopped.")),
-            false => Err(stopped),
+        stopped = signals::termination() => match endless.filter(|_| stopped.is::<signals::Stopped>()) {
+            Some(operation) => show::report(&Report::idle(operation, "Stopped.")),
+            None => Err(stopped),
         },
         result = Box::pin(commands::execute(agent, command)) => result,
     };
