@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod lock;
+mod lookout;
 pub mod peers;
 mod permit;
 pub mod probes;
@@ -14,6 +15,7 @@ mod session;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};
 pub use diagnosis::Diagnosis;
+pub use lookout::Lookout;
 pub use permit::{Disruption, DisruptionPermit, may_restart, outage};
 pub use quorum::Quorum;
 pub use rollout::Rollout;

@@ -11,7 +11,8 @@ use anyhow::Result;
 use futures::future::{join_all, select_ok};
 
 use super::{
-    probes::{EarlyLook, PROBE, answering},
+    lookout::Lookout,
+    probes::{PROBE, answering},
     refusals,
 };
 use crate::{
@@ -33,7 +34,7 @@ pub struct Session {
     /// Names and addresses at which a member or an API server may be.
     hosts: RefCell<BTreeSet<String>>,
     cluster_id: Cell<Option<u64>>,
-    early_look: Cell<Option<EarlyLook>>,
+    lookout: Cell<Option<Lookout>>,
     etcd: OnceCell<Etcd>,
     api_identity: OnceCell<pki::Identity>,
 }
@@ -53,7 +54,7 @@ impl Session {
             credentials,
             hosts,
             cluster_id,
-            early_look: Cell::default(),
+            lookout: Cell::default(),
             etcd: OnceCell::new(),
             api_identity: OnceCell::new(),
         })
@@ -122,19 +123,19 @@ impl Session {
     }
 
     /// Another host that runs etcd, if it answers at once. `other_etcd` must follow before any change.
-    pub async fn glance_for_other_etcd(&self) -> Option<String> {
+    pub async fn glance_for_other_etcd(&self, begun: Option<Lookout>) -> Option<String> {
         if self.agent.options.dry_run {
             return self.other_etcd().await;
         }
-        let (look, found) = EarlyLook::begin(&self.other_hosts()).await;
-        self.early_look.set(Some(look));
-        found
+        let hosts = self.other_hosts();
+        self.lookout.set(Some(Lookout::resume(begun, &hosts)));
+        Lookout::glance(&hosts).await
     }
 
     /// The first other host that runs etcd.
     pub async fn other_etcd(&self) -> Option<String> {
-        match self.early_look.take() {
-            Some(look) => look.confirm(&self.other_hosts()).await,
+        match self.lookout.take() {
+            Some(lookout) => lookout.confirm(&self.other_hosts()).await,
             None => answering(&self.other_hosts()).await,
         }
     }

@@ -20,7 +20,7 @@ use crate::{
         tools::Job,
     },
     fleet::{
-        Catalog, Session,
+        Catalog, Lookout, Session,
         probes::{answering, api_answers, etcd_port},
         refusals,
     },
@@ -76,6 +76,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         check_host(&local(config)?, may_go_on, request.replace)?;
     }
 
+    let lookout = own_config.as_deref().and_then(|config| look_out(agent, config).ok());
     let staging = host.stage()?;
     require_room(host, paths::STATE, entry.bytes.unwrap_or(0) * if chosen.goal.is_some() { 2 } else { 1 })?;
     let ((entry, contents), snapshot) = (chosen.fetch(&catalog, &staging).await?, staging.path().join(SNAPSHOT_FILE));
@@ -105,7 +106,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     let settings = session.settings.clone();
     let etcd_image = contents.manifest.as_ref().and_then(|manifest| manifest.etcd_image.as_deref());
     let (answering, target) =
-        tokio::join!(other_member(&session), target_for(&session, &staging, &contents, etcd_image));
+        tokio::join!(other_member(&session, lookout), target_for(&session, &staging, &contents, etcd_image));
     let local = session.local()?;
     let mut origin = Origin::Placed;
     if !(check_host(&local, goes_on, request.replace)? && keeps_placed_data(&session, request.replace).await?) {
@@ -214,11 +215,16 @@ async fn target_for(
     by_backup.map_err(|error| by_config.err().unwrap_or(error))
 }
 
+/// For the hosts that the config lists, during the download.
+fn look_out(agent: &Agent, config: &Config) -> Result<Lookout> {
+    Ok(Lookout::begin(Session::new(agent, agent.current_settings(config)?, FileSet::new())?.other_hosts()))
+}
+
 /// The first other host that runs etcd. One may have joined since the backup, so whatever answers is asked for more.
-async fn other_member(session: &Session) -> Option<String> {
+async fn other_member(session: &Session, lookout: Option<Lookout>) -> Option<String> {
     let (known, settings) = (session.other_hosts(), &session.settings);
     let (member, endpoint, own) = tokio::join!(
-        session.glance_for_other_etcd(),
+        session.glance_for_other_etcd(lookout),
         api_answers(&settings.endpoint),
         etcd_port(&settings.node.etcd_host)
     );
