@@ -105,6 +105,12 @@ impl Repository {
             .is_some_and(|folder| matches!(folder.join("config").try_exists(), Ok(false)))
     }
 
+    /// As cheap, and it says nothing of the password.
+    pub fn is_folder_without_backups(&self) -> bool {
+        let snapshots = self.restic.environment.folder.as_ref().and_then(|it| it.join("snapshots").read_dir().ok());
+        snapshots.is_some_and(|mut files| files.next().is_none())
+    }
+
     pub async fn list(&self) -> Result<Listing> {
         listing::read(&self.restic).await
     }

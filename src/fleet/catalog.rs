@@ -90,6 +90,14 @@ pub enum BackupState {
 }
 
 impl BackupState {
+    /// For a host that waits for the first backup, and asks often: each run of restic costs half a second of CPU time.
+    pub async fn read_while_waiting(session: &Session) -> BackupState {
+        match Repository::open(session.host(), session.settings.backup.as_ref()).await {
+            Ok(Some(repository)) if repository.is_folder_without_backups() => BackupState::Empty,
+            _ => Self::read(session).await,
+        }
+    }
+
     pub async fn read(session: &Session) -> BackupState {
         let look = async {
             let Some(repository) = Repository::open(session.host(), session.settings.backup.as_ref()).await? else {

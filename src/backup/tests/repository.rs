@@ -192,6 +192,17 @@ async fn hosts_that_race_to_create_a_repository_make_one() {
 }
 
 #[tokio::test]
+async fn a_folder_shows_whether_restic_has_stored_a_backup() {
+    let store = Store::missing().await;
+    assert!(!store.repository.is_folder_without_backups());
+    store.repository.init().await.unwrap();
+    assert!(store.repository.is_folder_without_backups());
+    let (staged, manifest) = Etcd::empty().await.staged("lab", &new_pki()).await;
+    store.repository.upload(&staged, &manifest).await.unwrap();
+    assert!(!store.repository.is_folder_without_backups());
+}
+
+#[tokio::test]
 async fn a_wrong_password_is_named() {
     let store = Store::new().await;
     let wrong = Store::at(|_| store.repository.to_string(), "wrong").await;

@@ -150,7 +150,9 @@ async fn observe(session: &Session, has_ticket: bool) -> Result<Facts> {
         listed: others.len() + 1,
     };
     // restic is slow to open a repository, so it is asked only when its answer counts.
-    if !has_ticket && (facts.outside.api || facts.is_first) {
+    if !has_ticket && facts.outside.api {
+        facts.backups = BackupState::read_while_waiting(session).await;
+    } else if !has_ticket && facts.is_first {
         facts.backups = BackupState::read(session).await;
     }
     Ok(facts)
