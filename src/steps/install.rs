@@ -63,13 +63,22 @@ impl Install {
         swap(changes, Disruption::Repair)
     }
 
+    fn pods(&self) -> impl Iterator<Item = String> {
+        self.manifests.keys().filter_map(|path| pod_name(path))
+    }
+
     /// While the control plane starts.
     pub fn meanwhile(&self) -> [Step; 3] {
-        [await_pods(self.manifests.keys().filter_map(|path| pod_name(path))), root_kubeconfig(), service()]
+        self.meanwhile_without(&[])
+    }
+
+    /// The pods in `later` need a wait of their own.
+    pub fn meanwhile_without(&self, later: &[&str]) -> [Step; 3] {
+        [await_pods(self.pods().filter(|name| !later.contains(&name.as_str()))), root_kubeconfig(), service()]
     }
 
     pub fn confirm_stable(&self) -> Step {
-        confirm_stable(self.manifests.keys().filter_map(|path| pod_name(path)), false)
+        confirm_stable(self.pods(), false)
     }
 
     pub fn addons(&self, plan: Plan, only_missing: bool) -> Plan {

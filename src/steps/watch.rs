@@ -11,7 +11,7 @@ use crate::{
     driver::{Recovery, Step},
     fleet::Session,
     host::{Container, Runtime, services::KUBELET},
-    kubeadm::static_pod::{API_SERVER, StaticPod},
+    kubeadm::static_pod::{API_SERVER, SCHEDULER, StaticPod},
     node::running::{is_core, pod_name},
 };
 
@@ -24,6 +24,13 @@ pub fn await_pods(names: impl IntoIterator<Item = impl ToString>) -> Step {
     let names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
     Step::new("await-pods", "wait for the control plane", Recovery::Keep, async move |work| {
         wait_for_pods(&work.session, &names).await
+    })
+}
+
+/// In a new cluster its first requests are denied, and it backs off for seconds after the API server is ready.
+pub fn await_scheduler() -> Step {
+    Step::new("await-scheduler", "wait for the scheduler", Recovery::Keep, async |work| {
+        wait_for_pods(&work.session, &[SCHEDULER.into()]).await
     })
 }
 

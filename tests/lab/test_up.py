@@ -51,6 +51,29 @@ def test_up_refuses_what_it_cannot_know(lab):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("section", "pod", "flags"),
+    [
+        ("scheduler", "kube-scheduler", {"v": "loud"}),
+        # It exits only once it leads.
+        ("controllerManager", "kube-controller-manager", {"node-cidr-mask-size": "8"}),
+    ],
+)
+def test_a_bootstrap_whose_pod_crashes_is_finished_with_the_corrected_config(lab, section, pod, flags):
+    cp1, cp2 = lab.up("cp1", "cp2", config={"nodes": {"cp3": None}})
+    cp1.agent("backup", "init")
+    cp1.configure({section: {"extraArgs": flags}})
+    assert pod in cp1.agent("up", code=1).stderr
+    assert "no backup to join from" in cp2.agent("up", "--dry-run").stderr
+
+    cp1.configure({section: None})
+    together([cp1, cp2], lambda host: host.agent("up"))
+    assert cp1.voters() == ["cp1", "cp2"]
+    cp1.kubectl("wait", "-nkube-system", "--for=condition=Ready", f"pod/{pod}-cp1", "--timeout=90s")
+    assert cp1.agent("status", "--output", "json", code=None).json()["operation"] is None
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("attempt", range(10))
 def test_three_blank_hosts_make_one_cluster_every_time(lab, attempt):
     up_together(lab)

@@ -13,6 +13,7 @@ use crate::{
         probes::{answering, api_answers},
         refusals,
     },
+    kubeadm::static_pod::SCHEDULER,
     node::{Admission, Agent, Command, Intent, Local, Wanted, fixed, running, target::Target},
     pki,
     steps::{self, Install},
@@ -125,15 +126,17 @@ fn plan(local: &Local, install: &Install, version: Version, back_up: bool) -> Pl
         .prepare(Plan::new("bootstrap"), !local.is_blank(), None)
         .then([steps::prepare_data()])
         .then([install.start()])
-        .then(install.meanwhile().into_iter().chain(local.parked.then(steps::remove_manifests)))
+        .then(install.meanwhile_without(&[SCHEDULER]).into_iter().chain(local.parked.then(steps::remove_manifests)))
         .then([
+            steps::await_scheduler(),
             steps::mark_node(),
             steps::publish_first(),
             steps::core_addons(),
             install.confirm_stable(),
             steps::record_host(),
-            steps::progress(version, true),
         ])
+        // Once this is done a rerun only adds the add-ons, so every check must have passed.
+        .then([steps::progress(version, true)])
         .then(back_up.then(|| steps::take_backup(Reason::Regular)));
     install.addons(plan, false)
 }
