@@ -212,7 +212,13 @@ def test_status_on_another_host_names_it_and_its_remedy_works(hosts, name):
         case.by_hand[1](hosts)
     follow(finding["remedy"], hosts)
     wait_until_healthy(cp1)
-    assert not [left for left in findings(cp1) if left["kind"] == finding["kind"]]
+
+    def gone():
+        assert not [left for left in findings(cp1) if left["kind"] == finding["kind"]]
+        return True
+
+    # After its restart containerd can lose track of running pods, and the kubelet replaces them a moment later.
+    eventually(gone, "the finding to go", timeout=90)
     print(f"  healthy after {time.monotonic() - began:.0f} s")
 
 
