@@ -76,11 +76,14 @@ class Case:
     named: str
     # The part of the remedy that is not a command: a pattern for it, and the doing of it.
     by_hand: tuple = ()
+    # Seconds for which the finding may come back after "Healthy.".
+    settling: int = 0
 
 
 CASES = {
     "kubelet stopped": Case("systemctl stop kubelet", "component cp2: kubelet"),
-    "runtime stopped": Case("systemctl stop containerd", "component cp2: container runtime"),
+    # After its restart containerd can lose track of running pods, and the kubelet replaces them a moment later.
+    "runtime stopped": Case("systemctl stop containerd", "component cp2: container runtime", settling=90),
     "agent stop": Case("agent stop", "stopped cp2"),
     "agent leave": Case("agent leave", "member-gone cp2"),
     "member removed by hand": Case(remove_member, "member-gone cp2"),
@@ -217,8 +220,7 @@ def test_status_on_another_host_names_it_and_its_remedy_works(hosts, name):
         assert not [left for left in findings(cp1) if left["kind"] == finding["kind"]]
         return True
 
-    # After its restart containerd can lose track of running pods, and the kubelet replaces them a moment later.
-    eventually(gone, "the finding to go", timeout=90)
+    eventually(gone, "the finding to go", timeout=case.settling)
     print(f"  healthy after {time.monotonic() - began:.0f} s")
 
 
