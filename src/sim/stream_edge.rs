@@ -1,6 +1,11 @@
 //! The calls of the continuous backup that reach outside.
 
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    rc::Rc,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
 
@@ -9,7 +14,10 @@ use super::{
     world::{World, with},
 };
 use crate::{
-    backup::{Fault, Repository, stream::Storage},
+    backup::{
+        Fault, Repository,
+        stream::{Listed, Stamp, Storage},
+    },
     etcd::watch::{Broken, Revision},
     node::Agent,
 };
@@ -74,11 +82,26 @@ impl Edge {
         self.on_segments(|files| files.get(path).map(|content| content.to_vec())).await
     }
 
-    pub async fn list_files(self, folder: &str) -> Result<Vec<String>> {
-        let child = |path: &String| Some(path.strip_prefix(folder)?.split('/').nth(1)?.to_owned());
-        let mut names = self.on_segments(|files| Vec::from_iter(files.keys().filter_map(child))).await?;
-        names.dedup();
-        Ok(names)
+    pub async fn list_files(self, folder: &str) -> Result<Listed> {
+        let child = |(path, content): (&String, &Rc<Vec<u8>>)| {
+            let below = path.strip_prefix(folder)?.strip_prefix('/')?;
+            // A file here has no time. Its content's hash changes whenever that would.
+            let modified = BuildHasherDefault::<DefaultHasher>::new().hash_one(content).cast_signed();
+            Some(match below.split_once('/') {
+                Some((name, _)) => (name.to_owned(), Stamp::Folder),
+                None => (below.to_owned(), Stamp::File { size: content.len() as u64, modified }),
+            })
+        };
+        self.on_segments(|files| files.iter().filter_map(child).collect()).await
+    }
+
+    pub async fn snapshot_files(self) -> Result<Option<BTreeSet<String>>> {
+        self.request(|world, own| {
+            world.reach_repository(own)?;
+            let backups = world.backups.iter().flatten();
+            Ok(Some(backups.filter_map(|backup| backup.listed["id"].as_str().map(String::from)).collect()))
+        })
+        .await
     }
 
     pub async fn delete_files(self, paths: &[String]) -> Result<()> {

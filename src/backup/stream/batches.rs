@@ -5,6 +5,7 @@ use std::{cell::RefCell, collections::BTreeSet, fs};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use super::storage::{Listed, Stamp};
 use crate::backup::{Repository, entry::Snapshot, restic::Work};
 
 const TAG: &str = "controlplane-agent-segment";
@@ -57,10 +58,16 @@ impl Batches {
         Ok(())
     }
 
-    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+    pub async fn list(&self, folder: &str) -> Result<Listed> {
         self.refresh().await?;
-        let child = |path: &str| Some(path.strip_prefix(folder)?.strip_prefix('/')?.split('/').next()?.to_owned());
-        Ok(Vec::from_iter(BTreeSet::from_iter(self.known.borrow().iter().filter_map(|(path, _)| child(path)))))
+        let child = |(path, id): &(String, String)| {
+            let below = path.strip_prefix(folder)?.strip_prefix('/')?;
+            Some(match below.split_once('/') {
+                Some((name, _)) => (name.to_owned(), Stamp::Folder),
+                None => (below.to_owned(), Stamp::Snapshot(id.clone())),
+            })
+        };
+        Ok(self.known.borrow().iter().filter_map(child).collect())
     }
 
     pub async fn delete(&self, paths: &[String]) -> Result<()> {

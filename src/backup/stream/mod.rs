@@ -19,7 +19,10 @@ pub mod windows;
 mod writer;
 
 pub use reader::{Damage, Reader};
-pub use storage::Storage;
+#[cfg(test)]
+pub use storage::Listed;
+#[allow(unused_imports)]
+pub use storage::{Stamp, Storage};
 pub use streams::Streams;
 pub use windows::{Goal, Moment, Window};
 pub use writer::{Access, Writer};

@@ -12,7 +12,10 @@ use object_store::{
 };
 use regex::Regex;
 
-use super::segment::MAX_BYTES;
+use super::{
+    segment::MAX_BYTES,
+    storage::{Listed, Stamp},
+};
 use crate::backup::{Fault, environment::Environment};
 
 const KEY_IDS: [&str; 4] = ["AWS_ACCESS_KEY_ID", "AWS_ACCESS_KEY", "MINIO_ROOT_USER", "MINIO_ACCESS_KEY"];
@@ -113,10 +116,14 @@ impl Objects {
         Ok(Some(found.bytes().await?.into()))
     }
 
-    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+    pub async fn list(&self, folder: &str) -> Result<Listed> {
         let listed = self.store.list_with_delimiter(Some(&self.key(folder)?)).await?;
-        let keys = listed.objects.into_iter().map(|object| object.location).chain(listed.common_prefixes);
-        Ok(keys.filter_map(|key| key.filename().map(String::from)).collect())
+        let files = listed.objects.into_iter().map(|object| {
+            let modified = object.last_modified.timestamp_nanos_opt().unwrap_or_default();
+            (object.location, Stamp::File { size: object.size, modified })
+        });
+        let folders = listed.common_prefixes.into_iter().map(|key| (key, Stamp::Folder));
+        Ok(files.chain(folders).filter_map(|(key, stamp)| Some((key.filename()?.into(), stamp))).collect())
     }
 
     pub async fn delete(&self, paths: &[String]) -> Result<()> {

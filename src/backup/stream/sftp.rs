@@ -8,9 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use futures::{StreamExt, TryStreamExt, stream};
-use openssh_sftp_client::{Error, SftpOptions, error::SftpErrorKind};
+use openssh_sftp_client::{Error, SftpOptions, error::SftpErrorKind, metadata::MetaData};
 use tokio::{io::AsyncReadExt, process::Child, time::timeout};
 
+use super::storage::{Listed, Stamp};
 use crate::{backup::environment::Environment, host::process};
 
 const OPTIONS: [&str; 4] = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=2"];
@@ -26,6 +27,14 @@ fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>> {
         Err(Error::SftpError(SftpErrorKind::NoSuchFile, _)) => Ok(None),
         result => Ok(Some(result?)),
     }
+}
+
+fn stamp(file: MetaData) -> Stamp {
+    if file.file_type().is_some_and(|kind| kind.is_dir()) {
+        return Stamp::Folder;
+    }
+    let seconds = file.modified().map_or(0, |time| i64::from(time.into_raw()));
+    Stamp::File { size: file.len().unwrap_or_default(), modified: seconds * 1_000_000_000 }
 }
 
 impl Sftp {
@@ -84,12 +93,14 @@ impl Sftp {
         Ok(if_found(self.session.fs().read(self.root.join(path)).await)?.map(Vec::from))
     }
 
-    pub async fn list(&self, folder: &str) -> Result<Vec<String>> {
+    pub async fn list(&self, folder: &str) -> Result<Listed> {
         let Some(folder) = if_found(self.session.fs().open_dir(self.root.join(folder)).await)? else {
-            return Ok(Vec::new());
+            return Ok(Listed::new());
         };
-        let names = folder.read_dir().map_ok(|entry| entry.filename().to_string_lossy().into_owned());
-        Ok(names.try_filter(|name| std::future::ready(!name.starts_with('.'))).try_collect().await?)
+        let names = folder
+            .read_dir()
+            .map_ok(|entry| (entry.filename().to_string_lossy().into_owned(), stamp(entry.metadata())));
+        Ok(names.try_filter(|(name, _)| std::future::ready(!name.starts_with('.'))).try_collect().await?)
     }
 
     pub async fn delete(&self, paths: &[String]) -> Result<()> {

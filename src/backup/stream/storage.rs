@@ -1,6 +1,9 @@
 //! Where a cluster's segments are: `stream/CLUSTER/STREAM/SEGMENT` in the repository. restic ignores that folder.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
@@ -22,6 +25,24 @@ const REQUEST: Duration = Duration::from_secs(30);
 const LONG_REQUEST: Duration = Duration::from_secs(600);
 /// A file that every restic repository has.
 const CONFIG: &str = "config";
+/// The folder with one file for each of restic's snapshots.
+const SNAPSHOTS: &str = "snapshots";
+
+/// What a listing tells of a file's content. It changes when the file is altered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stamp {
+    /// `modified` is in nanoseconds, though most servers tell only the second.
+    File {
+        size: u64,
+        modified: i64,
+    },
+    /// The ID of the restic snapshot that holds it.
+    Snapshot(String),
+    Folder,
+}
+
+/// The files and folders in a folder, by name.
+pub type Listed = BTreeMap<String, Stamp>;
 
 pub struct Storage {
     backend: Backend,
@@ -56,6 +77,10 @@ fn explained(error: Error) -> Error {
     }
     let error = Error::msg(secrets::scrub(&text.replace('\n', " ")).to_string());
     fault.into_iter().fold(error, Error::context)
+}
+
+fn is_id(name: &str) -> bool {
+    name.chars().all(|letter| letter.is_ascii_hexdigit())
 }
 
 impl Repository {
@@ -158,20 +183,35 @@ impl Storage {
         on_backend!(self, REQUEST, get(&path)).with_context(|| format!("cannot read {path}"))
     }
 
-    async fn list(&self, folder: &str) -> Result<Vec<String>> {
+    async fn list(&self, folder: &str) -> Result<Listed> {
         simulated!(list_files(folder).await);
         on_backend!(self, REQUEST * 4, list(folder)).with_context(|| format!("cannot list {folder}"))
     }
 
     /// Their IDs.
     pub async fn streams(&self) -> Result<Vec<String>> {
-        let is_id = |name: &String| name.chars().all(|letter| letter.is_ascii_hexdigit());
-        Ok(self.list(&self.folder).await?.into_iter().filter(is_id).collect())
+        Ok(self.list(&self.folder).await?.into_keys().filter(|name| is_id(name)).collect())
     }
 
     pub async fn index(&self, stream: &str) -> Result<Index> {
-        let names = self.list(&format!("{}/{stream}", self.folder)).await?;
-        Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+        Ok(self.stamps(stream).await?.into_keys().collect())
+    }
+
+    /// The stream's segments, from one listing.
+    pub async fn stamps(&self, stream: &str) -> Result<BTreeMap<Name, Stamp>> {
+        let files = self.list(&format!("{}/{stream}", self.folder)).await?;
+        Ok(files.into_iter().filter_map(|(name, stamp)| Some((name.parse().ok()?, stamp))).collect())
+    }
+
+    /// The IDs of all restic snapshots in the repository, without a run of restic. `None` for batches.
+    #[allow(dead_code)]
+    pub async fn snapshot_files(&self) -> Result<Option<BTreeSet<String>>> {
+        simulated!(snapshot_files().await);
+        if matches!(self.backend, Backend::Batches(_)) {
+            return Ok(None);
+        }
+        // A file that restic is still writing has a suffix.
+        Ok(Some(self.list(SNAPSHOTS).await?.into_keys().filter(|name| is_id(name)).collect()))
     }
 
     pub async fn delete(&self, stream: &str, names: &[Name]) -> Result<()> {
