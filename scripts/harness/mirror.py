@@ -4,6 +4,7 @@ usage: mirror.py FOLDER, which serves that folder at the lab's own address
 """
 
 import bz2
+import fcntl
 import hashlib
 import json
 import os
@@ -90,20 +91,26 @@ def publish_images(archive_path: Path, root: Path) -> None:
                 (manifests / tag).write_bytes(index)
 
 
+def publish_all(lab: Path, parts: list[str], root: Path) -> None:
+    publish_tools(lab, root)
+    for part in parts:
+        publish_images(lab / "images" / f"{part}.tar", root)
+        kind, version = part.split("-")
+        for name in ("kubeadm", "kubelet", "kubectl") if kind == "kubernetes" else ():
+            path = root / f"dl.k8s.io/release/v{version}/bin/linux/amd64/{name}"
+            publish(path, f"{name}.sha256", lab / "k8s" / version / "bin" / name)
+
+
 def build(lab: Path, parts: list[str]) -> Path:
     """`parts` are names that `scripts/lab setup` has prepared. The result is kept in the lab's cache."""
     root = lab / "mirrors" / "+".join(parts)
-    if not root.exists():
-        partial = root.with_name("part")
-        shutil.rmtree(partial, ignore_errors=True)
-        publish_tools(lab, partial)
-        for part in parts:
-            publish_images(lab / "images" / f"{part}.tar", partial)
-            kind, version = part.split("-")
-            for name in ("kubeadm", "kubelet", "kubectl") if kind == "kubernetes" else ():
-                path = partial / f"dl.k8s.io/release/v{version}/bin/linux/amd64/{name}"
-                publish(path, f"{name}.sha256", lab / "k8s" / version / "bin" / name)
-        partial.rename(root)
+    with (lab / "locks/mirrors").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another lab may share the cache
+        if not root.exists():
+            partial = root.with_name("part")
+            shutil.rmtree(partial, ignore_errors=True)
+            publish_all(lab, parts, partial)
+            partial.rename(root)
     return root
 
 

@@ -180,5 +180,6 @@ class AgentProcess(Process):
         return peak / 1024
 
 
-def lab_command(*args: str, timeout: float = 1200) -> Result:
+def lab_command(*args: str, timeout: float = 7200) -> Result:
+    """It may compile several releases of Kubernetes, or wait while another lab does."""
     return Process([LAB_COMMAND, *args]).wait(timeout=timeout)

@@ -2,19 +2,19 @@
 # From a host's disk to its systemd, in three stages that each replace the one before.
 
 cmd__launch() {
-  make_cgroups "$1" >"$LAB/hosts/$1/cgroups"
+  make_cgroups "$1" >"$STATE/hosts/$1/cgroups"
   exec nsenter --net="/run/netns/$ID-$1" unshare --mount --pid --uts --ipc --fork --kill-child "$SELF" _confine "$1"
 }
 
 # Only init enters the cgroups: on v2, a waiting parent there would keep systemd from enabling controllers.
 cmd__confine() {
   local group
-  while read -r group; do echo 0 >"$group/cgroup.procs"; done <"$LAB/hosts/$1/cgroups"
+  while read -r group; do echo 0 >"$group/cgroup.procs"; done <"$STATE/hosts/$1/cgroups"
   exec unshare --cgroup "$SELF" _boot "$1"
 }
 
 cmd__boot() {
-  local dir=$LAB/hosts/$1 root=$LAB/hosts/$1/root base=base layer name legacy=(SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
+  local dir=$STATE/hosts/$1 root=$STATE/hosts/$1/root base=base layer name legacy=(SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
   layer=$LAB/layers/$(<"$dir/layer")
   cgroup_v2 && legacy=()
   if is_bare "$1"; then base=bare; fi
@@ -24,7 +24,7 @@ cmd__boot() {
   is_bare "$1" || mkdir -p "$root/etc/kubernetes/manifests"
   for name in base k8s images programs tools; do mount --bind -o ro "$LAB/$name" "$root/lab/$name"; done
   mount --bind -o ro "$layer" "$root/lab/layer"
-  mount --bind "$LAB/share" "$root/lab/share"
+  mount --bind "$STATE/share" "$root/lab/share"
   hostname "$1"
   network_files "$1" "$(<"$dir/family")" "$root"
   : >"$root/etc/machine-id"

@@ -18,7 +18,8 @@ mask_units() {
 }
 
 # What `agent apply` starts from.
-build_bare() {
+install_bare() {
+  [[ -d $LAB/bare ]] && return
   debian trixie "$LAB/bare.part" --variant=apt --include=systemd,systemd-sysv,dbus,openssh-server,sudo
   mask_units "$LAB/bare.part"
   mkdir -p "$LAB/layers/bare"
@@ -95,6 +96,7 @@ needs_testing() { is_pinned "kubernetes-${1#kubernetes-}"; }
 
 # locked PART COMMAND...: each part has its own lock, so that hosts can start while another part compiles.
 locked() (
+  mkdir -p "$LAB/locks"
   exec 8>"$LAB/locks/${1#kubernetes-}"
   flock 8
   "${@:2}"
@@ -106,7 +108,7 @@ install_roots() {
 }
 
 cmd_setup() (
-  mkdir -p "$LAB"/{k8s,images,locks,programs,tools}
+  mkdir -p "$LAB"/{k8s,images,programs,tools}
   locked roots install_roots
   for name; do
     parts=$(locked "$name" parts_of "$name")
@@ -118,21 +120,26 @@ cmd_setup() (
 # program_layer NAME[+NAME]...: prints the name of a layer for the hosts' roots, with the programs of the first NAME.
 # Nothing is copied, and a host cannot write to the cache.
 program_layer() {
-  local first=${1%%+*} parts part layer
+  local first=${1%%+*} parts layer
   parts=$(parts_of "$first" | grep -v ^coredns | xargs)
   if needs_testing "$first" || [[ +$1+ == *+testing+* ]]; then parts+=" testing"; fi
   layer=$LAB/layers/${parts// /+}
-  if [[ ! -d $layer ]]; then
-    mkdir -p "$layer.part/usr/bin"
-    for part in $parts; do
-      case $part in
-        kubernetes-*) cp -lf "$LAB/k8s/${part#*-}"/bin/{kubeadm,kubectl,kubelet} "$layer.part/usr/bin/" ;;
-        *) cp -lf "$LAB/programs/$part"/bin/* "$layer.part/usr/bin/" ;;
-      esac
-    done
-    mv "$layer.part" "$layer"
-  fi
+  locked layers link_layer "$layer" "$parts"
   echo "${layer##*/}"
+}
+
+# link_layer DIR 'PART...'
+link_layer() {
+  local part
+  [[ -d $1 ]] && return
+  mkdir -p "$1.part/usr/bin"
+  for part in $2; do
+    case $part in
+      kubernetes-*) cp -lf "$LAB/k8s/${part#*-}"/bin/{kubeadm,kubectl,kubelet} "$1.part/usr/bin/" ;;
+      *) cp -lf "$LAB/programs/$part"/bin/* "$1.part/usr/bin/" ;;
+    esac
+  done
+  mv "$1.part" "$1"
 }
 
 # store NAME[+NAME]...: containerd's state with those images imported, made once on a throwaway host.
@@ -149,13 +156,13 @@ store() {
   (cmd_exec store0 systemctl stop containerd)
   cmd_off store0
   mkdir -p "$LAB/image-stores"
-  mv "$LAB/hosts/store0/var/lib/containerd" "$LAB/image-stores/$1"
+  mv "$STATE/hosts/store0/var/lib/containerd" "$LAB/image-stores/$1"
   cmd_wipe store0
 }
 
 # link_store STORE HOST: blobs and layers never change, so hosts share them. The databases are each host's own.
 link_store() {
-  local from=$LAB/image-stores/$1 to=$LAB/hosts/$2/var/lib/containerd
+  local from=$LAB/image-stores/$1 to=$STATE/hosts/$2/var/lib/containerd
   cp -alT "$from" "$to"
   (cd "$from" && cp --remove-destination --parents ./*/*.db "$to")
 }

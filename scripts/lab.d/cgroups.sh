@@ -37,13 +37,13 @@ make_cgroups_v1() {
 make_cgroup_v2() {
   local parent controllers pid
   parent=/sys/fs/cgroup$(own_cgroup)
-  parent=${parent%/"$ID"-callers}
+  parent=${parent%/lab-callers}
   read -ra controllers <"$parent/cgroup.controllers"
   for _ in {1..20}; do # a process may fork while the others move
     if [[ -e $parent/cgroup.type ]]; then
-      mkdir -p "$parent/$ID-callers"
+      mkdir -p "$parent/lab-callers"
       while read -r pid; do
-        echo "$pid" 2>/dev/null >"$parent/$ID-callers/cgroup.procs" || true
+        echo "$pid" 2>/dev/null >"$parent/lab-callers/cgroup.procs" || true
       done <<<"$(<"$parent/cgroup.procs")"
     fi
     if echo "${controllers[@]/#/+}" >"$parent/cgroup.subtree_control"; then
@@ -77,6 +77,6 @@ mount_cgroups() {
 
 remove_cgroups() {
   local group
-  [[ -f $LAB/hosts/$1/cgroups ]] || return 0
-  while read -r group; do find "$group" -depth -type d -delete 2>/dev/null || true; done <"$LAB/hosts/$1/cgroups"
+  [[ -f $STATE/hosts/$1/cgroups ]] || return 0
+  while read -r group; do find "$group" -depth -type d -delete 2>/dev/null || true; done <"$STATE/hosts/$1/cgroups"
 }

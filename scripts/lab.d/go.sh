@@ -33,8 +33,8 @@ go_build() {
   [[ $1 != kubernetes-* ]] || ldflags+=$(kubernetes_ldflags "${1#*-}")
   echo "Compiling $1" >&2
   mkdir -p "$part/bin"
-  # No debug information and less garbage collection make the compiler faster.
-  CGO_ENABLED=0 GOGC=400 go -C "$PARTS/go/$1" build -mod=readonly -buildvcs=false -gcflags=all=-dwarf=false \
+  # No debug information and less garbage collection make the compiler faster. Another lab's hosts come first.
+  CGO_ENABLED=0 GOGC=400 nice -n 19 go -C "$PARTS/go/$1" build -mod=readonly -buildvcs=false -gcflags=all=-dwarf=false \
     -ldflags="$ldflags" -o "$part/bin/" tool
   [[ $1 != etcd-* ]] || mv "$part/bin/server" "$part/bin/etcd"
   mv "$part" "$2"

@@ -4,15 +4,15 @@
 # init_pid HOST: fails if it is off. A pid file may outlive its process, so the namespace must match too.
 init_pid() {
   local launcher
-  [[ -f $LAB/hosts/$1/pid ]] && launcher=$(<"$LAB/hosts/$1/pid") &&
+  [[ -f $STATE/hosts/$1/pid ]] && launcher=$(<"$STATE/hosts/$1/pid") &&
     [[ /proc/$launcher/ns/net -ef /run/netns/$ID-$1 ]] && pgrep -oP "$launcher"
 }
 
 # new_disk HOST NAME[+NAME]... dual|ipv6
 new_disk() {
-  local dir=$LAB/hosts/$1 layer
+  local dir=$STATE/hosts/$1 layer
   layer=$(program_layer "$2")
-  mkdir -p "$dir"/{upper/etc/default,work,root} "$LAB"/{share,tools}
+  mkdir -p "$dir"/{upper/etc/default,work,root} "$STATE/share" "$LAB/tools"
   cp -r "$PARTS/host/." "$dir/upper/"
   # From 1.35 a kubelet does not start on cgroup v1 unless it is told to.
   cgroup_v2 || echo KUBELET_EXTRA_ARGS=--fail-cgroupv1=false >"$dir/upper/etc/default/kubelet"
@@ -23,29 +23,29 @@ new_disk() {
 
 # bare_disk HOST dual|ipv6
 bare_disk() {
-  local dir=$LAB/hosts/$1
-  [[ -d $LAB/bare ]] || locked bare build_bare
-  mkdir -p "$dir"/{upper,work,root} "$LAB/share"
+  local dir=$STATE/hosts/$1
+  locked bare install_bare
+  mkdir -p "$dir"/{upper,work,root} "$STATE/share"
   cp -aT "$LAB/bare/var" "$dir/var"
   echo "$2" >"$dir/family"
   echo bare >"$dir/layer"
 }
 
-is_bare() { [[ $(<"$LAB/hosts/$1/layer") == bare ]]; }
+is_bare() { [[ $(<"$STATE/hosts/$1/layer") == bare ]]; }
 
 power_on() {
   cmd_off "$1"
-  plug "$1" "$(<"$LAB/hosts/$1/family")"
-  delegated "$SELF" _launch "$1" </dev/null >"$LAB/hosts/$1/console.log" 2>&1 &
-  echo $! >"$LAB/hosts/$1/pid"
+  plug "$1" "$(<"$STATE/hosts/$1/family")"
+  delegated "$SELF" _launch "$1" </dev/null >"$STATE/hosts/$1/console.log" 2>&1 8>&- & # 8 may be a lock of the cache
+  echo $! >"$STATE/hosts/$1/pid"
 }
 
 await_boot() {
   local deadline=$((SECONDS + 90)) check='test -S /run/containerd/containerd.sock && ctr version'
   if is_bare "$1"; then check='systemctl is-active ssh'; fi
   until (cmd_exec "$1" sh -c "$check") >/dev/null 2>&1; do
-    if ((SECONDS > deadline)) || [[ ! -d /proc/$(<"$LAB/hosts/$1/pid") ]]; then
-      die "$1 did not boot: $(tail "$LAB/hosts/$1/console.log")"
+    if ((SECONDS > deadline)) || [[ ! -d /proc/$(<"$STATE/hosts/$1/pid") ]]; then
+      die "$1 did not boot: $(tail "$STATE/hosts/$1/console.log")"
     fi
     sleep 0.1
   done
@@ -61,10 +61,10 @@ cmd_up() {
   for host; do
     [[ $host =~ ^(cp[1-5]|w[6-9])$ ]] || die "no host is called '$host': there are cp1 to cp5 and w6 to w9"
     init_pid "$host" >/dev/null && continue
-    if [[ ! -f $LAB/hosts/$host/layer && $images == bare ]]; then
+    if [[ ! -f $STATE/hosts/$host/layer && $images == bare ]]; then
       bare_disk "$host" "$family"
-    elif [[ ! -f $LAB/hosts/$host/layer ]]; then
-      store "$images"
+    elif [[ ! -f $STATE/hosts/$host/layer ]]; then
+      locked "store-$images" store "$images"
       new_disk "$host" "$images" "$family"
       link_store "$images" "$host"
     fi
@@ -107,7 +107,7 @@ cmd_off() {
   local host init launchers=() launcher
   for host; do
     init=$(init_pid "$host") || continue
-    launchers+=("$(<"$LAB/hosts/$host/pid")")
+    launchers+=("$(<"$STATE/hosts/$host/pid")")
     kill -KILL "$init"
   done
   # An ended launcher has no namespaces, even while nobody has reaped it.
@@ -115,7 +115,7 @@ cmd_off() {
     for _ in {1..600}; do if [[ -e /proc/$launcher/ns/net ]]; then sleep 0.05; else break; fi; done
   done
   for host; do
-    rm -f "$LAB/hosts/$host/pid"
+    rm -f "$STATE/hosts/$host/pid"
     unplug "$host"
     remove_cgroups "$host"
   done
@@ -125,16 +125,16 @@ cmd_wipe() {
   local host
   for host; do [[ $host =~ ^[a-z]+[0-9]$ ]] || die "no host is called '$host'"; done
   cmd_off "$@"
-  for host; do rm -rf --one-file-system "${LAB:?}/hosts/$host"; done
+  for host; do rm -rf --one-file-system "${STATE:?}/hosts/$host"; done
 }
 
 cmd_down() {
   local dir hosts=()
-  for dir in "$LAB"/hosts/*; do [[ -d $dir ]] && hosts+=("${dir##*/}"); done
+  for dir in "$STATE"/hosts/*; do [[ -d $dir ]] && hosts+=("${dir##*/}"); done
   cmd_wipe "${hosts[@]}"
   if [[ -e /run/netns/$ID ]]; then
     ip netns pids "$ID" | xargs -r kill -KILL 2>/dev/null || true
     ip netns del "$ID"
   fi
-  rm -rf --one-file-system "${LAB:?}/share"
+  rm -rf --one-file-system "${STATE:?}/share"
 }

@@ -86,8 +86,8 @@ cmd_lb() {
   [[ -z $(ip netns exec "$ID" ss -Hltn 'sport = 6443') ]] || return 0
   local edit=
   [[ ${LAB_LB:-} != gentle ]] || edit='s/ on-marked-down shutdown-sessions//'
-  sed "$edit" "$PARTS/haproxy.cfg" >"$LAB/base/run/haproxy.cfg"
-  cmd_net chroot "$LAB/base" haproxy -q -D -f /run/haproxy.cfg
+  sed "$edit" "$PARTS/haproxy.cfg" >"$LAB/base/run/haproxy-$ID.cfg"
+  cmd_net chroot "$LAB/base" haproxy -q -D -f "/run/haproxy-$ID.cfg"
 }
 
 cmd_cut() { ip -n "$ID" link set "v-$1" down; }
