@@ -5,6 +5,7 @@ from .host import Host
 from .lab import DRAINING, STRICT, Lab
 from .paths import LAB_DIR, ROOT, SHARE
 from .process import AgentProcess, Process, Result
+from .released import released_agent
 from .waiting import eventually, together
 from .writer import Writer
 
@@ -22,5 +23,6 @@ __all__ = [
     "Result",
     "Writer",
     "eventually",
+    "released_agent",
     "together",
 ]

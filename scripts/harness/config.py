@@ -18,6 +18,10 @@ IPV6_ONLY: Config = {
 PREBUILT: Config = {"etcd": {"imageTag": "3.5.16-0"}, "coreDNS": {"enabled": False}}
 
 
+# Of the lab's S3 server.
+S3_CREDENTIALS = {"AWS_ACCESS_KEY_ID": "lab-user", "AWS_SECRET_ACCESS_KEY": "lab-s3-secret"}
+
+
 def example() -> Config:
     config: Config = yaml.safe_load((ROOT / "examples/lab.yaml").read_text())
     return config

@@ -9,10 +9,11 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
 
+from . import opinion
 from .api import Api, EtcdApi, ProxiedApi, lab_network
-from .config import IPV6_ONLY, PREBUILT, Config, example, merged
+from .config import IPV6_ONLY, PREBUILT, S3_CREDENTIALS, Config, example, merged
 from .host import ADMIN, ETCD_PKI, Env, Host
-from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
+from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE, STATE
 from .process import Process, Result, lab_command
 from .waiting import eventually, together
 from .writer import Writer
@@ -31,7 +32,8 @@ class Lab:
         self.keep = False
 
     def __enter__(self) -> Self:
-        self._lock = (LAB_DIR / "lab.lock").open("w")
+        STATE.mkdir(parents=True, exist_ok=True)
+        self._lock = (STATE / "lab.lock").open("w")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -109,6 +111,21 @@ class Lab:
         """The load balancer notices a ready API server only at its next check."""
         eventually(Api(self.endpoint).ready, "an API server behind the load balancer", every=0.1)
 
+    def second_opinion(self, timeout: float = opinion.PATIENCE) -> list[str]:
+        """If `status` says healthy, prove it with stock tools. Returns the names of what was proven."""
+        return opinion.second_opinion(list(self.hosts.values()), timeout)
+
+    def assert_restorable(self, host: Host, timeout: float = opinion.PATIENCE, env: Env | None = None) -> None:
+        """Whatever `status` says, the repository has this host's cluster, up to now if the backup is continuous."""
+        opinion.assert_restorable(host, timeout, env)
+
+    def assert_one_cluster(self, host: Host, timeout: float = opinion.PATIENCE) -> None:
+        """Whatever `status` says, no other etcd serves this cluster's data, and one host has its virtual IP."""
+        hosts = list(self.hosts.values())
+        opinion.assert_one_cluster(host, hosts, timeout)
+        if address := opinion.config_of(host).get("virtualIP"):
+            opinion.assert_one_holder(address, hosts, timeout)
+
     def writer(self, host: Host, connections: int = 1, fresh: bool = False, pause: float = 0.2) -> Writer:
         """Through the load balancer, with that host's admin credentials as they are now."""
         kubeconfig = host.read(ADMIN)
@@ -149,7 +166,7 @@ class Lab:
 
     def minio(self) -> tuple[str, Env]:
         """Start an S3 server. Returns a restic repository on it, and the variables that open it."""
-        user, secret = "lab-user", "lab-s3-secret"
+        user, secret = S3_CREDENTIALS.values()
         settings = [f"MINIO_ROOT_USER={user}", f"MINIO_ROOT_PASSWORD={secret}", "MINIO_UPDATE=off", "MINIO_BROWSER=off"]
         settings.append("MINIO_PROMETHEUS_AUTH_TYPE=public")
         server = [str(LAB_DIR / "tools/bin/minio"), "server", "--address", "10.77.0.1:9000", str(SHARE / "minio")]
@@ -163,4 +180,4 @@ class Lab:
             return True
 
         eventually(ready, "MinIO", timeout=30)
-        return "s3:http://10.77.0.1:9000/backups", {"AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": secret}
+        return "s3:http://10.77.0.1:9000/backups", dict(S3_CREDENTIALS)

@@ -1,7 +1,10 @@
-"""Fixtures for the lab scenarios; scripts/harness does the work. There is one lab, so a module uses one at a time."""
+"""Fixtures for the lab scenarios; scripts/harness does the work. A process has one lab, so fixtures take turns."""
+
+from collections import Counter
 
 import pytest
 from progress import Progress
+from schedule import Schedule
 
 from harness import Lab
 
@@ -41,12 +44,29 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--resume"):
         config.pluginmanager.register(Progress())
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.register(Schedule())
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A scenario that has passed gets the second opinion, while its hosts still run."""
+    yield
+    if lab := item.config.stash.get(OPEN_LAB, None):
+        item.user_properties += [("proven", name) for name in lab.second_opinion()]
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    proven = Counter(name for report in reports for key, name in report.user_properties if key == "proven")
+    counts = ", ".join(f"{name} {count}" for name, count in sorted(proven.items()))
+    terminalreporter.write_line(f"proven by the second opinion: {counts or 'nothing'}")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 
 import pytest
+from schedule import group
 
 from harness import LAB_DIR, ROOT
 from harness.paths import AGENT
@@ -24,47 +25,52 @@ def shared_inputs():
     return AGENT, *(file for file in files if "__pycache__" not in file.parts and not file.match("test_*.py"))
 
 
-def group(item):
-    """Tests that share a lab build on each other, so they pass or are repeated together."""
-    shared = {"module_lab": pytest.Module, "class_lab": pytest.Class}
-    return next((item.getparent(node) for name, node in shared.items() if name in item.fixturenames), item).nodeid
-
-
 class Progress:
+    """With two labs, each worker of pytest-xdist adds to one file, and their controller only reports."""
+
     def __init__(self):
         self.file = LAB_DIR / f"passed/{fingerprint(*shared_inputs())}"
         self.file.parent.mkdir(exist_ok=True)
         self.file.touch()
-        self.members, self.groups, self.passed = defaultdict(set), {}, set()
-        self.lines = {}
+        self.members, self.lines, self.passed = defaultdict(set), {}, set()
+        self.reported = set()
 
-    def done(self):
-        recorded = set(self.file.read_text().splitlines())
-        return {nodeid for nodeid, line in self.lines.items() if line in recorded}
+    def recorded(self):
+        return set(self.file.read_text().splitlines())
 
     def pytest_itemcollected(self, item):
         """Before `-k` selects, so that a part of a group never counts as the whole."""
-        self.groups[item.nodeid] = group(item)
-        self.lines[item.nodeid] = f"{fingerprint(item.path)} {item.nodeid}"
-        self.members[group(item)].add(item.nodeid)
+        self.lines[item] = f"{fingerprint(item.path)} {item.nodeid}"
+        self.members[group(item)].add(item)
 
     def pytest_collection_modifyitems(self, config, items):
-        done = self.done()
-        left = {group(item) for item in items if item.nodeid not in done}
+        recorded = self.recorded()
+        left = {group(item) for item in items if self.lines[item] not in recorded}
         config.hook.pytest_deselected(items=[item for item in items if group(item) not in left])
         items[:] = [item for item in items if group(item) in left]
 
-    def pytest_runtest_logreport(self, report):
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item):
+        report = yield
         if report.failed:
-            self.passed.discard(report.nodeid)
+            self.passed.discard(item)
         elif report.when == "call" and report.passed:
-            self.passed.add(report.nodeid)
-        elif report.when == "teardown" and (members := self.members[self.groups[report.nodeid]]) <= self.passed:
+            self.passed.add(item)
+        elif report.when == "teardown" and (members := self.members[group(item)]) <= self.passed:
             with self.file.open("a") as file:
-                file.writelines(f"{self.lines[member]}\n" for member in sorted(members))
+                file.write("".join(sorted(f"{self.lines[member]}\n" for member in members)))
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node):
+        self.reported |= set(getattr(node, "workeroutput", {}).get("scenarios", []))
 
     def pytest_sessionfinish(self, session, exitstatus):
-        done = self.done()
-        print(f"\n{len(done)} of {len(self.groups)} scenarios have passed with this agent and these tests")
-        if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and done == self.groups.keys() != set():
+        scenarios = self.reported | set(self.lines.values())
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput["scenarios"] = sorted(scenarios)
+            return
+        done = scenarios & self.recorded()
+        print(f"\n{len(done)} of {len(scenarios)} scenarios have passed with this agent and these tests")
+        if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and done == scenarios != set():
             session.exitstatus = pytest.ExitCode.OK

@@ -15,6 +15,15 @@ def s3(lab):
     return {"repository": f"{repository}/a prefix", "environmentFile": VARIABLES}, lambda _host: None
 
 
+def batched(lab):
+    """S3 with the credentials in a profile, which only restic reads."""
+    repository, variables = lab.minio()
+    profile = "".join(f"{name.lower()} = {value}\n" for name, value in variables.items())
+    (SHARE / "aws-credentials").write_text(f"[default]\n{profile}")
+    (SHARE / "backup.env").write_text("AWS_SHARED_CREDENTIALS_FILE=/lab/share/aws-credentials\n")
+    return {"repository": f"{repository}/batched", "environmentFile": VARIABLES}, lambda _host: None
+
+
 def sftp(lab):
     def install(host):
         host.sh("cp -a --update=none /lab/tools/openssh/usr/. /usr/; mkdir -p -m 700 /root/.ssh")
