@@ -31,15 +31,16 @@ impl Listing {
     }
 }
 
-pub(super) async fn read(restic: &Restic) -> Result<Listing> {
-    let listing = |snapshots: &[Snapshot], unreadable| {
-        let pins = Vec::from_iter(snapshots.iter().filter_map(|snapshot| Some((snapshot.pinned()?, &snapshot.id))));
-        let with_pins = |entry: Entry| Entry {
-            pins: pins.iter().filter(|(pinned, _)| *pinned == entry.id).map(|(_, pin)| pin.to_string()).collect(),
-            ..entry
-        };
-        Listing { entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(), unreadable }
+fn listing(snapshots: &[Snapshot], unreadable: Vec<String>) -> Listing {
+    let pins = Vec::from_iter(snapshots.iter().filter_map(|snapshot| Some((snapshot.pinned()?, &snapshot.id))));
+    let with_pins = |entry: Entry| Entry {
+        pins: pins.iter().filter(|(pinned, _)| *pinned == entry.id).map(|(_, pin)| pin.to_string()).collect(),
+        ..entry
     };
+    Listing { entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(), unreadable }
+}
+
+pub(super) async fn read(restic: &Restic) -> Result<Listing> {
     match snapshots(restic, &[]).await {
         Ok((snapshots, false)) => return Ok(listing(&snapshots, Vec::new())),
         Err(error) if !format!("{error:#}").contains("failed to load snapshot") => return Err(error),
@@ -75,4 +76,18 @@ async fn snapshots(restic: &Restic, ids: &[String]) -> Result<(Vec<Snapshot>, bo
     let snapshots: Option<_> =
         serde_json::from_slice(&output.stdout).context("cannot understand restic's list of snapshots")?;
     Ok((snapshots.unwrap_or_default(), output.warned))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pin_of_the_released_build_marks_its_backup_and_is_no_backup_itself() {
+        let snapshots: Vec<Snapshot> =
+            serde_json::from_str(include_str!("../released/f718c52/snapshots.json")).unwrap();
+        let entries = listing(&snapshots, Vec::new()).entries;
+        let pins = Vec::from_iter(entries.iter().map(|entry| (entry.short_id(), entry.pins.len())));
+        assert_eq!(pins, [("f010883b", 0), ("fe0c2ab7", 0), ("c1da287c", 1)]);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tracing::Instrument;
 
 use super::{
@@ -52,7 +52,7 @@ pub async fn drive(
                     continue;
                 }
             }
-            return Box::pin(execute(*change, admission)).await;
+            return Box::pin(execute(*change, command, admission)).await;
         }
     };
     let result = driving.instrument(tracing::info_span!("operation", ?command)).await;
@@ -60,13 +60,18 @@ pub async fn drive(
     result
 }
 
-async fn execute(Change { plan, mut work, record, conclusion, .. }: Change, admission: Admission) -> Result<Report> {
+async fn execute(
+    Change { plan, mut work, record, conclusion, .. }: Change,
+    command: Command,
+    admission: Admission,
+) -> Result<Report> {
     work.began = clock::now();
     let report = Report::of(&plan, work.session.agent.options.dry_run);
     let mut result = Ok(());
     if report.changed {
         let record = record.filter(|_| admission != Admission::Beside);
-        let recorder = record.map(|record| recorder(work.session.host(), &plan, record, admission)).transpose()?;
+        let recorder =
+            record.map(|record| recorder(work.session.host(), &plan, record, command, admission)).transpose()?;
         signals::ignore_hangup();
         result = runner::run(&plan, &work, recorder).await;
         let _ = work.session.host().adjust_reserve();
@@ -77,10 +82,15 @@ async fn execute(Change { plan, mut work, record, conclusion, .. }: Change, admi
 }
 
 /// A rerun continues the journal, so that a second kill forgets nothing.
-fn recorder(host: &Host, plan: &Plan, Record { subject, config }: Record, admission: Admission) -> Result<Recorder> {
-    let resumes = admission == Admission::Resume;
-    let earlier = if resumes { Journal::load(host)?.filter(|journal| journal.subject == subject) } else { None };
-    let mut journal = earlier.unwrap_or_else(|| Journal::new(plan.operation, subject));
+fn recorder(host: &Host, plan: &Plan, record: Record, command: Command, admission: Admission) -> Result<Recorder> {
+    let (resumes, config) = (admission == Admission::Resume, record.config);
+    let intent = record.intent.or(command.intent()).context("this operation has not said what it intends")?;
+    let earlier = if resumes { Journal::load(host)? } else { None };
+    let continued = earlier.and_then(|mut journal| {
+        journal.intent = intent.clone().continuing(&journal.intent)?;
+        Some(journal)
+    });
+    let mut journal = continued.unwrap_or_else(|| Journal::new(plan.operation, intent));
     journal.config = config.as_deref().map(sha256);
     Ok(Recorder { journal, config, is_new_operation: !resumes, is_on_disk: false })
 }

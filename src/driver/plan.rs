@@ -6,6 +6,7 @@ use anyhow::Result;
 use futures::future::LocalBoxFuture;
 
 use super::Work;
+use crate::node::Milestone;
 
 type Action = dyn for<'w> Fn(&'w Work) -> LocalBoxFuture<'w, Result<()>>;
 
@@ -16,6 +17,7 @@ pub struct Step {
     pub name: &'static str,
     pub description: String,
     pub recovery: Recovery,
+    pub(super) milestone: Option<Milestone>,
     action: Rc<Action>,
 }
 
@@ -46,7 +48,12 @@ impl Step {
             let action = shared.clone();
             Box::pin(async move { action(work).await })
         });
-        Self { name, description: description.into(), recovery, action }
+        Self { name, description: description.into(), recovery, milestone: None, action }
+    }
+
+    /// With this step the journal's intent reaches that milestone.
+    pub fn marking(self, milestone: Milestone) -> Self {
+        Self { milestone: Some(milestone), ..self }
     }
 
     /// So that the plan says what the owner might not expect of this step.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures::future::LocalBoxFuture;
 
 use super::{Plan, Report, Work};
-use crate::node::Wanted;
+use crate::node::{Intent, Wanted};
 
 type Conclusion = Box<dyn for<'w> FnOnce(&'w Work, Result<Report>) -> LocalBoxFuture<'w, Result<Report>>>;
 
@@ -27,7 +27,8 @@ pub struct Change {
 /// What goes into the journal besides the steps.
 #[derive(Default)]
 pub struct Record {
-    pub subject: Option<String>,
+    /// `None` where the command says it all.
+    pub intent: Option<Intent>,
     pub config: Option<Vec<u8>>,
 }
 
@@ -48,9 +49,9 @@ impl Proposal {
 }
 
 impl Change {
-    /// A rerun continues the journal only if it has the same subject, such as the backup being restored.
-    pub fn about(mut self, subject: &str) -> Self {
-        self.record.get_or_insert_default().subject = Some(subject.into());
+    /// For an operation that has more to record than its name, such as the backup being restored.
+    pub fn intending(mut self, intent: Intent) -> Self {
+        self.record.get_or_insert_default().intent = Some(intent);
         self
     }
 

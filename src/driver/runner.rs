@@ -130,7 +130,7 @@ impl Runner<'_> {
     fn record(&self, step: &Step, state: State, lasts: bool) -> Result<()> {
         let mut recorder = self.recorder.borrow_mut();
         let Some(recorder) = recorder.as_mut() else { return Ok(()) };
-        recorder.journal.record(step.name, state);
+        recorder.journal.record(step.name, state, step.milestone);
         if lasts || recorder.is_on_disk { recorder.save(self.work.session.host()) } else { Ok(()) }
     }
 
@@ -148,7 +148,12 @@ mod tests {
     use std::rc::Rc;
 
     use super::*;
-    use crate::{config::Settings, fleet::Session, host::FileSet, node::Agent};
+    use crate::{
+        config::Settings,
+        fleet::Session,
+        host::FileSet,
+        node::{Agent, Intent},
+    };
 
     #[tokio::test]
     async fn a_failure_undoes_in_reverse_until_the_point_of_no_return() {
@@ -179,7 +184,7 @@ mod tests {
                 .then([step("start", undo("stop"))])
                 .then([step("commit", Recovery::NoReturn)])
                 .then([step("finish", Recovery::Keep)]);
-            let journal = Journal::new("test", None);
+            let journal = Journal::new("test", Intent::Other("test".into()));
             let recorder = Recorder { journal, config: None, is_new_operation: true, is_on_disk: false };
             assert_eq!(run(&plan, &work, Some(recorder)).await.is_ok(), failing.is_empty());
             assert_eq!(performed.take().join(" "), expected);

@@ -1,9 +1,11 @@
-//! The operation that a host is in the middle of. This is the only place that reads meaning into a journal's steps.
+//! The operation that a host is in the middle of, and how far it has come. The journal stores it as it is here.
 
-use super::journal::{Journal, Outcome};
+use serde::{Deserialize, Serialize};
+
 use crate::{backup::stream::Goal, base::events::State};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Intent {
     /// `has_run`: its control plane has served.
     Bootstrap {
@@ -14,9 +16,8 @@ pub enum Intent {
     Addons {
         after: String,
     },
-    /// `backup` is the text of a [`Restoring`].
     Restore {
-        backup: Option<String>,
+        restoring: Restoring,
         stage: Stage,
     },
     Recover {
@@ -34,7 +35,8 @@ pub enum Intent {
 }
 
 /// How far the replacement of a host's etcd data is.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Stage {
     /// The old data is untouched.
     Preparing,
@@ -46,31 +48,40 @@ pub enum Stage {
     Starting,
 }
 
-/// What a restore is about, as its journal has it: `ID`, `ID@latest` or `ID@REVISION`, and `+keys` after any of them.
-#[derive(Clone, Debug, PartialEq)]
+/// What a restore brings back. Two runs are the same restore if this is equal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Restoring {
     pub backup: String,
-    /// Never a time, which could mean another revision later.
-    pub goal: Option<Goal>,
+    pub replay: Replay,
     pub keeps_keys: bool,
 }
 
-const KEEPS_KEYS: &str = "+keys";
+/// How far the stream is replayed on the backup. Never to a time, which could mean another revision later.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Replay {
+    Nothing,
+    ToEnd,
+    ToRevision(i64),
+}
 
 impl Restoring {
-    pub fn parse(subject: &str) -> Self {
-        let (keeps_keys, subject) = (subject.ends_with(KEEPS_KEYS), subject.trim_end_matches(KEEPS_KEYS));
-        let (backup, goal) = subject.split_once('@').unzip();
-        let goal = goal.map(|goal| goal.parse().map_or(Goal::Latest, Goal::Revision));
-        Self { backup: backup.unwrap_or(subject).into(), goal, keeps_keys }
+    /// `None` for the backup as it is.
+    pub fn goal(&self) -> Option<Goal> {
+        match self.replay {
+            Replay::Nothing => None,
+            Replay::ToEnd => Some(Goal::Latest),
+            Replay::ToRevision(number) => Some(Goal::Revision(number)),
+        }
     }
 
     /// What follows `agent restore` to mean this.
     pub fn arguments(&self) -> String {
-        match self.goal {
-            None => format!("--snapshot {:.8}", self.backup),
-            Some(Goal::Revision(number)) => format!("--revision {number}"),
-            Some(_) => String::new(),
+        match self.replay {
+            Replay::Nothing => format!("--snapshot {:.8}", self.backup),
+            Replay::ToEnd => String::new(),
+            Replay::ToRevision(number) => format!("--revision {number}"),
         }
     }
 
@@ -79,49 +90,70 @@ impl Restoring {
     }
 }
 
-impl std::fmt::Display for Restoring {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        match self.goal {
-            None => f.write_str(&self.backup),
-            Some(Goal::Revision(number)) => write!(f, "{}@{number}", self.backup),
-            Some(_) => write!(f, "{}@latest", self.backup),
-        }?;
-        f.write_str(if self.keeps_keys { KEEPS_KEYS } else { "" })
+/// A point in a plan that changes what a later command must do. A step carries it, and the journal applies it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Milestone {
+    SettingDataAside,
+    PlacingData,
+    FilesInPlace,
+    ControlPlaneRuns,
+    /// Only the backup and the add-ons are left.
+    HostIsSetUp,
+    Swapping,
+    SwapIsProven,
+}
+
+impl Milestone {
+    /// A danger counts from the start of its step, and an achievement from the end.
+    pub fn counts_at(self) -> State {
+        match self {
+            Self::SettingDataAside | Self::PlacingData | Self::Swapping => State::Started,
+            Self::FilesInPlace | Self::ControlPlaneRuns | Self::HostIsSetUp | Self::SwapIsProven => State::Done,
+        }
     }
 }
 
-const LAST_OF_BOOTSTRAP: [&str; 5] = ["mark-node", "publish", "core-addons", "record-host", "finish-rollout"];
-
 impl Intent {
-    pub fn of(journal: &Journal) -> Option<Self> {
-        let entries = || journal.steps.iter().map(|entry| (entry.step.as_str(), entry.state));
-        let is_done = |step| entries().any(|entry| entry == (step, State::Done));
-        // A rerun continues the journal, so the latest entry counts.
-        let stage = entries().fold(Stage::Preparing, |stage, entry| match entry {
-            ("set-data-aside", State::Started) => Stage::SettingAside,
-            ("place-data", State::Started) => Stage::Placing,
-            ("swap", State::Done) => Stage::Starting,
-            _ => stage,
-        });
-        let is_swapping = entries().fold(false, |is_swapping, entry| match entry {
-            ("save-rollback", State::Started) => true,
-            ("commit", State::Done) => false,
-            _ => is_swapping,
-        });
-        let addons = || Self::Addons { after: journal.operation.clone() };
-        (journal.outcome == Outcome::Unfinished).then(|| match journal.operation.as_str() {
-            "bootstrap" if LAST_OF_BOOTSTRAP.into_iter().all(is_done) => addons(),
-            "bootstrap" => Self::Bootstrap { has_run: is_done("await-pods") },
-            "join" if is_done("spread-dns") => addons(),
-            "join" => Self::Join,
-            "restore" => Self::Restore { backup: journal.subject.clone(), stage },
-            "recover" => Self::Recover { stage },
-            "upgrade" => Self::Upgrade { is_swapping },
-            "leave" => Self::Leave,
-            "reset" => Self::Reset,
-            "renew" => Self::Renew,
-            other => Self::Other(other.into()),
-        })
+    /// A restore that has changed nothing yet.
+    pub fn restore(restoring: Restoring) -> Self {
+        Self::Restore { restoring, stage: Stage::Preparing }
+    }
+
+    /// A recovery that has changed nothing yet.
+    pub fn recover() -> Self {
+        Self::Recover { stage: Stage::Preparing }
+    }
+
+    /// Operations share steps, so a milestone that means nothing to this one is ignored.
+    pub fn reach(&mut self, milestone: Milestone) {
+        use Milestone::*;
+        match (&mut *self, milestone) {
+            (Self::Restore { stage, .. } | Self::Recover { stage, .. }, SettingDataAside) => {
+                *stage = Stage::SettingAside
+            }
+            (Self::Restore { stage, .. } | Self::Recover { stage, .. }, PlacingData) => *stage = Stage::Placing,
+            (Self::Restore { stage, .. } | Self::Recover { stage, .. }, FilesInPlace) => *stage = Stage::Starting,
+            (Self::Bootstrap { has_run }, ControlPlaneRuns) => *has_run = true,
+            (Self::Bootstrap { .. } | Self::Join, HostIsSetUp) => *self = Self::Addons { after: self.command().into() },
+            (Self::Upgrade { is_swapping }, Swapping) => *is_swapping = true,
+            (Self::Upgrade { is_swapping }, SwapIsProven) => *is_swapping = false,
+            _ => {}
+        }
+    }
+
+    /// This run's intent, with the progress of an interrupted run of the same work. `None` if that was other work.
+    ///
+    /// All but the progress is this run's own. An operation that wants to keep a value reads it from the earlier intent.
+    pub fn continuing(mut self, earlier: &Self) -> Option<Self> {
+        match (&mut self, earlier) {
+            (Self::Restore { restoring, .. }, Self::Restore { restoring: other, .. }) if restoring != other => {
+                return None;
+            }
+            (Self::Restore { stage, .. }, Self::Restore { stage: reached, .. })
+            | (Self::Recover { stage, .. }, Self::Recover { stage: reached, .. }) => *stage = *reached,
+            (own, _) => return (own.command() == earlier.command()).then(|| earlier.clone()),
+        }
+        Some(self)
     }
 
     /// As it is typed after `agent`.
@@ -143,8 +175,8 @@ impl Intent {
     pub fn remedy(&self) -> String {
         let again = format!("run `agent {}` again", self.command());
         match self {
-            Self::Restore { backup: Some(subject), stage } => {
-                let which = format!(" {}", Restoring::parse(subject).arguments()).trim_end().to_owned();
+            Self::Restore { restoring, stage, .. } => {
+                let which = format!(" {}", restoring.arguments()).trim_end().to_owned();
                 match stage {
                     Stage::Preparing => format!(
                         "run `agent up` to continue with the data that the host has, or `agent restore --replace{which}`"
@@ -152,13 +184,79 @@ impl Intent {
                     _ => format!("run `agent restore{which}`, or `agent up`"),
                 }
             }
-            Self::Recover { stage: Stage::Preparing } => {
+            Self::Recover { stage: Stage::Preparing, .. } => {
                 format!("{again}, or `agent up` if the other members are back")
             }
             Self::Addons { .. } => "run `agent addons`".into(),
             Self::Leave | Self::Reset => format!("{again}, or `agent join` to stay in the cluster"),
             Self::Other(name) if name == "adopt" => "run `agent adopt --self-hosted` again".into(),
             _ => again,
+        }
+    }
+}
+
+#[cfg(test)]
+impl Restoring {
+    /// That backup as it is, with its own keys.
+    pub fn of(backup: &str) -> Self {
+        Self { backup: backup.into(), replay: Replay::Nothing, keeps_keys: false }
+    }
+}
+
+#[cfg(test)]
+impl Intent {
+    /// This restore or recovery, at that stage.
+    pub fn at(mut self, reached: Stage) -> Self {
+        if let Self::Restore { stage, .. } | Self::Recover { stage, .. } = &mut self {
+            *stage = reached;
+        }
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Milestone::*, *};
+
+    fn restore(backup: &str) -> Intent {
+        Intent::restore(Restoring::of(backup))
+    }
+
+    #[test]
+    fn a_milestone_moves_only_the_operation_that_it_is_about() {
+        let (new, upgrade) = (Intent::Bootstrap { has_run: false }, |is_swapping| Intent::Upgrade { is_swapping });
+        for (mut intent, milestones, expected) in [
+            (restore("a"), &[SettingDataAside, PlacingData][..], restore("a").at(Stage::Placing)),
+            (restore("a"), &[FilesInPlace, ControlPlaneRuns], restore("a").at(Stage::Starting)),
+            // A rerun has found the placed data damaged.
+            (Intent::recover(), &[FilesInPlace, SettingDataAside], Intent::recover().at(Stage::SettingAside)),
+            (new.clone(), &[FilesInPlace], new.clone()),
+            (new.clone(), &[ControlPlaneRuns], Intent::Bootstrap { has_run: true }),
+            (new, &[HostIsSetUp], Intent::Addons { after: "bootstrap".into() }),
+            (Intent::Join, &[SettingDataAside, ControlPlaneRuns], Intent::Join),
+            (Intent::Join, &[HostIsSetUp], Intent::Addons { after: "join".into() }),
+            (upgrade(false), &[Swapping], upgrade(true)),
+            (upgrade(false), &[Swapping, SwapIsProven], upgrade(false)),
+        ] {
+            milestones.iter().for_each(|milestone| intent.reach(*milestone));
+            assert_eq!(intent, expected, "{milestones:?}");
+        }
+    }
+
+    #[test]
+    fn a_rerun_inherits_the_progress_of_the_same_work_only() {
+        let placing = restore("a").at(Stage::Placing);
+        let with_keys = Intent::restore(Restoring { keeps_keys: true, ..Restoring::of("a") });
+        for (own, earlier, inherits) in [
+            (restore("a"), placing.clone(), true),
+            (restore("b"), placing.clone(), false),
+            (with_keys, placing.clone(), false),
+            (Intent::recover(), placing, false),
+            (Intent::recover(), Intent::recover().at(Stage::Starting), true),
+            (Intent::Bootstrap { has_run: false }, Intent::Bootstrap { has_run: true }, true),
+            (Intent::Other("adopt".into()), Intent::Other("rotate".into()), false),
+        ] {
+            assert_eq!(own.continuing(&earlier), inherits.then_some(earlier));
         }
     }
 }

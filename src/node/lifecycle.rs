@@ -33,7 +33,7 @@ impl Lifecycle {
             Err(error) => return error.downcast().map(Self::Unreadable),
         };
         let intent = match &journal {
-            Some(journal) => Intent::of(journal),
+            Some(journal) => journal.unfinished().cloned(),
             // A damaged journal was deleted. Beside any other journal, rollback files are left over and mean nothing.
             None => host.exists(rollback::PATH)?.then_some(Intent::Upgrade { is_swapping: true }),
         };
@@ -41,7 +41,7 @@ impl Lifecycle {
             Some(intent) => Self::Interrupted(intent),
             None if running::is_parked(host)? => Self::Stopped,
             None if running::is_started(host)? => Self::Member,
-            None if journal.is_some_and(|it| it.operation == "leave" && it.outcome == Outcome::Done) => Self::Left,
+            None if journal.is_some_and(|it| it.intent == Intent::Leave && it.outcome == Outcome::Done) => Self::Left,
             None => Self::Blank,
         })
     }
@@ -76,6 +76,23 @@ pub enum Command {
     Reset,
     /// Any other operation with a journal, by its name there.
     Other(&'static str),
+}
+
+impl Command {
+    /// What its journal begins with. `None` if it has no journal, or if only the operation can say what it is about.
+    pub fn intent(self) -> Option<Intent> {
+        match self {
+            Self::Backup | Self::Unjournalled | Self::Start | Self::Addons | Self::Restore => None,
+            Self::Renew => Some(Intent::Renew),
+            Self::Bootstrap => Some(Intent::Bootstrap { has_run: false }),
+            Self::Join => Some(Intent::Join),
+            Self::Recover => Some(Intent::recover()),
+            Self::Upgrade => Some(Intent::Upgrade { is_swapping: false }),
+            Self::Leave => Some(Intent::Leave),
+            Self::Reset => Some(Intent::Reset),
+            Self::Other(name) => Some(Intent::Other(name.into())),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -126,7 +143,7 @@ pub fn admit(lifecycle: &Lifecycle, command: Command) -> Result<Admission, Refus
         // The host still has the data and the files from before, so the operation can be given up.
         (
             Intent::Restore { stage: Stage::Preparing | Stage::SettingAside, .. }
-            | Intent::Recover { stage: Stage::Preparing | Stage::SettingAside }
+            | Intent::Recover { stage: Stage::Preparing | Stage::SettingAside, .. }
             | Intent::Leave
             | Intent::Reset,
             C::Start,
@@ -185,15 +202,15 @@ mod tests {
 
     #[test]
     fn every_state_admits_backups_and_renewals_and_a_command_that_ends_it() {
-        let restore = |stage| Intent::Restore { backup: Some("0123456789".into()), stage };
+        let restore = |stage| Intent::restore(crate::node::Restoring::of("0123456789")).at(stage);
         for (intent, expected) in [
             (Intent::Bootstrap { has_run: true }, "BBBBBRSS--SS-"),
             (Intent::Join, "BBBBBSRSS-SS-"),
             (Intent::Addons { after: "join".into() }, "BBBRBSSSSSSSS"),
             (restore(Stage::Preparing), "BBSBBSSRS-SS-"),
             (restore(Stage::Placing), "BB-BBSSR--SS-"),
-            (Intent::Recover { stage: Stage::SettingAside }, "BBSBBSSSR-SS-"),
-            (Intent::Recover { stage: Stage::Starting }, "BB-BBSSSR-SS-"),
+            (Intent::recover().at(Stage::SettingAside), "BBSBBSSSR-SS-"),
+            (Intent::recover().at(Stage::Starting), "BB-BBSSSR-SS-"),
             (Intent::Upgrade { is_swapping: true }, "BBBBBSSSSRSS-"),
             (Intent::Leave, "BBSBBSSSS-RS-"),
             (Intent::Reset, "BBSBB-SSS-SR-"),
@@ -207,7 +224,7 @@ mod tests {
 
     #[test]
     fn a_journal_that_cannot_be_read_is_a_state_and_a_newer_one_is_never_replaced() {
-        for (journal, expected) in [("", "BBBBB--SS--S-"), ("{\"version\": 2}", "BBBBB--------")] {
+        for (journal, expected) in [("", "BBBBB--SS--S-"), ("{\"version\": 99}", "BBBBB--------")] {
             let root = tempfile::tempdir().unwrap();
             let host = Host::open(root.path()).unwrap();
             host.write(crate::node::journal::PATH, &crate::host::File::private(journal)).unwrap();

@@ -23,7 +23,7 @@ mod wanted;
 
 pub use agent::{Agent, Options};
 pub use applied::Applied;
-pub use intent::{Intent, Restoring, Stage};
+pub use intent::{Intent, Milestone, Replay, Restoring, Stage};
 pub use lifecycle::{Admission, Command, Lifecycle, admit};
 pub use local::{Local, require_room};
 pub use wanted::{Wanted, config_among};

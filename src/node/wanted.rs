@@ -4,7 +4,7 @@ use std::{io::Read, path::Path};
 
 use anyhow::Result;
 
-use super::{Admission, Agent, journal::Journal};
+use super::{Admission, Agent, Intent, journal::Journal};
 use crate::{
     base::{Usage, events},
     config::{
@@ -125,7 +125,7 @@ impl Wanted {
         };
         let copy = host.read(Self::OF_INTENT)?.filter(|copy| journal.config == Some(sha256(&copy.content)));
         let (Some(file), Some(copy)) =
-            (&file, copy.filter(|_| !journal.has_failed() || journal.operation == "upgrade"))
+            (&file, copy.filter(|_| !journal.has_failed() || matches!(journal.intent, Intent::Upgrade { .. })))
         else {
             return Ok(file);
         };

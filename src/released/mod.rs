@@ -1,5 +1,7 @@
 //! Tests against files that a released build wrote on lab hosts. They are never edited: a new format adds a folder.
 
+mod f718c52;
+
 use std::path::Path;
 
 use secrecy::ExposeSecret;
@@ -12,7 +14,7 @@ use crate::{
     config::{Role, Settings, paths, sha256},
     etcd::records::{BackupRecord, HostRecord, RolloutRecord},
     host::{File, Host},
-    node::{Intent, Lifecycle, Stage, journal, rollback, state},
+    node::{Intent, Lifecycle, Restoring, Stage, journal, rollback, state},
 };
 
 macro_rules! fixture {
@@ -38,10 +40,10 @@ fn record<R: DeserializeOwned>(name: &str) -> R {
 
 #[test]
 fn a_journal_gives_the_operation_and_how_far_it_came() {
-    let backup = Some("5b980146c98f90abc05c561d583daba3c8228840275b00aada6713110da4ba73".into());
+    let restoring = Restoring::of("5b980146c98f90abc05c561d583daba3c8228840275b00aada6713110da4ba73");
     for (text, intent) in [
         (fixture!("journal-join.json"), Intent::Join),
-        (fixture!("journal-restore.json"), Intent::Restore { backup, stage: Stage::Placing }),
+        (fixture!("journal-restore.json"), Intent::restore(restoring).at(Stage::Placing)),
         (fixture!("journal-upgrade.json"), Intent::Upgrade { is_swapping: true }),
     ] {
         let (_root, host) = host_with(&[(journal::PATH, text)]);

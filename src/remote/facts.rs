@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use super::{Remote, input};
 use crate::{
-    base::clock,
+    base::{clock, versioned::Unreadable},
     config::{Settings, Version, paths},
     kubeadm::static_pod::{API_SERVER, ETCD},
     node::{
@@ -85,10 +85,7 @@ impl Facts {
                 "config" => facts.config = Some(file()?),
                 "applied" => facts.applied = Some(file()?),
                 "ca" => facts.ca = Some(file()?),
-                "journal" => {
-                    let journal = serde_json::from_slice::<Journal>(&file()?).ok();
-                    facts.unfinished = journal.filter(|it| it.outcome == Outcome::Unfinished).map(|it| it.operation);
-                }
+                "journal" => facts.unfinished = unfinished(&file()?)?,
                 "receipts" => facts.receipts = super::parcel::Receipts::parse(&file()?)?.packages,
                 "program" => facts.programs.extend(pair().filter(|(name, _)| !facts.programs.contains_key(name))),
                 "kubelet" => facts.kubelet = version(),
@@ -114,6 +111,15 @@ impl Facts {
             _ => Standing::Blank,
         };
         Ok(facts)
+    }
+}
+
+/// The host's own agent reports a damaged journal. One of a newer format could hide an operation, so it is an error.
+fn unfinished(journal: &[u8]) -> Result<Option<String>, Unreadable> {
+    match Journal::parse(journal) {
+        Ok(journal) => Ok((journal.outcome == Outcome::Unfinished).then_some(journal.operation)),
+        Err(Unreadable::Damaged { .. }) => Ok(None),
+        Err(newer) => Err(newer),
     }
 }
 

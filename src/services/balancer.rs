@@ -173,3 +173,15 @@ async fn run(agent: &Agent, settings: &Settings, own: &Endpoint) -> Result<Infal
         never = discovering => never,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_servers_that_the_released_build_remembered_are_known() {
+        let file = include_bytes!("../released/f718c52/api-servers.json");
+        let remembered: Remembered = versioned::read(REMEMBERED, file, FORMAT).unwrap();
+        assert_eq!(remembered.servers, ["10.77.0.11:6443".into()].into());
+    }
+}

@@ -11,6 +11,7 @@ use crate::{
         snapshot::{self, Restore},
     },
     fleet::Session,
+    node::Milestone,
 };
 
 /// Inside the data folder, so that one rename puts it in place.
@@ -34,6 +35,7 @@ pub fn set_data_aside() -> Step {
         }
         Ok(())
     })
+    .marking(Milestone::SettingDataAside)
 }
 
 pub fn unpack_snapshot(highest_revision: i64) -> Step {
@@ -57,4 +59,5 @@ pub fn place_data() -> Step {
     Step::new("place-data", "put that data in place", Recovery::NoReturn, async move |Work { session, .. }| {
         data::place(session.host(), (&session.settings.etcd).into(), &unpacked(session))
     })
+    .marking(Milestone::PlacingData)
 }

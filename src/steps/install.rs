@@ -12,7 +12,7 @@ use crate::{
     driver::{Plan, Step},
     fleet::{Disruption, Session},
     host::{FileSet, services::KUBELET},
-    node::{changes::Changes, kubelet, running::pod_name, target::Target},
+    node::{Milestone, changes::Changes, kubelet, running::pod_name, target::Target},
 };
 
 /// The facts about a host that is to get a control plane.
@@ -60,7 +60,7 @@ impl Install {
     pub fn start(&self) -> Step {
         let mut changes = self.changes.clone();
         changes.restart.insert(KUBELET.into());
-        swap(changes, Disruption::Repair)
+        swap(changes, Disruption::Repair).marking(Milestone::FilesInPlace)
     }
 
     fn pods(&self) -> impl Iterator<Item = String> {
@@ -74,7 +74,8 @@ impl Install {
 
     /// The pods in `later` need a wait of their own.
     pub fn meanwhile_without(&self, later: &[&str]) -> [Step; 3] {
-        [await_pods(self.pods().filter(|name| !later.contains(&name.as_str()))), root_kubeconfig(), service()]
+        let pods = self.pods().filter(|name| !later.contains(&name.as_str()));
+        [await_pods(pods).marking(Milestone::ControlPlaneRuns), root_kubeconfig(), service()]
     }
 
     pub fn confirm_stable(&self) -> Step {

@@ -14,7 +14,7 @@ use crate::{
         refusals,
     },
     kubeadm::static_pod::SCHEDULER,
-    node::{Admission, Agent, Command, Intent, Local, Wanted, fixed, running, target::Target},
+    node::{Admission, Agent, Command, Intent, Local, Milestone, Wanted, fixed, running, target::Target},
     pki,
     steps::{self, Install},
 };
@@ -136,7 +136,7 @@ fn plan(local: &Local, install: &Install, version: Version, back_up: bool) -> Pl
             steps::record_host(),
         ])
         // Once this is done a rerun only adds the add-ons, so every check must have passed.
-        .then([steps::progress(version, true)])
+        .then([steps::progress(version, true).marking(Milestone::HostIsSetUp)])
         .then(back_up.then(|| steps::take_backup(Reason::Regular)));
     install.addons(plan, false)
 }

@@ -10,7 +10,7 @@ use crate::{
     driver::Plan,
     etcd::{Cluster, Member},
     fleet::{Disruption, refusals},
-    node::Local,
+    node::{Local, Milestone},
     steps::{self, Install, MemberRef},
 };
 
@@ -135,7 +135,7 @@ impl Course {
             .then([steps::unlock()])
             .then(install.meanwhile())
             .then([steps::mark_node(), install.confirm_stable(), steps::record_host()])
-            .then([steps::spread_dns(true)]);
+            .then([steps::spread_dns(true).marking(Milestone::HostIsSetUp)]);
         install.addons(plan, true)
     }
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::decide::WantedKeys;
 use crate::{
     backup::{self, Contents, Entry},
     base::{clock, events, retry},
@@ -22,6 +23,43 @@ pub const OTHER_KEYS: &str = "the cluster's keys have been rotated since this ba
      credentials work again, and those issued since do not, so workers must join again. With --keep-keys the data is \
      restored under today's keys";
 
+/// The keys that the restored cluster gets.
+pub enum Keys {
+    OfBackup,
+    /// The backup's, although the cluster has rotated them since.
+    Retired,
+    OfToday(FileSet),
+}
+
+impl Keys {
+    pub async fn find(
+        wanted: WantedKeys,
+        catalog: &Catalog,
+        entry: &Entry,
+        contents: &Contents,
+        staging: &Staging,
+    ) -> Result<Self> {
+        let today = Box::pin(of_today(catalog, entry, contents, staging));
+        Ok(match wanted {
+            WantedKeys::AsAgreed => Self::OfBackup,
+            WantedKeys::OfToday => today.await?.map_or(Self::OfBackup, Self::OfToday),
+            WantedKeys::OfBackup => match today.await {
+                Ok(Some(_)) => Self::Retired,
+                Ok(None) => Self::OfBackup,
+                // The newest backup may be the damaged one that this restore avoids.
+                Err(error) => {
+                    events::warn(format!("{OTHER_KEYS} ({error:#})"));
+                    Self::OfBackup
+                }
+            },
+        })
+    }
+
+    pub fn of_today(&self) -> Option<&FileSet> {
+        if let Self::OfToday(files) = self { Some(files) } else { None }
+    }
+}
+
 fn encryption(files: &FileSet) -> Result<(PathBuf, Option<&[u8]>)> {
     let path = backup::encryption_config_path(files)?;
     let is_off = StaticPod::among(files, API_SERVER).is_ok_and(|pod| pod.flag("encryption-provider-config").is_none());
@@ -31,12 +69,7 @@ fn encryption(files: &FileSet) -> Result<(PathBuf, Option<&[u8]>)> {
 
 /// The shared files of the newest backup, made to open this one's data. `None` if the two have the same keys, or are of
 /// one rotation that simply goes on.
-pub async fn of_today(
-    catalog: &Catalog,
-    entry: &Entry,
-    contents: &Contents,
-    staging: &Staging,
-) -> Result<Option<FileSet>> {
+async fn of_today(catalog: &Catalog, entry: &Entry, contents: &Contents, staging: &Staging) -> Result<Option<FileSet>> {
     let newest = catalog.readable()?.swap_remove(0);
     if newest.rotation == entry.rotation || newest.uid() != entry.uid() {
         return Ok(None);

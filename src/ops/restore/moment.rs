@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::{Request, source};
+use super::{Request, decide::Resume, source};
 use crate::{
     backup::{
         Choice, Contents, Entry, Fault, Reason, SNAPSHOT_FILE,
@@ -14,7 +14,7 @@ use crate::{
     base::{Refusal, clock, events, refuse},
     fleet::Catalog,
     host::Staging,
-    node::Restoring,
+    node::{Replay, Restoring},
 };
 
 pub struct Chosen {
@@ -25,21 +25,17 @@ pub struct Chosen {
     streams: Streams,
 }
 
-/// `interrupted` is a restore that did not finish. Going on with it unasked would be wrong if the cluster has run since
-/// and the repository has newer data.
-pub async fn choose(
-    catalog: &Catalog,
-    request: &Request,
-    interrupted: Option<&Restoring>,
-    only_finishes: bool,
-) -> Result<Chosen> {
+/// Going on with an interrupted restore unasked would be wrong if the cluster has run since and the repository has newer
+/// data.
+pub async fn choose(catalog: &Catalog, request: &Request, resume: &Resume) -> Result<Chosen> {
+    let (interrupted, only_finishes) = (resume.interrupted(), matches!(resume, Resume::Finish(_)));
     let as_it_is =
         |choice: &Choice| Ok(Chosen { backups: catalog.choose(choice)?, goal: None, streams: Streams::default() });
     let Some(mut goal) = request.goal else { return as_it_is(&request.choice) };
     let own = interrupted.and_then(|it| Some((catalog.entries.iter().find(|entry| entry.id == it.backup)?, it)));
-    let own = own.filter(|(_, it)| goal == Goal::Latest && (only_finishes || it.goal != Some(Goal::Latest)));
-    if let Some((entry, Restoring { goal, .. })) = own.filter(|_| only_finishes) {
-        return Ok(Chosen { goal: *goal, ..as_it_is(&Choice::Id(entry.id.clone()))? });
+    let own = own.filter(|(_, it)| goal == Goal::Latest && (only_finishes || it.replay != Replay::ToEnd));
+    if let Some((entry, interrupted)) = own.filter(|_| only_finishes) {
+        return Ok(Chosen { goal: interrupted.goal(), ..as_it_is(&Choice::Id(entry.id.clone()))? });
     }
     let streams = Streams::list(&catalog.repository, &catalog.entries).await.with_context(|| {
         let newest = catalog.readable().ok().and_then(|all| Some(all.first()?.short_id().to_owned()));
@@ -47,7 +43,7 @@ pub async fn choose(
     })?;
     if let Some((entry, interrupted)) = own {
         refuse_if_newer(catalog, &streams, entry, interrupted)?;
-        let Some(earlier) = interrupted.goal else { return as_it_is(&Choice::Id(entry.id.clone())) };
+        let Some(earlier) = interrupted.goal() else { return as_it_is(&Choice::Id(entry.id.clone())) };
         goal = earlier;
     }
     let backups = windows::bases(&catalog.entries, &catalog.choose(&Choice::Newest)?[0], &streams.indexes, goal)?;
@@ -58,7 +54,7 @@ pub async fn choose(
 }
 
 fn refuse_if_newer(catalog: &Catalog, streams: &Streams, own: &Entry, interrupted: &Restoring) -> Result<()> {
-    let wanted = if let Some(Goal::Revision(number)) = interrupted.goal { Some(number) } else { own.revision };
+    let wanted = if let Replay::ToRevision(number) = interrupted.replay { Some(number) } else { own.revision };
     let others = catalog.entries.iter().filter(|it| it.reason != Some(Reason::AfterRestore) || it.stream.is_some());
     let ends = others.map(|entry| (entry, windows::reach(entry, &streams.indexes).revision));
     let Some((entry, end)) =
@@ -66,8 +62,8 @@ fn refuse_if_newer(catalog: &Catalog, streams: &Streams, own: &Entry, interrupte
     else {
         return Ok(());
     };
-    let goal = (entry.revision != Some(end)).then_some(Goal::Revision(end));
-    let newer = Restoring { backup: entry.id.clone(), goal, keeps_keys: false };
+    let replay = if entry.revision == Some(end) { Replay::Nothing } else { Replay::ToRevision(end) };
+    let newer = Restoring { backup: entry.id.clone(), replay, keeps_keys: false };
     refuse!(
         "a restore of {} was interrupted here, and {} is newer. Say which one you mean: `agent restore --replace {}`",
         interrupted.describe(),

@@ -229,7 +229,7 @@ mod tests {
     }
 
     fn restore(stage: Stage) -> Intent {
-        Intent::Restore { backup: None, stage }
+        Intent::restore(crate::node::Restoring::of("ab12")).at(stage)
     }
 
     fn blank(backups: BackupState) -> Facts {
@@ -276,15 +276,11 @@ mod tests {
             (member(Local::member(1, 1).interrupted(restore(Stage::Placing)), vec![]), false, Some(Restore)),
             (member(Local::member(1, 1).interrupted(restore(Stage::Preparing)), vec![]), false, Some(Start)),
             (
-                member(Local::member(1, 1).interrupted(Intent::Recover { stage: Stage::Preparing }), vec![]),
+                member(Local::member(1, 1).interrupted(Intent::recover().at(Stage::Preparing)), vec![]),
                 false,
                 Some(Start),
             ),
-            (
-                member(Local::blank().interrupted(Intent::Recover { stage: Stage::Placing }), vec![]),
-                false,
-                Some(Recover),
-            ),
+            (member(Local::blank().interrupted(Intent::recover().at(Stage::Placing)), vec![]), false, Some(Recover)),
             (
                 member(
                     Local::member(1, 9).interrupted(Intent::Upgrade { is_swapping: true }),

@@ -18,6 +18,7 @@ use crate::{
         static_pod::{ETCD, StaticPod},
     },
     node::{
+        Milestone,
         changes::{Changes, restarts},
         rollback, running,
         state::{self, HostState},
@@ -30,12 +31,14 @@ pub fn save_rollback(changes: Changes) -> Step {
     Step::new("save-rollback", "save the rollback files", undo, async move |work| {
         rollback::save(work.session.host(), changes.files.keys(), &work.target()?.components)
     })
+    .marking(Milestone::Swapping)
 }
 
 pub fn commit() -> Step {
     Step::new("commit", "delete the rollback files", Recovery::NoReturn, async |work| {
         rollback::discard(work.session.host())
     })
+    .marking(Milestone::SwapIsProven)
 }
 
 /// Once every member runs a new minor, etcd moves the whole cluster to it, and the old one refuses to start.

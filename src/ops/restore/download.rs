@@ -1,0 +1,74 @@
+//! From the repository to a snapshot of the chosen moment in staging. It only reads, and contacts only the repository.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use jiff::Timestamp;
+
+use super::{Request, decide::Resume, keys::Keys, moment::Chosen};
+use crate::{
+    backup::{
+        Contents, Entry, SNAPSHOT_FILE,
+        stream::{Goal, Moment},
+    },
+    config::paths,
+    fleet::Catalog,
+    host::{Host, Staging},
+    node::{Replay, Restoring, require_room},
+};
+
+pub struct Download {
+    pub staging: Staging,
+    pub entry: Entry,
+    pub contents: Contents,
+    /// `None` for a backup as it is, and for data that is in place already.
+    pub moment: Option<Moment>,
+    pub keys: Keys,
+    pub restoring: Restoring,
+}
+
+impl Download {
+    pub fn snapshot(&self) -> PathBuf {
+        self.staging.path().join(SNAPSHOT_FILE)
+    }
+
+    /// When the cluster had this data, if that is known.
+    pub fn time(&self) -> Option<Timestamp> {
+        self.moment.map(|moment| moment.time).or((self.restoring.replay == Replay::Nothing).then_some(self.entry.time))
+    }
+}
+
+pub async fn download(
+    host: &Host,
+    catalog: &Catalog,
+    chosen: &Chosen,
+    request: &Request,
+    resume: &Resume,
+) -> Result<Download> {
+    let staging = host.stage()?;
+    // A replay writes a second snapshot beside the first.
+    let copies = if chosen.goal.is_some() { 2 } else { 1 };
+    require_room(host, paths::STATE, chosen.backups.first().and_then(|entry| entry.bytes).unwrap_or(0) * copies)?;
+    let (entry, contents) = chosen.fetch(catalog, &staging).await?;
+    let moment = Box::pin(chosen.announce(entry, &contents)).await?;
+    let keys = Keys::find(resume.keys(&entry.id, request), catalog, entry, &contents, &staging).await?;
+    let restoring = Restoring {
+        backup: entry.id.clone(),
+        replay: replay(chosen.goal, moment),
+        keeps_keys: keys.of_today().is_some(),
+    };
+    let is_in_place = matches!(resume, Resume::Finish(earlier) if *earlier == restoring);
+    if let Some(moment) = moment.filter(|_| !is_in_place) {
+        Box::pin(chosen.replay(&contents, staging.path(), moment)).await?;
+    }
+    Ok(Download { staging, entry: entry.clone(), contents, moment, keys, restoring })
+}
+
+/// The goal in a form that means the same to a rerun.
+fn replay(goal: Option<Goal>, reached: Option<Moment>) -> Replay {
+    match (goal, reached) {
+        (None, _) => Replay::Nothing,
+        (Some(Goal::Latest), _) | (Some(Goal::Time(_)), None) => Replay::ToEnd,
+        (_, Some(Moment { revision, .. })) | (Some(Goal::Revision(revision)), None) => Replay::ToRevision(revision),
+    }
+}

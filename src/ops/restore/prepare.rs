@@ -1,0 +1,142 @@
+//! Gets and checks all that the plan needs. It changes nothing outside staging.
+
+use anyhow::{Context, Result};
+
+use super::{
+    Request,
+    decide::{self, HostData, Resume},
+    download::{Download, download},
+    keys::Keys,
+    moment::{self, Chosen},
+    observe::Observed,
+    others,
+    plan::{Prepared, Source},
+    source, target,
+};
+use crate::{
+    backup::Choice,
+    base::{Refusal, clock, events},
+    etcd::{data, snapshot, tools::Job},
+    fleet::{Session, refusals},
+    kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
+    node::{Agent, Restoring, Wanted, as_stored, config_among, fixed, require_room, running, target::Target},
+    pki,
+    steps::{self, Install, Origin},
+};
+
+pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, resume: &Resume) -> Result<Prepared> {
+    let (host, catalog) = (&agent.host, &observed.catalog);
+    let chosen = choose(observed, request, resume).await?;
+    let lookout = observed.config.as_deref().and_then(|config| others::look_out(agent, config).ok());
+    let download = download(host, catalog, &chosen, request, resume).await?;
+
+    let as_written = observed.config.clone().map_or_else(|| config_among(&download.contents.files), Ok)?;
+    let config = source::as_made(agent, as_written.clone(), &download.contents, &download.snapshot())?;
+    let mut session = target::session(agent, &config, &download).await?;
+    let (other_member, target) =
+        tokio::join!(others::other_member(&session, lookout), target::target(&session, &download));
+
+    let local = session.local()?;
+    let attempt = resume.attempt(|earlier| *earlier == download.restoring);
+    let origin = match decide::host_data(&local, attempt, request)? {
+        HostData::Placed if keeps_placed_data(&session, request).await? => Origin::Placed,
+        _ => {
+            other_member.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
+            check_new_data(&session, &download, request)?;
+            Origin::Backup { highest_revision: chosen.highest_revision(catalog) }
+        }
+    };
+    let mut target = target?;
+    check_target(&session, &download, &target, &origin).await?;
+    target.keep_config(host, &config)?;
+    target.permissions = download.contents.permissions(host)?;
+    session.credentials = target.material.clone();
+    Ok(Prepared {
+        install: Install::observe(&session, &target).await?,
+        is_other_config: fixed::uploads(&download.contents.files) != fixed::uploads(&target.files),
+        brings_retired_keys: matches!(download.keys, Keys::Retired),
+        source: Source::Backup { moment: download.moment, time: download.time() },
+        restoring: download.restoring,
+        staging: download.staging,
+        config: as_written,
+        session,
+        target,
+        local,
+        origin,
+    })
+}
+
+/// The host is checked before a download that may take minutes, and again after it.
+pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> Result<Chosen> {
+    let chosen = moment::choose(&observed.catalog, request, resume).await?;
+    let entry = chosen.backups.first().context("there is no backup")?;
+    events::note(format!("backup {} of {} is {} old", entry.short_id(), entry.cluster, clock::age(entry.time)));
+    if let Some(local) = &observed.facts.local {
+        let attempt = resume.attempt(|earlier| chosen.backups.iter().any(|entry| entry.id == earlier.backup));
+        decide::host_data(local, attempt, request)?;
+    }
+    Ok(chosen)
+}
+
+async fn keeps_placed_data(session: &Session, request: &Request) -> Result<bool> {
+    match steps::check_placed_data(session).await {
+        Err(damaged) if request.replace && damaged.is::<Refusal>() => Ok(false),
+        checked => checked.map(|()| true),
+    }
+}
+
+/// Whether the snapshot can take the place of the host's data.
+fn check_new_data(session: &Session, download: &Download, request: &Request) -> Result<()> {
+    let (host, etcd, snapshot) = (session.host(), &session.settings.etcd, download.snapshot());
+    data::require_movable(host, etcd.into())?;
+    require_room(host, &etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
+    check_keys(session, download, request)
+}
+
+pub fn check_keys(session: &Session, download: &Download, request: &Request) -> Result<()> {
+    source::check_keys(session, &download.snapshot(), &download.contents, matches!(request.choice, Choice::Id(_)))
+}
+
+/// Whether the files that the host will get fit the data.
+pub async fn check_target(session: &Session, download: &Download, target: &Target, origin: &Origin) -> Result<()> {
+    let (contents, snapshot, unpacks) = (&download.contents, download.snapshot(), !matches!(origin, Origin::Placed));
+    // A component may bring etcdutl, and then the step that unpacks checks it.
+    if unpacks && target.components.is_empty() {
+        Job::Unpack.find(snapshot::cluster_version(&snapshot).ok()).await?;
+    }
+    fixed::check_data(|name| Ok(StaticPod::among(&contents.files, name).ok()), target)?;
+    if unpacks {
+        source::check_quota(&snapshot, contents, target)?;
+    }
+    source::warn_of_other_pods(session.host(), contents, target)
+}
+
+/// From the data and the files that an interrupted restore has put on the host.
+pub async fn from_host(agent: &Agent, observed: &Observed, restoring: Restoring) -> Result<Prepared> {
+    let (host, staging) = (&agent.host, agent.host.stage()?);
+    let as_written = observed.config.clone().ok_or_else(Wanted::missing)?;
+    let mut config = as_written.clone();
+    if running::pod(host, API_SERVER)?.is_some_and(|pod| pod.flag("encryption-provider-config").is_none()) {
+        config = as_stored::without_encryption(agent, config)?;
+    }
+    let mut session = Session::new(agent, agent.current_settings(&config)?, pki::read(host)?)?;
+    steps::check_placed_data(&session).await?;
+    let etcd = running::pod(host, ETCD)?;
+    let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
+    fixed::check_member(|name| running::pod(host, name), &target)?;
+    target.keep_config(host, &config)?;
+    session.credentials = target.material.clone();
+    Ok(Prepared {
+        install: Install::observe(&session, &target).await?,
+        local: session.local()?,
+        origin: Origin::Placed,
+        is_other_config: true,
+        brings_retired_keys: false,
+        source: Source::Host,
+        config: as_written,
+        session,
+        staging,
+        target,
+        restoring,
+    })
+}
