@@ -14,7 +14,7 @@ use super::{
     fleet,
     progress::Output,
     show::{self, Shown},
-    status, time,
+    status, time, two_clusters,
 };
 use crate::{
     backup::{Choice, stream::Goal},
@@ -68,6 +68,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
 }
 
 pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
+    Box::pin(two_clusters::admit(agent, &command)).await?;
     let accepting = |quorum: args::LoseQuorum, lost_data| Accepting { lost_quorum: quorum.lose_quorum, lost_data };
     let report = match command {
         Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,

@@ -11,6 +11,7 @@ mod show;
 mod start;
 mod status;
 mod time;
+mod two_clusters;
 
 #[cfg(test)]
 pub use commands::{execute, exit_code, options};

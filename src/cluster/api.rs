@@ -28,6 +28,10 @@ pub enum Credentials<'a> {
         ca: &'a [u8],
         token: &'a str,
     },
+    /// Verifies the server, and shows nothing.
+    Anonymous {
+        ca: &'a [u8],
+    },
     /// Trusts anybody: only for asking what is public and checked by other means.
     Unverified,
 }
@@ -92,6 +96,7 @@ fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
             json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(own.key.expose_secret().as_bytes())}),
         ),
         Credentials::Token { ca, token } => (verified(ca), json!({"token": token})),
+        Credentials::Anonymous { ca } => (verified(ca), json!({})),
         Credentials::Unverified => (json!({"server": url, "insecure-skip-tls-verify": true}), json!({})),
     };
     json!({
@@ -111,18 +116,24 @@ impl Credentials<'_> {
 
 /// Makes a pod's own HTTP probe, as the kubelet would, and returns the answer.
 pub async fn probe(origin: &str, path: &str) -> Result<String> {
-    Api::at(origin, &Credentials::Unverified).await?.text(path).await
+    Api::at(origin, None, &Credentials::Unverified).await?.text(path).await
 }
 
 impl Api {
     pub async fn new(server: &Endpoint, credentials: &Credentials<'_>) -> Result<Self> {
-        Self::at(&server.url(), credentials).await
+        Self::at(&server.url(), None, credentials).await
     }
 
-    async fn at(url: &str, credentials: &Credentials<'_>) -> Result<Self> {
+    /// The server's certificate must be valid for `name`, whatever its address.
+    pub async fn with_server_name(server: &Endpoint, name: &str, credentials: &Credentials<'_>) -> Result<Self> {
+        Self::at(&server.url(), Some(name), credentials).await
+    }
+
+    async fn at(url: &str, server_name: Option<&str>, credentials: &Credentials<'_>) -> Result<Self> {
         simulated!(api(url));
         let file = serde_json::from_value(kubeconfig(url, credentials))?;
         let mut config = Box::pin(kube::Config::from_custom_kubeconfig(file, &Default::default())).await?;
+        config.tls_server_name = server_name.map(String::from);
         config.connect_timeout = Some(Duration::from_secs(2));
         // A proxy in the environment is for downloads; and waits decide themselves what to repeat.
         config.proxy_url = None;
@@ -302,7 +313,7 @@ mod tests {
             while !request.next_line().await.unwrap().unwrap().is_empty() {}
             request.get_mut().write_all(reply.as_bytes()).await.unwrap();
         });
-        Api::at(&url, &Credentials::Unverified).await.unwrap()
+        Api::at(&url, None, &Credentials::Unverified).await.unwrap()
     }
 
     #[tokio::test]

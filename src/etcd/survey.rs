@@ -35,6 +35,13 @@ pub struct Sighting {
 }
 
 impl Survey {
+    fn of(sightings: &[Sighting], silent: BTreeMap<String, String>) -> Self {
+        let ids: BTreeSet<_> = sightings.iter().map(|sighting| sighting.cluster).collect();
+        let mut clusters: Vec<_> = ids.into_iter().map(|id| assemble(id, sightings)).collect();
+        clusters.sort_by_key(|cluster| -cluster.revision());
+        Self { clusters, silent }
+    }
+
     pub fn cluster(&self, id: u64) -> Option<&Cluster> {
         self.clusters.iter().find(|cluster| cluster.id == id)
     }
@@ -55,20 +62,34 @@ impl Etcd {
         let mut next: BTreeSet<_> = seeds.into_iter().collect();
         let (mut sightings, mut silent) = (Vec::new(), BTreeMap::new());
         while !next.is_empty() {
-            for (url, sighting) in next.iter().zip(join_all(next.iter().map(|url| self.sight(url, patience))).await) {
-                match sighting {
-                    Ok(sighting) => sightings.push(sighting),
-                    Err(error) => drop(silent.insert(url.clone(), format!("{error:#}"))),
-                }
-            }
+            self.sight_all(&next, patience, &mut sightings, &mut silent).await;
             asked.append(&mut next);
             let named = sightings.iter().flat_map(|sighting| &sighting.roster).flat_map(where_to_ask);
             next = named.filter(|url| !asked.contains(url)).collect();
         }
-        let ids: BTreeSet<_> = sightings.iter().map(|sighting| sighting.cluster).collect();
-        let mut clusters: Vec<_> = ids.into_iter().map(|id| assemble(id, &sightings)).collect();
-        clusters.sort_by_key(|cluster| -cluster.revision());
-        Survey { clusters, silent }
+        Survey::of(&sightings, silent)
+    }
+
+    /// Asks no other member than these, so that a dead one costs no time.
+    pub async fn survey_only(&self, urls: BTreeSet<String>) -> Survey {
+        let (mut sightings, mut silent) = (Vec::new(), BTreeMap::new());
+        self.sight_all(&urls, PATIENCE, &mut sightings, &mut silent).await;
+        Survey::of(&sightings, silent)
+    }
+
+    async fn sight_all(
+        &self,
+        urls: &BTreeSet<String>,
+        patience: Duration,
+        sightings: &mut Vec<Sighting>,
+        silent: &mut BTreeMap<String, String>,
+    ) {
+        for (url, sighting) in urls.iter().zip(join_all(urls.iter().map(|url| self.sight(url, patience))).await) {
+            match sighting {
+                Ok(sighting) => sightings.push(sighting),
+                Err(error) => drop(silent.insert(url.clone(), format!("{error:#}"))),
+            }
+        }
     }
 
     async fn sight(&self, url: &str, patience: Duration) -> Result<Sighting> {

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod diagnosis;
+mod fence;
 mod lock;
 mod lookout;
 pub mod peers;
@@ -9,12 +10,14 @@ mod permit;
 pub mod probes;
 mod quorum;
 pub mod refusals;
+pub mod rivals;
 mod rollout;
 pub mod rotation;
 mod session;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};
 pub use diagnosis::Diagnosis;
+pub use fence::Fence;
 pub use lookout::Lookout;
 pub use permit::{Disruption, DisruptionPermit, may_restart, outage};
 pub use quorum::Quorum;

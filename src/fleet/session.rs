@@ -11,6 +11,7 @@ use anyhow::Result;
 use futures::future::{join_all, select_ok};
 
 use super::{
+    fence::Fence,
     lookout::Lookout,
     probes::{PROBE, answering},
     refusals,
@@ -47,6 +48,8 @@ impl Session {
         let etcd = running::pod(&agent.host, ETCD)?;
         let peers = etcd.as_ref().and_then(|pod| pod.flag("initial-cluster")).unwrap_or_default();
         hosts.extend(peers.split(',').filter_map(|peer| url_host(peer.split_once('=')?.1)));
+        // The config of a fenced host need not list its successor.
+        hosts.extend(Fence::stored(&agent.host).ok().flatten().into_iter().flat_map(|fence| fence.hosts));
         let (hosts, cluster_id) = (RefCell::new(hosts), Cell::default());
         Ok(Self {
             agent: agent.clone(),
@@ -88,6 +91,11 @@ impl Session {
 
     pub fn local(&self) -> Result<Local> {
         Local::observe(self.host(), &self.settings)
+    }
+
+    /// A record that cannot be read counts as none here, so that it blocks no way out. `status` reports it.
+    pub fn is_fenced(&self) -> Result<bool> {
+        Ok(Fence::in_force(self.host(), &self.local()?).is_ok_and(|fence| fence.is_some()))
     }
 
     /// The oldest etcd that starts on this host's data, if that can be read.

@@ -17,7 +17,7 @@ use crate::{
         Cluster, Member, Survey,
         records::{BackupRecord, EncryptionRecord, Failure, HostRecord, RolloutRecord},
     },
-    fleet::rotation::Progress,
+    fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
     pki,
 };
@@ -209,6 +209,9 @@ pub struct Facts {
     pub survey: Option<Survey>,
     /// The cluster that this host's data is of, whether or not it answers.
     pub cluster_id: Option<u64>,
+    pub fence: Option<Fence>,
+    /// Of a look for a second cluster, which asks more hosts than the survey does.
+    pub rivalry: Option<Verdict>,
     /// This host's name and peer URL in etcd.
     pub member: (String, String),
     pub quota: Option<u64>,

@@ -28,7 +28,7 @@ use crate::{
     fleet::{
         Diagnosis, Session,
         peers::{KNOCK, REPORT},
-        rotation,
+        rivals, rotation,
     },
     host::{
         network::{self, Port},
@@ -83,17 +83,20 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
     let is_managed = facts.standing == Standing::ControlPlane && diagnosis.has_config;
     let config_maps = objects::config_maps(&settings.shared_tuning);
     let asks_service = !whole && facts.standing == Standing::ControlPlane;
-    let ((), own_report, endpoint, nodes, missing, etcd, repository) = tokio::join!(
+    let ((), own_report, endpoint, nodes, missing, etcd, outlook, repository) = tokio::join!(
         Box::pin(running_here(session, &mut facts)),
         when(asks_service, session.ask_peer::<HostReport>(&settings.node.etcd_host, REPORT)),
         when(runs, within(REQUEST * 2, async { session.api_at(&settings.endpoint).await?.ready().await })),
         when(runs, nodes(session)),
         when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
         when(has_member, etcd(session, of_data)),
+        when(has_member, rivals::look(session)),
         when(has_member, repository(session, settings, whole && opens_repository)),
     );
     (facts.endpoint, facts.repository) = (endpoint.map(Health::of).unwrap_or_default(), repository.unwrap_or_default());
     let mut unchecked = |what: &str, error: anyhow::Error| facts.unchecked.push(format!("{what}: {error:#}"));
+    let outlook = outlook.and_then(|outlook| outlook.map_err(|error| unchecked("a second cluster", error)).ok());
+    facts.rivalry = outlook.flatten().map(|outlook| outlook.verdict);
     let nodes = nodes.and_then(|nodes| nodes.map_err(|error| unchecked("the Nodes", error)).ok());
     (facts.nodes, facts.workers_error) = nodes.map_or((None, None), |(nodes, error)| (Some(nodes), error));
     let missing = missing.and_then(|missing| missing.map_err(|error| unchecked("kubeadm's ConfigMaps", error)).ok());

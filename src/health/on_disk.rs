@@ -16,7 +16,7 @@ use crate::{
         data::{self, Data, Dirs},
         snapshot,
     },
-    fleet::{Diagnosis, Session},
+    fleet::{Diagnosis, Fence, Session},
     host::{Host, network},
     kubeadm::static_pod::{API_SERVER, CORE},
     node::{Intent, Lifecycle, identity, journal::Journal, running, state::HostState},
@@ -61,6 +61,10 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
     let of_etcd = [etcd.data, etcd.separate_log.unwrap_or(etcd.data)].into_iter().filter(|_| is_control_plane);
     let folders = of_etcd.chain([paths::KUBERNETES, paths::STATE, paths::KUBELET_DIR].map(Path::new));
     let disks = Vec::from_iter(folders.filter(|_| whole && installed).filter_map(|it| noting(errors, host.disk(it))));
+    let cluster_id = match noting(errors, data::inspect(host, etcd)) {
+        Some(Data::Of(owner)) => Some(owner.cluster),
+        _ => None,
+    };
     Facts {
         now,
         standing,
@@ -87,10 +91,8 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
         missing_volume: volume.filter(|volume| noting(errors, host.is_mount_point(volume)) == Some(false)),
         edited: noting(errors, edited(host, whole)).unwrap_or_default(),
         certificates,
-        cluster_id: match noting(errors, data::inspect(host, etcd)) {
-            Some(Data::Of(owner)) => Some(owner.cluster),
-            _ => None,
-        },
+        cluster_id,
+        fence: noting(errors, Fence::stored(host)).flatten().filter(|fence| fence.is_for(cluster_id)),
         member: (settings.node.etcd_name.clone(), settings.etcd_peer_url()),
         quota: noting(errors, running::etcd_quota(host)),
         unreadable,

@@ -79,6 +79,8 @@ impl Status {
             "kubernetesVersion": facts.version, "components": Vec::from_iter(facts.components.iter().map(component)),
             "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
+            "dataClusterId": facts.cluster_id.map(|id| format!("{id:x}")),
+            "fence": facts.fence.as_ref().map(|it| json!({"since": it.since, "successor": it.hosts})),
             "unchecked": self.unchecked, "disks": facts.disks, "otherHosts": Vec::from_iter(peers),
             "stream": facts.streaming().map(|streaming| streaming.json(facts.now)),
             "repositoryOpens": facts.repository.opens(),

@@ -169,6 +169,7 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.member = Default::default(), "not-a-member", "", "agent join"),
         (|f| f.see(&["L", "dLs"]), "two-clusters", "", "on cp2, cp3: run `agent stop --lose-quorum`"),
         (|f| (f.cluster_id, ()) = (Some(2), f.see(&["ddL", "add"])), "two-clusters", "", "agent stop --lose-quorum"),
+        (|f| f.fence = Some(crate::fleet::Fence::new(1, "cp4".into(), vec![], f.now)), "fenced", "", "`agent join`"),
         (|f| f.cluster_id = Some(2), "two-clusters", "", "`agent join` here"),
         (|f| f.status().alarms.push("memberID:1 alarm:NOSPACE".into()), "alarm", "", "agent etcd defrag"),
         (|f| f.status().alarms.push("memberID:1 alarm:CORRUPT".into()), "alarm", "", "on cp1: run `agent leave`"),

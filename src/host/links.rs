@@ -24,10 +24,11 @@ use rtnetlink::{
     },
 };
 
-use crate::base::Refusal;
+use super::network;
+use crate::base::{Refusal, simulated};
 
-/// Marks the agent's routes. No routing daemon is registered under this number.
-const OWN_ROUTES: RouteProtocol = RouteProtocol::Other(91);
+/// Marks the agent's routes and rules. No routing daemon is registered under this number.
+pub(super) const OWN_ROUTES: RouteProtocol = RouteProtocol::Other(91);
 
 /// An Ethernet interface.
 pub struct Link {
@@ -100,7 +101,7 @@ impl Link {
     }
 }
 
-pub struct Netlink(Handle);
+pub struct Netlink(pub(super) Handle);
 
 impl Netlink {
     pub fn open() -> Result<Self> {
@@ -148,6 +149,15 @@ impl Netlink {
         }
         Ok(refused)
     }
+}
+
+/// Removes the virtual IP from this host, if it has it. `own` is the host's address.
+pub async fn give_up(virtual_ip: IpAddr, own: IpAddr) -> Result<()> {
+    simulated!(give_up_address(virtual_ip));
+    if !network::is_own_address(virtual_ip) {
+        return Ok(());
+    }
+    Netlink::open()?.release(&Link::toward(virtual_ip, own)?, virtual_ip).await
 }
 
 fn ends(route: &RouteMessage) -> Option<(IpNet, IpAddr)> {

@@ -9,6 +9,7 @@ mod namespaces;
 pub mod network;
 pub mod output;
 mod permissions;
+pub mod port_block;
 pub mod process;
 mod runtime;
 pub mod services;

@@ -40,6 +40,8 @@ const LIFETIME_SECONDS: u32 = 4;
 const SILENCE: Duration = Duration::from_secs(2);
 /// A new holder announces itself for this long, since one packet can be lost.
 const ANNOUNCING: Duration = Duration::from_secs(5);
+/// After that it announces itself this often: a host of an old cluster may have drawn the neighbours to itself.
+const REMINDER: Duration = Duration::from_secs(3);
 /// For the answers to a stopping server's last requests.
 const LAST_ANSWERS: Duration = Duration::from_millis(200);
 /// For another host to take the address, before this host's API server needs its port again.
@@ -85,6 +87,7 @@ struct Candidate {
     /// This host's own member: one that is cut off must lose the address.
     store: Store,
     held_since: Cell<Option<Instant>>,
+    announced: Cell<Option<Instant>>,
 }
 
 impl Candidate {
@@ -96,6 +99,7 @@ impl Candidate {
             netlink: Netlink::open()?,
             store: session.etcd()?.store_at(session.settings.etcd_client_url()),
             held_since: Cell::default(),
+            announced: Cell::default(),
         })
     }
 
@@ -114,7 +118,9 @@ impl Candidate {
                 self.held_since.set(Some(Instant::now()));
             }
             self.netlink.hold(&self.link, self.address, LIFETIME_SECONDS).await?;
-            if self.held_since.get().is_some_and(|since| since.elapsed() < ANNOUNCING) {
+            let is_new = self.held_since.get().is_some_and(|since| since.elapsed() < ANNOUNCING);
+            if is_new || self.announced.get().is_none_or(|last| last.elapsed() >= REMINDER) {
+                self.announced.set(Some(Instant::now()));
                 self.link.announce(self.address)?;
             }
         } else if network::is_own_address(self.address) {

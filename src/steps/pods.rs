@@ -8,7 +8,7 @@ use super::shutdown::{Shutdown, address_holders};
 use crate::{
     config::paths,
     driver::{Recovery, Step, Work},
-    fleet::{Disruption, Session},
+    fleet::{Disruption, Fence, Session},
     host::{Host, services::KUBELET},
     kubeadm::static_pod::{CORE, ETCD},
     node::{running::pod_name, state::HostState},
@@ -47,6 +47,8 @@ pub async fn park_pods(session: &Session, names: BTreeSet<String>, disruption: D
     names.iter().filter(|name| *name != ETCD).try_for_each(|name| park_own(name))?;
     address_holders(host)?.iter().try_for_each(|(path, _)| park(path, paths::PARKED_OTHERS))?;
     shutdown.run(session, disruption, || park_own(ETCD)).await?;
+    // No API server runs now, and the next one may be of another cluster.
+    Fence::unblock_port(host).await?;
     if pause.is_some() {
         services.start(KUBELET).await?;
     }

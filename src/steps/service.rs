@@ -36,8 +36,12 @@ fn is_essential(settings: &Settings) -> bool {
     runs_on_every_node(settings) || (on_control_plane && settings.node.role == Role::ControlPlane)
 }
 
+/// On a control-plane host it always runs, since it fences the host if a successor of the cluster appears.
 fn is_needed(settings: &Settings) -> bool {
-    is_essential(settings) || approves(settings) || settings.status_port.is_some()
+    settings.node.role == Role::ControlPlane
+        || is_essential(settings)
+        || approves(settings)
+        || settings.status_port.is_some()
 }
 
 async fn is_outdated(host: &Host) -> Result<bool> {

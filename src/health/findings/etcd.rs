@@ -3,13 +3,21 @@
 use super::{Findings, list};
 use crate::{
     etcd::{Cluster, Member},
-    fleet::refusals::explain_alarm,
+    fleet::{refusals::explain_alarm, rivals::Verdict},
     health::facts::{Facts, Peer, Standing},
 };
 
 impl Findings {
     /// After a restore or `etcd recover`, hosts may come back with the data from before.
     pub(super) fn clusters(&mut self, facts: &Facts) {
+        self.surveyed_clusters(facts);
+        let is_reported = self.faults.iter().any(|fault| fault.kind == "two-clusters");
+        if let Some((problem, remedy)) = facts.rivalry.as_ref().and_then(Verdict::explain).filter(|_| !is_reported) {
+            self.fault("two-clusters", problem, remedy);
+        }
+    }
+
+    fn surveyed_clusters(&mut self, facts: &Facts) {
         let Some(survey) = &facts.survey else { return };
         let Some((latest, older)) = survey.clusters.split_first() else {
             if facts.standing != Standing::Stopped {
@@ -54,7 +62,8 @@ impl Findings {
 
     pub(super) fn members(&mut self, facts: &Facts, cluster: &Cluster) {
         // Repairing a superseded cluster would do harm.
-        if facts.survey.as_ref().and_then(|survey| survey.clusters.first()).is_some_and(|it| it.id != cluster.id) {
+        let latest = facts.survey.as_ref().and_then(|survey| survey.clusters.first());
+        if facts.fence.is_some() || latest.is_some_and(|it| it.id != cluster.id) {
             return;
         }
         let is_own = |member: &Member| member.matches(&facts.member.0, &facts.member.1);

@@ -3,6 +3,7 @@
 use super::{Findings, is_settled, list};
 use crate::{
     config::paths,
+    fleet::Fence,
     health::{
         components::RUNTIME,
         facts::{Component, Facts, Health, Standing},
@@ -49,6 +50,9 @@ impl Findings {
                 }
                 false => self.fault("interrupted", format!("{command} was interrupted{step}"), &operation.remedy),
             }
+        }
+        if let Some(fence) = &facts.fence {
+            return self.fault("fenced", fence.problem(), Fence::REMEDY);
         }
         match facts.standing {
             Standing::Blank => self.fault("blank", "this host is not part of a cluster", "run `agent up`"),

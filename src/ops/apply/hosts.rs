@@ -1,8 +1,13 @@
 //! The fleet as it is, and what stops a run before it has changed anything.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    time::Duration,
+};
 
 use anyhow::Result;
+use futures::future::try_join_all;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -25,11 +30,12 @@ pub struct Machine {
     pub facts: Facts,
 }
 
-/// The cluster, by `agent status` on one of its hosts. Every release has these fields.
+/// The cluster, by `agent status` on one of its hosts. An earlier release may lack a field.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct View {
     pub etcd: Option<Etcd>,
+    pub data_cluster_id: Option<String>,
     pub nodes: Option<Vec<Node>>,
     pub faults: Vec<Value>,
     pub warnings: Vec<Value>,
@@ -38,6 +44,7 @@ pub struct View {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Etcd {
+    pub cluster_id: Option<String>,
     pub has_quorum: bool,
     pub members: Vec<Member>,
 }
@@ -57,6 +64,10 @@ pub struct Node {
 }
 
 impl View {
+    fn cluster_id(&self) -> Option<&str> {
+        self.data_cluster_id.as_deref().or(self.etcd.as_ref().and_then(|etcd| etcd.cluster_id.as_deref()))
+    }
+
     pub fn has_quorum(&self) -> bool {
         self.etcd.as_ref().is_some_and(|etcd| etcd.has_quorum)
     }
@@ -133,19 +144,48 @@ async fn look_once(config: &Config, version: Version, ssh_config: Option<&Path>)
     Ok(hosts)
 }
 
-/// From the first control-plane host that sees a quorum and the Nodes, or else from the last that answers.
-pub async fn view(hosts: &[Machine]) -> Result<View> {
-    let mut view = View::default();
-    for host in
-        hosts.iter().filter(|host| host.facts.standing == Standing::ControlPlane && !host.facts.agents.is_empty())
-    {
-        let answer = host.remote.ask(&[host.agent(), "status"]).await?;
-        view = serde_json::from_value(answer.json).unwrap_or(view);
-        if view.has_quorum() && view.nodes.is_some() {
-            break;
+/// What each host with a control plane says, also a stopped one.
+pub async fn views(hosts: &[Machine]) -> Result<Vec<(&Machine, View)>> {
+    let has_data = |host: &&Machine| matches!(host.facts.standing, Standing::ControlPlane | Standing::Stopped);
+    let asked = Vec::from_iter(hosts.iter().filter(has_data).filter(|host| !host.facts.agents.is_empty()));
+    let answers = try_join_all(asked.iter().map(async |host| host.remote.ask(&[host.agent(), "status"]).await)).await?;
+    let views = answers.into_iter().map(|answer| serde_json::from_value(answer.json).ok());
+    Ok(asked.into_iter().zip(views).filter_map(|(host, view)| Some((host, view?))).collect())
+}
+
+/// From the first running host that sees a quorum and the Nodes, or else from the last that answers.
+pub fn best_view(views: &[(&Machine, View)]) -> View {
+    let mut running = views.iter().filter(|(host, _)| host.facts.standing == Standing::ControlPlane).map(|it| &it.1);
+    let complete = running.clone().find(|view| view.has_quorum() && view.nodes.is_some());
+    complete.or(running.next_back()).cloned().unwrap_or_default()
+}
+
+/// Refuses also if the old hosts are stopped: only the operator can say which data is to be set aside.
+pub fn require_one_cluster(views: &[(&Machine, View)]) -> Result<(), Refusal> {
+    let mut problems = String::new();
+    let mut hosts_by_cluster = BTreeMap::<_, Vec<_>>::new();
+    // A host that is joining has been told already to give up its old data.
+    for (host, view) in views.iter().filter(|(host, _)| host.facts.unfinished.as_deref() != Some("join")) {
+        if let Some(fault) = view.faults.iter().find(|it| it["kind"] == "fenced" || it["kind"] == "two-clusters") {
+            let [problem, remedy] = ["problem", "remedy"].map(|key| fault[key].as_str().unwrap_or_default());
+            problems += &format!("\n  {}: {problem}; {remedy}", host.name());
+        }
+        if let Some(id) = view.cluster_id() {
+            hosts_by_cluster.entry(id).or_default().push(host.name());
         }
     }
-    Ok(view)
+    // The two may be unable to reach each other.
+    if problems.is_empty() && hosts_by_cluster.len() > 1 {
+        let line = |(id, hosts): (&&str, &Vec<&str>)| {
+            format!("\n  {}: the data is of the etcd cluster {id}", hosts.join(", "))
+        };
+        problems = hosts_by_cluster.iter().map(line).collect();
+    }
+    refuse_unless!(
+        problems.is_empty(),
+        "nothing was changed, since the hosts are of two clusters; follow \"Two clusters\" in docs/runbooks.md:{problems}"
+    );
+    Ok(())
 }
 
 pub fn check(hosts: &[Machine], config: &Config) -> Result<(), Refusal> {

@@ -66,7 +66,9 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         let build = |host: &Machine| &builds[&host.facts.arch.unwrap_or(Arch::OWN)];
         let needs =
             Vec::from_iter(hosts.iter().map(|host| Needs::of(host, &config, &build(host).sha256, bundle.as_ref())));
-        let view = hosts::view(&hosts).await?;
+        let views = hosts::views(&hosts).await?;
+        hosts::require_one_cluster(&views)?;
+        let view = hosts::best_view(&views);
         let workers = hosts.iter().filter(|host| !host.is_control_plane()).count();
         let choices = Choices {
             prunes: request.prunes,

@@ -1,5 +1,5 @@
 use super::{
-    hosts::{Etcd, Machine, Member, Node, View, check},
+    hosts::{Etcd, Machine, Member, Node, View, check, require_one_cluster},
     needs::Needs,
     plan::{Choices, plan},
 };
@@ -48,7 +48,11 @@ impl Fleet {
             .iter()
             .map(|node| Node { name: node.name.clone(), ready: true, ..Node::default() })
             .collect();
-        let view = View { etcd: Some(Etcd { has_quorum: true, members }), nodes: Some(nodes), ..View::default() };
+        let view = View {
+            etcd: Some(Etcd { cluster_id: None, has_quorum: true, members }),
+            nodes: Some(nodes),
+            ..View::default()
+        };
         Self { hosts: config.nodes().iter().map(machine).collect(), config, view, prunes: false }
     }
 
@@ -139,6 +143,29 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
         ),
     ] {
         assert!(fleet.outline().starts_with(expected), "expected {expected}, found {}", fleet.outline());
+    }
+}
+
+#[test]
+fn hosts_of_two_clusters_are_refused_whether_or_not_they_see_each_other() {
+    use serde_json::json;
+    let running = |id| json!({"etcd": {"clusterId": id, "hasQuorum": true, "members": []}});
+    let fault = |kind| json!({"faults": [{"kind": kind, "problem": "it says so", "remedy": "do this"}]});
+    for (second, unfinished, expected) in [
+        (running("a"), None, None),
+        (json!({"dataClusterId": "a"}), None, None),
+        (fault("stopped"), None, None),
+        (running("b"), None, Some("cp2: the data is of the etcd cluster b")),
+        (json!({"dataClusterId": "b"}), None, Some("cp2: the data is of the etcd cluster b")),
+        (json!({"dataClusterId": "b"}), Some("join"), None),
+        (fault("two-clusters"), None, Some("cp2: it says so; do this")),
+        (fault("fenced"), None, Some("cp2: it says so; do this")),
+    ] {
+        let fleet = Fleet::new("1.33.4", "").with(|it| it.hosts[1].facts.unfinished = unfinished.map(String::from));
+        let views = [running("a"), second.clone()].map(|view| serde_json::from_value(view).unwrap());
+        let refusal = require_one_cluster(&Vec::from_iter(fleet.hosts.iter().zip(views))).err();
+        let last_line = refusal.map(|it| it.to_string().lines().last().unwrap().trim().to_owned());
+        assert_eq!(last_line.as_deref(), expected, "{second}");
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{
     config::{Role, Version, paths},
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Survey, data},
-    fleet::{Diagnosis, Session, refusals, rotation::Progress},
+    fleet::{Diagnosis, Session, refusals, rivals, rotation::Progress},
     host::network,
     kubeadm::static_pod::ETCD,
     node::{
@@ -43,6 +43,10 @@ pub async fn still_belongs(agent: &Agent) -> Result<bool> {
         && session.has_credentials()
         && network::is_own_address(session.settings.node.address);
     let Some(owner) = local.owner().filter(|_| installed) else { return Ok(false) };
+    // After a rotation, the survey below cannot see the successor.
+    if session.is_fenced()? && rivals::look(&session).await?.is_some_and(|it| it.verdict.rival().is_some()) {
+        return Ok(false);
+    }
     session.discover().await;
     let survey = session.survey().await?;
     let own =
@@ -133,7 +137,7 @@ fn no_cluster(survey: &Survey) -> Refusal {
     refusals::no_cluster(why)
 }
 
-/// Data of another cluster may be set aside only if that cluster is over.
+/// Data of another cluster may be set aside only if that cluster is over: it has no quorum, or this host is fenced.
 async fn check_own_data(session: &Session, survey: &Survey, cluster: &Cluster) -> Result<()> {
     let (agent, settings) = (&session.agent, &session.settings);
     let Some(owner) = session.local()?.owner().filter(|owner| owner.cluster != cluster.id) else { return Ok(()) };
@@ -142,7 +146,7 @@ async fn check_own_data(session: &Session, survey: &Survey, cluster: &Cluster) -
     let same_line = ca(&own).zip(ca(session)).is_some_and(|(own, its)| pki::share_a_ca(&own.content, &its.content));
     let survey = if same_line || !own.has_credentials() { survey.clone() } else { own.survey().await? };
     refuse_unless!(
-        !survey.cluster(owner.cluster).is_some_and(Cluster::has_quorum),
+        own.is_fenced()? || !survey.cluster(owner.cluster).is_some_and(Cluster::has_quorum),
         "this host's data is of another cluster ({:x}), which still has quorum; if that one is not wanted, run \
          `agent stop --lose-quorum` on its hosts first",
         owner.cluster

@@ -9,7 +9,7 @@ use crate::{
     config::paths,
     driver::{Recovery, Step, Work},
     etcd::data::Dirs,
-    fleet::Session,
+    fleet::{Fence, Session},
     host::{process::Run, services::KUBELET},
     kubeadm::static_pod::CORE,
     node::state::HostState,
@@ -25,6 +25,7 @@ pub fn erase() -> Step {
         async move |Work { session, .. }| {
             let (host, services, runtime) = (session.host(), session.host().services()?, session.runtime().await?);
             steps::remove_service(host).await?;
+            Fence::lift(host).await?;
             services.stop(KUBELET).await?;
             runtime.remove_all().await?;
             if host

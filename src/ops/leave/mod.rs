@@ -20,7 +20,8 @@ pub use plan::Accepting;
 
 async fn observe(session: &Session, operation: &str) -> Result<Facts> {
     let mut quorum = None;
-    if session.settings.node.role == Role::ControlPlane && session.has_credentials() {
+    // The quorum of a fenced cluster needs no guard, and its other hosts are about to stop too.
+    if session.settings.node.role == Role::ControlPlane && session.has_credentials() && !session.is_fenced()? {
         session.discover().await;
         quorum = Some(session.lock_if_held(operation).await?);
     }

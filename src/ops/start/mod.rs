@@ -1,5 +1,7 @@
 //! Bringing back a member that has its data, for `up` and `join`. It never touches the data.
 
+mod fence;
+
 use std::{cell::Cell, collections::BTreeSet, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
@@ -9,7 +11,7 @@ use crate::{
     base::{Hopeless, clock, events, refuse, refuse_unless, wait_for},
     config::paths,
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
-    fleet::{Session, refusals},
+    fleet::{Fence, Session, refusals},
     health,
     host::{Runtime, services::KUBELET},
     kubeadm::static_pod::{CORE, ETCD},
@@ -42,13 +44,19 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
                 "{path} is missing or not a valid manifest; `agent upgrade` writes it again"
             );
         }
+        let fence = Fence::in_force(host, &local)?;
+        let question = match &fence {
+            Some(fence) => Box::pin(fence::check_successor_is_gone(&session, fence)).await?,
+            None => None,
+        };
         // With no runtime, nothing below could start a pod.
         let has_exited = session.runtime().await?.container(ETCD).await?.is_some_and(|container| container.exited);
         let retries_etcd = has_exited && health::damage(&session).is_none();
         let is_started = !local.parked && host.services()?.is_running(KUBELET).await?;
         let is_healthy = is_started && health::failing_pods(&session).await.is_empty();
         let mut plan = Plan::new(operation)
-            .then((admission == Admission::Supersede).then(|| steps::close_journal(Outcome::Undone)));
+            .then((admission == Admission::Supersede).then(|| steps::close_journal(Outcome::Undone)))
+            .then(fence.map(|_| fence::lift()));
         if !is_healthy {
             let parked = host.list(paths::PARKED)?.into_iter();
             let parked = parked.filter_map(|path| pod_name(&Path::new(paths::MANIFESTS).join(path.file_name()?)));
@@ -66,7 +74,7 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
         plan = plan.then((!has_node).then(steps::repair_node).into_iter().chain(is_service_due.then(steps::service)));
         let healthy =
             format!("{} is a healthy member of {}.", session.settings.node.name, session.settings.cluster_name);
-        Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(&healthy, &healthy))
+        Ok(Proposal::unjournalled(plan, Work::new(session)?).asking(question, None).saying(&healthy, &healthy))
     })
     .await
 }
