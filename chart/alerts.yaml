@@ -119,7 +119,7 @@ groups:
         annotations:
           summary: The disk of {{ $labels.path }} on {{ $labels.node }} is almost full. Delete files there, or enlarge it.
       - alert: ControlPlaneHostsDisagree
-        expr: max by (kind) (controlplane_agent_faults_of_kind{kind=~"member-gone|keys-differ|two-clusters"}) > 0
+        expr: max by (kind) (controlplane_agent_faults_of_kind{kind=~"member-gone|keys-differ|two-clusters|fenced"}) > 0
         for: 10m
         labels: {severity: critical}
         annotations:

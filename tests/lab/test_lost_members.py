@@ -47,7 +47,8 @@ def test_the_survivor_of_a_lost_quorum_recovers_and_the_old_members_stay_out(lab
 
     together(lab.up("cp4", "cp5"), lambda host: host.agent("join"))
     together([cp2, cp3], lambda host: host.boot())
-    eventually(cp2.api_ready, "the old members to find each other")
+    eventually(lambda: "is fenced" in cp2.agent("status", code=1).stdout, "the old members to fence themselves")
+    eventually(lambda: cp2.kubectl("get", "nodes", local=True), "the old members to find each other")
     assert cp1.voters() == ["cp1", "cp4", "cp5"]
     for host in (cp1, cp2):
         assert "two clusters" in host.agent("status", code=1).stdout.lower()

@@ -24,14 +24,13 @@ def test_three_hosts_roll_back_while_workers_carry_on_and_an_old_host_is_moved_o
     assert cp1.get("node", "cp1", local=True)["spec"]["providerID"] == "lab:///new"
     assert "two clusters" in cp2.agent("up", code=3).stderr
 
-    # As if nobody had stopped them: the old two form their old cluster again.
-    together([cp2, cp3], lambda host: host.sh("mv /etc/kubernetes/manifests.stopped/* /etc/kubernetes/manifests"))
+    # As if nobody had stopped them, and nothing fenced them: the old two form their old cluster again.
+    unfenced = """systemctl stop agent-serve; rm -f /var/lib/controlplane-agent/fence.json
+        mv /etc/kubernetes/manifests.stopped/* /etc/kubernetes/manifests"""
+    together([cp2, cp3], lambda host: host.sh(unfenced))
     eventually(cp3.api_ready, "the old cluster")
-    stale = cp3.agent("backup", "--output", "json").json()["backup"]
-    assert [
-        entry["superseded"] for entry in cp1.agent("backup", "list", "--output", "json").json() if entry["id"] == stale
-    ] == [True]
-    assert cp1.agent("backup", "verify", "--output", "json").json()["id"] != stale
+    assert "two clusters" in cp3.agent("backup", code=3).stderr
+    cp1.agent("backup", "verify")
     assert "still has quorum" in cp2.agent("join", code=3).stderr
     cp3.agent("stop", "--lose-quorum")
 
