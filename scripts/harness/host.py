@@ -95,6 +95,11 @@ class Host:
     def exists(self, path: str) -> bool:
         return self.sh(f"if [ -e {shlex.quote(path)} ]; then echo yes; fi") == "yes"
 
+    def processes(self) -> list[Path]:
+        """Their folders in its /proc, as this machine reaches them. A host that is off has none."""
+        init = Process([LAB_COMMAND, "pid", self.name]).wait(None).stdout.strip()
+        return list(Path("/proc", init, "root/proc").glob("[0-9]*")) if init else []
+
     def digest(self) -> dict[str, str]:
         """Compare two to assert that nothing changed: mode and hash of each file of Kubernetes, and etcd's presence."""
         listing = self.sh(

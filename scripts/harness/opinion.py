@@ -5,9 +5,12 @@ import ipaddress
 import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,7 +18,7 @@ import yaml
 from .config import Config
 from .host import CONFIG, Env, Host
 from .paths import LAB_COMMAND, LAB_DIR, NETWORK
-from .process import Process, lab_command
+from .process import Process
 from .repository import Repository, last_revision, restic_variables
 from .waiting import eventually, together
 
@@ -23,6 +26,8 @@ from .waiting import eventually, together
 PATIENCE = 75
 MARKER = "/second-opinion"
 UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+Status = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,22 @@ class Identity:
 class Etcd:
     """A running member, asked over the lab's network with its own certificate."""
 
-    def __init__(self, host: Host, command_line: str) -> None:
-        pid, *words = command_line.split()
-        flags = dict(word.partition("=")[::2] for word in words)
-        root = f"/proc/{lab_command('pid', host.name).stdout.strip()}/root/proc/{pid}/root"
+    def __init__(self, root: Path, flags: dict[str, str]) -> None:
+        """`root` is that of its container."""
         files = {"--cacert": "--trusted-ca-file", "--cert": "--cert-file", "--key": "--key-file"}
-        self.host = host
         self._options = [f"{ours}={root}{flags[its]}" for ours, its in files.items()]
         self._options += [f"--endpoints={flags['--advertise-client-urls']}", "--insecure-skip-tls-verify"]
 
     @staticmethod
     def on(host: Host) -> "Etcd | None":
         """`None` also for a host that is off."""
-        found = host.run("pgrep", "-af", "^[^ ]*etcd .*--cert-file=", code=None).stdout.splitlines()
-        return Etcd(host, found[0]) if found else None
+        for process in host.processes():
+            with suppress(OSError):  # it has ended
+                program, *words = (process / "cmdline").read_text(errors="replace").split("\0")
+                flags = dict(word.partition("=")[::2] for word in words)
+                if Path(program).name == "etcd" and "--cert-file" in flags:
+                    return Etcd(process / "root", flags)
+        return None
 
     def _ask(self, *args: str) -> Any:
         etcdctl = [str(LAB_DIR / "tools/bin/etcdctl"), *self._options, "--dial-timeout=3s", "--command-timeout=3s"]
@@ -67,6 +74,10 @@ class Etcd:
     def write_marker(self) -> int:
         """Returns its revision."""
         return int(self._ask("put", MARKER, "written")["header"]["revision"])
+
+
+def identity_of(host: Host) -> Identity | None:
+    return etcd.identity() if (etcd := Etcd.on(host)) else None
 
 
 def etcd_of(host: Host) -> tuple[Etcd, Identity]:
@@ -117,7 +128,7 @@ def assert_one_cluster(host: Host, hosts: list[Host], timeout: float = PATIENCE)
     _, own = etcd_of(host)
 
     def is_rival(other: Host) -> bool:
-        identity = etcd.identity() if (etcd := Etcd.on(other)) else None
+        identity = identity_of(other)
         return identity is not None and identity.uid == own.uid and identity != own
 
     def is_alone() -> bool:
@@ -166,20 +177,20 @@ def assert_runs_a_pod(host: Host, timeout: float = PATIENCE) -> None:
         kubectl("delete", "pod", name, "--force", "--wait=false", code=None)
 
 
-def healthy_status(host: Host) -> dict[str, Any] | None:
+def healthy_status(host: Host) -> Status | None:
     """What `status` says, if it says that the cluster is healthy."""
     result = host.run("agent", "status", "--output", "json", code=None)
-    status: dict[str, Any] | None = result.json() if result.code == 0 else None
+    status: Status | None = result.json() if result.code == 0 else None
     return status if status and status["healthy"] else None
 
 
-def promises_a_restore(status: dict[str, Any]) -> bool:
+def promises_a_restore(status: Status) -> bool:
     """It does, unless it says itself that there is no backup yet or that it could not look."""
     warned = {warning["kind"] for warning in status["warnings"]} & {"backup", "stream", "repository"}
     return not warned and not any("repository" in line for line in status["unchecked"])
 
 
-def proofs(host: Host, status: dict[str, Any], hosts: list[Host], timeout: float) -> dict[str, Callable[[], None]]:
+def proofs(host: Host, status: Status, hosts: list[Host], timeout: float) -> dict[str, Callable[[], None]]:
     """One for each promise that this status makes."""
     config = config_of(host)
     found: dict[str, Callable[[], None]] = {
@@ -193,26 +204,33 @@ def proofs(host: Host, status: dict[str, Any], hosts: list[Host], timeout: float
     return found
 
 
+def members_by_cluster(hosts: list[Host]) -> list[list[Host]]:
+    clusters = defaultdict(list)
+    for host, identity in zip(hosts, together(hosts, identity_of), strict=True):
+        if identity:
+            clusters[identity].append(host)
+    return list(clusters.values())
+
+
+def prove(host: Host, status: Status, hosts: list[Host], timeout: float) -> list[str]:
+    """A proof may fail only if `status` has taken its word back by then."""
+    due = proofs(host, status, hosts, timeout)
+    try:
+        together(due.values(), lambda proof: proof())
+    except AssertionError as error:
+        later = healthy_status(host)
+        if later and proofs(host, later, hosts, timeout).keys() >= due.keys():
+            raise AssertionError(f"`status` on {host} says healthy, but the harness {error}") from None
+        return []
+    return list(due)
+
+
 def second_opinion(hosts: list[Host], timeout: float = PATIENCE) -> list[str]:
-    """Prove each cluster that `status` calls healthy on one of its hosts. Returns the names of what was proven.
-
-    A proof may fail only if `status` has taken its word back by then.
-    """
-
-    def claim(host: Host) -> tuple[Identity, Host, dict[str, Any]] | None:
-        etcd = Etcd.on(host)
-        identity = etcd.identity() if etcd else None
-        return (identity, host, status) if identity and (status := healthy_status(host)) else None
-
-    clusters = {found[0]: found[1:] for found in reversed(together(hosts, claim)) if found}
-    proven: list[str] = []
-    for host, status in clusters.values():
-        due = proofs(host, status, hosts, timeout)
-        try:
-            together(due.values(), lambda proof: proof())
-            proven += due
-        except AssertionError as error:
-            later = healthy_status(host)
-            if later and proofs(host, later, hosts, timeout).keys() >= due.keys():
-                raise AssertionError(f"`status` on {host} says healthy, but the harness {error}") from None
+    """Prove each cluster that `status` calls healthy on one of its members. Returns the names of what was proven."""
+    proven = []
+    for members in members_by_cluster(hosts):
+        for host in members:
+            if status := healthy_status(host):
+                proven += prove(host, status, hosts, timeout)
+                break
     return proven
