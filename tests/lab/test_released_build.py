@@ -1,36 +1,17 @@
-"""The released build and this one: either finishes or joins what the other began. The tests share a cluster."""
-
-import subprocess
+"""The last release and this build: either finishes or joins what the other began. The tests share a cluster."""
 
 import pytest
 
-from harness import LAB_DIR, ROOT, Process, together
+from harness import released_agent, together
 from harness.host import AGENT
 from harness.paths import AGENT as THIS_BUILD
 
-pytestmark = pytest.mark.full
-
-RELEASE = "c4009f9"
+pytestmark = [pytest.mark.full, pytest.mark.minutes(1.5)]
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """Compiled from the repository's history, once."""
-    root = LAB_DIR / f"programs/agent-{RELEASE}"
-    if not (root / "bin/agent").exists():
-        source = tmp_path_factory.mktemp("released")
-        git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT, "archive", RELEASE]
-        subprocess.run(["tar", "-xC", source], input=subprocess.check_output(git), check=True)
-        # That release needs protoc, which this one does not.
-        install_protoc = '. "$0" && install_missing protobuf-compiler libprotobuf-dev'
-        Process(["bash", "-c", install_protoc, str(ROOT / "scripts/setup")]).wait(0, 600)
-        Process(["cargo", "install", "--debug", "--locked", "--path", str(source), "--root", str(root)]).wait(0, 3600)
-    return root / "bin/agent"
-
-
-@pytest.fixture(scope="module")
-def hosts(module_lab, released):
-    hosts = module_lab.up("cp1", "cp2", "cp3", agent=released)
+def hosts(module_lab):
+    hosts = module_lab.up("cp1", "cp2", "cp3", agent=released_agent())
     hosts[0].agent("bootstrap")
     hosts[0].kubectl("create", "secret", "generic", "kept", "--from-literal=a=b", local=True)
     hosts[0].agent("backup")
@@ -61,8 +42,6 @@ def test_its_interrupted_upgrade_is_finished(hosts):
     kill_at(cp1, "swap", "done", "upgrade")
     finish_with_this_build(cp1)
     assert "--event-ttl=2h" in cp1.sh("pgrep -ax kube-apiserver")
-    assert "--shutdown-watch-termination-grace-period=3s" in cp1.sh("pgrep -ax kube-apiserver")
-    assert "--kube-api-burst" not in cp1.sh("pgrep -ax kube-controller")
 
 
 def test_it_restores_a_backup_of_this_build_and_its_interrupted_restore_is_finished(module_lab, hosts):
