@@ -6,7 +6,9 @@ The steps come from each operation's own plan, so a new step is covered by itsel
 import random
 import signal
 import time
+from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
 import pytest
 
@@ -16,21 +18,29 @@ SEED = 9
 MOMENTS = 3  # random ones for each operation
 numbers = count(1)
 
-# One disk for those folders. Pods keep what they mounted, so it stays.
+# One disk at $DISK for those $FOLDERS. Pods keep what they mounted, so it stays.
 SMALL_DISK = """
-if mountpoint -q /mnt; then exit; fi
-mount -t tmpfs -o size=600m tmpfs /mnt
-for dir in %s; do
+if mountpoint -q $DISK; then exit; fi
+mount --mkdir -t tmpfs -o size=600m tmpfs $DISK
+for dir in $FOLDERS; do
   mkdir -p -m 700 $dir
-  cp -a $dir /mnt
-  mount --bind /mnt/${dir##*/} $dir
+  cp -a $dir $DISK
+  mount --bind $DISK/${dir##*/} $dir
 done
 """
+KEYS_DISK = {"DISK": "/mnt/keys", "FOLDERS": "/etc/kubernetes /var/lib/controlplane-agent"}
+ETCD_DISK = {"DISK": "/mnt/etcd", "FOLDERS": "/var/lib/etcd"}
 
 RUNC_THAT_ENDS_ITS_SHIM = """#!/bin/sh
 case " $* " in *" kill "*) mkdir /run/shim-ended && kill -KILL $PPID ;; esac
 exec %s "$@"
 """
+
+
+class Run(NamedTuple):
+    steps: list
+    seconds: float
+    state: tuple
 
 
 class Operation:
@@ -54,6 +64,13 @@ class Operation:
         host.agent("certs", "check")
         records = host.kubectl("get", "-n", "kube-system", "daemonsets,roles", "-o", "name", local=True)
         return files, host.voters(), len(host.members()), records, host.get("node", host.name)["metadata"]["labels"]
+
+    @cached_property
+    def undisturbed(self):
+        self.arrange()
+        steps = list(dict.fromkeys(self.host.plan(*self.command)))
+        seconds = self.host.agent(*self.command).seconds
+        return Run(steps, seconds, self.state())
 
     def is_in(self, expected):
         assert self.state() == expected
@@ -177,13 +194,13 @@ def second_agent_at(step, operation):
     return agent.wait()
 
 
-def fill_disk_at(step, operation):
-    operation.host.sh(SMALL_DISK % "/etc/kubernetes /var/lib/controlplane-agent")
+def fill_disk_at(step, operation, disk=KEYS_DISK):
+    operation.host.sh(SMALL_DISK, env=disk)
     agent = reach(operation, step)
     with agent.frozen():
-        operation.host.sh("cat /dev/zero >/mnt/filler || true")
+        operation.host.sh("cat /dev/zero >$DISK/filler || true", env=disk)
     result = agent.wait(code=None, timeout=600)
-    operation.host.sh("rm /mnt/filler")
+    operation.host.sh("rm $DISK/filler", env=disk)
     return result
 
 
@@ -192,10 +209,11 @@ def fill_etcd_disk_at(step, operation):
     is_member = host.exists("/etc/kubernetes/manifests/etcd.yaml")
     if is_member:
         host.agent("stop")
-    host.sh(SMALL_DISK % "/var/lib/etcd")
+    host.sh("rm -rf /var/lib/etcd/aside-*")  # of earlier cases; the small disk has no room for them
+    host.sh(SMALL_DISK, env=ETCD_DISK)
     if is_member:
         host.agent("up")
-    return fill_disk_at(step, operation)
+    return fill_disk_at(step, operation, ETCD_DISK)
 
 
 def faults(scope, steps, seconds, name):
@@ -221,10 +239,7 @@ def faults(scope, steps, seconds, name):
 
 def survive(operation, scope, witness=None):
     host, name = operation.host, operation.command[0]
-    operation.arrange()
-    steps = list(dict.fromkeys(host.plan(*operation.command)))
-    seconds = host.agent(*operation.command).seconds
-    expected = operation.state()
+    steps, seconds, expected = operation.undisturbed
     for fault, place in faults(scope, steps, seconds, name):
         title = f"{name}: {fault.__name__} {place}"
         print(f"\n{title}", end="", flush=True)
@@ -241,7 +256,11 @@ def survive(operation, scope, witness=None):
         assert host.sh("find /var/lib/controlplane-agent/staging -type f") == ""
 
 
-SCOPES = [pytest.param(scope, marks=pytest.mark.full) for scope in ("in turn", "every", "host", "data disk")]
+# They share a cluster, in this order: the last two leave a small disk, which would not outlast a power cut.
+SCOPES = [
+    pytest.param(scope, marks=pytest.mark.minutes(minutes))
+    for scope, minutes in {"in turn": 1, "every": 5, "host": 3, "data disk": 1}.items()
+]
 
 
 @pytest.mark.full
@@ -270,16 +289,56 @@ def test_a_sample_of_the_faults(lab):
     survive(Bootstrap(lab, *lab.up("cp1")), "sample")
 
 
-@pytest.mark.parametrize("scope", SCOPES)
-@pytest.mark.parametrize("kind", [Bootstrap, Restore])
-def test_founding_a_cluster(lab, kind, scope):
-    survive(kind(lab, *lab.up("cp1")), scope)
+@pytest.mark.full
+class FoundingACluster:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def operation(cls, class_lab):
+        return cls.kind(class_lab, *class_lab.up("cp1"))
+
+    @pytest.mark.parametrize("scope", SCOPES)
+    def test_it_survives(self, operation, scope):
+        survive(operation, scope)
 
 
-@pytest.mark.parametrize("scope", SCOPES)
-@pytest.mark.parametrize("kind", [Backup, Renew, Upgrade, Join, Leave])
-def test_one_of_three_hosts(lab, kind, scope):
-    cp1, _, cp3 = lab.three_hosts()
-    with lab.writer(cp1) as writer:
-        survive(kind(lab, cp3), scope, witness=cp1)
-    writer.assert_none_lost()
+@pytest.mark.full
+class OneOfThreeHosts:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def operation(cls, class_lab):
+        return cls.kind(class_lab, class_lab.three_hosts()[-1])
+
+    @pytest.mark.parametrize("scope", SCOPES)
+    def test_it_survives(self, class_lab, operation, scope):
+        cp1 = class_lab["cp1"]
+        with class_lab.writer(cp1) as writer:
+            survive(operation, scope, witness=cp1)
+        writer.assert_none_lost()
+
+
+class TestBootstrap(FoundingACluster):
+    kind = Bootstrap
+
+
+class TestRestore(FoundingACluster):
+    kind = Restore
+
+
+class TestBackup(OneOfThreeHosts):
+    kind = Backup
+
+
+class TestRenew(OneOfThreeHosts):
+    kind = Renew
+
+
+class TestUpgrade(OneOfThreeHosts):
+    kind = Upgrade
+
+
+class TestJoin(OneOfThreeHosts):
+    kind = Join
+
+
+class TestLeave(OneOfThreeHosts):
+    kind = Leave

@@ -6,7 +6,7 @@ import time
 import pytest
 import repositories
 
-from harness import together
+from harness import eventually, together
 from harness.api import EtcdApi
 
 # Three API servers on two cores take about 100 writes a second, so most go straight to etcd.
@@ -14,7 +14,13 @@ CONNECTIONS, RATE = 20, 200
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("kind", "rounds"), [("sftp", 2), ("folder", 20), ("s3", 20)])
+@pytest.mark.parametrize(
+    ("kind", "rounds"),
+    [
+        pytest.param(kind, rounds, marks=pytest.mark.minutes(rounds))
+        for kind, rounds in {"sftp": 2, "folder": 20, "s3": 20}.items()
+    ],
+)
 def test_at_most_one_second_of_writes_is_lost(lab, kind, rounds):
     hosts = cp1, *others = lab.up("cp1", "cp2", "cp3")
     backup, prepare = getattr(repositories, kind)(lab)
@@ -29,7 +35,7 @@ def test_at_most_one_second_of_writes_is_lost(lab, kind, rounds):
         together(others, lambda host: host.agent("join"))
         if chance.random() < 0.5:
             cp1.sh("systemctl stop agent-serve")
-            time.sleep(7)
+            eventually(lambda: cp1.await_stream()["streamer"] != "cp1", "another host to stream")
         streamer = cp1.await_stream()["streamer"]
         lab.wait_for_endpoint()
         with lab.writer(cp1, 3) as to_api, lab.etcd_writer(cp1, CONNECTIONS, CONNECTIONS / RATE) as to_etcd:
