@@ -65,8 +65,8 @@ def pytest_runtest_call(item):
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("passed", [])
     proven = Counter(name for report in reports for key, name in report.user_properties if key == "proven")
-    counts = ", ".join(f"{name} {count}" for name, count in sorted(proven.items()))
-    terminalreporter.write_line(f"proven by the second opinion: {counts or 'nothing'}")
+    if counts := ", ".join(f"{name} {count}" for name, count in sorted(proven.items())):
+        terminalreporter.write_line(f"proven by the second opinion: {counts}")
 
 
 @pytest.hookimpl(wrapper=True)

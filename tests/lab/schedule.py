@@ -16,7 +16,7 @@ def minutes(item):
     """A guess, unless the scenario has the marker."""
     if marker := item.get_closest_marker("minutes"):
         return marker.args[0]
-    return 1 if "lab" in item.fixturenames else 0 if group(item) is item else 0.3
+    return 1 if "lab" in item.fixturenames else 0 if group(item) is item else 0.2
 
 
 class Schedule:

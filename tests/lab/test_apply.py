@@ -106,6 +106,7 @@ def laptop(class_lab):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(2.5)
 class TestFiveHosts:
     def test_a_bundle_is_all_that_they_need(self, laptop):
         served = shutil.copytree(laptop.downloads, SHARE / "with-chart", copy_function=os.link)

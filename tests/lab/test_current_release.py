@@ -8,7 +8,7 @@ from workloads import assert_reaches, dns_nodes, image_tag, serve
 
 from harness import eventually, together
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.minutes(0.6)]
 
 VERSION = "1.37.2"
 PROXY_PATCH = {"target": "kubeproxydaemonset", "patch": {"metadata": {"labels": {"patched": "yes"}}}}

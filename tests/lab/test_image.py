@@ -12,7 +12,7 @@ from harness import LAB_DIR, ROOT, Process, eventually
 from harness.host import CONFIG
 from harness.image import Image
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.minutes(1)]
 
 EXAMPLE_IMAGE = "localhost/controlplane-agent:v1.37.2"
 COPY = "/opt/controlplane-agent/agent"  # what the image leaves on the host

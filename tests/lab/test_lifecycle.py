@@ -6,7 +6,7 @@ import json
 import pytest
 from workloads import dns_nodes
 
-from harness import ROOT, Process, eventually
+from harness import LAB_DIR, ROOT, Process, eventually
 
 
 def write_data(host, name):
@@ -19,7 +19,7 @@ def assert_data(host, name):
     assert base64.b64decode(host.get("secret", name, local=True)["data"]["value"]).decode() == f"secret {name}"
 
 
-@pytest.mark.full
+@pytest.mark.minutes(2)
 def test_three_hosts_come_back_from_a_backup_all_run_in_containers(lab):
     hosts = cp1, cp2, cp3 = lab.three_hosts(container=True)
     assert cp1.voters() == ["cp1", "cp2", "cp3"]
@@ -95,17 +95,19 @@ def test_on_cgroup_v1_one_setting_lets_a_new_kubelet_start(lab):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(3)
 def test_the_history_of_flags_is_that_of_the_real_programs():
     printed = Process([str(ROOT / "scripts/flag-history")]).wait(timeout=7200).stdout
     assert printed == (ROOT / "src/kubeadm/flag-history.txt").read_text()
 
 
 @pytest.mark.full
+@pytest.mark.minutes(4)
 @pytest.mark.parametrize("source", [("--path", str(ROOT)), ("--git", ROOT.as_uri())], ids=["path", "git"])
-def test_an_installed_agent_bootstraps_away_from_the_checkout(lab, source, tmp_path, tmp_path_factory):
-    target = tmp_path_factory.getbasetemp() / "install-target"  # shared, so that dependencies build once
+def test_an_installed_agent_bootstraps_away_from_the_checkout(lab, source, tmp_path):
+    target = LAB_DIR / "install-target"  # in the cache, so that dependencies build once for both labs
     install = ["cargo", "install", "--locked", *source, "--root", str(tmp_path), "--target-dir", str(target)]
-    Process(install).wait(timeout=3600)
+    Process(["nice", *install]).wait(timeout=3600)
 
     cp1 = lab.one_host(agent=tmp_path / "bin/agent")
     assert not cp1.exists(str(ROOT / "Cargo.toml"))

@@ -88,6 +88,7 @@ def fail_on_the_way_to_etcd_3_6(cluster):
     cp3.configure({"apiServer": None})
 
 
+@pytest.mark.minutes(40)  # with the compiling of those releases
 def test_each_minor_in_turn_under_writes(module_lab, cluster):
     *hosts, _ = cp1, *_ = cluster
     with module_lab.writer(cp1, connections=3) as writer:

@@ -11,7 +11,7 @@ from damage import fill_quota, raise_alarm
 from harness import eventually, together
 from harness.host import CONFIG
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.minutes(0.4)]
 
 PKI = "/etc/kubernetes/pki"
 MANIFESTS = "/etc/kubernetes/manifests"

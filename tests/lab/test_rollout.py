@@ -4,7 +4,7 @@ import pytest
 
 from harness import together
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.minutes(3)]
 
 
 def test_all_hosts_at_once_go_from_1_32_to_1_34_under_a_pod_that_never_restarts(lab):

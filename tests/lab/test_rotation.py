@@ -9,8 +9,6 @@ from stock import BACKUP, config_of, give_config, stock_cluster
 
 from harness import SHARE, eventually, together
 
-pytestmark = pytest.mark.full
-
 PKI = "/etc/kubernetes/pki"
 LEGACY = {
     "apiVersion": "v1",
@@ -31,6 +29,7 @@ def join_workers(lab, cp1, *names, **options):
     return workers
 
 
+@pytest.mark.minutes(2)
 def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(lab):
     cp1 = lab.one_host()
     stolen = Stolen(cp1)
@@ -60,6 +59,8 @@ def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(
     assert cp1.plan("upgrade") == []
 
 
+@pytest.mark.full
+@pytest.mark.minutes(7)
 def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_off_catches_up(lab):
     hosts = cp1, cp2, cp3 = lab.three_hosts()
     w6, w7, w8 = join_workers(lab, cp1, "w6", "w7", "w8")
@@ -100,6 +101,8 @@ def test_three_hosts_and_their_workers_rotate_under_load_and_a_worker_that_was_o
     assert failures == []
 
 
+@pytest.mark.full
+@pytest.mark.minutes(4)
 def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_be_read(lab):
     cp1 = lab.one_host(config={"backup": {"continuous": True}})
     cp1.await_stream()
@@ -139,6 +142,8 @@ def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_
     assert not stolen.accepted_by(cp1) and read_secret(cp1, "before") == "before"
 
 
+@pytest.mark.full
+@pytest.mark.minutes(5)
 def test_an_adopted_cluster_gets_encryption_and_the_operators_ca_after_an_abort(lab):
     hosts = cp1, cp2 = stock_cluster(lab, "cp1", "cp2")
     for host in hosts:
@@ -172,6 +177,8 @@ def test_an_adopted_cluster_gets_encryption_and_the_operators_ca_after_an_abort(
     cp2.agent("status", "--wait")
 
 
+@pytest.mark.full
+@pytest.mark.minutes(3)
 def test_the_runbook_for_a_leak_with_konnectivity_and_then_a_later_end_for_the_cas(lab):
     options = {
         "config": {"konnectivity": {"enabled": True}, "certificates": {"caValidity": "400d"}},

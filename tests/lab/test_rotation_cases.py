@@ -7,7 +7,7 @@ from credentials import Stolen, make_secret, read_secret
 
 from harness import SHARE, eventually, together
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.minutes(3)]
 
 PKI = "/etc/kubernetes/pki"
 PASSWORD = "/root/password"

@@ -43,6 +43,7 @@ def test_a_deleted_namespace_comes_back_and_a_bad_edit_is_found_and_undone(cp1):
 
 
 @pytest.mark.full
+@pytest.mark.minutes(6)
 def test_a_killed_run_is_finished_and_the_garbage_collector_takes_nothing(cp1):
     shop.build(cp1, "killed")
     before = shop.facts(cp1, "killed")
