@@ -1,6 +1,6 @@
 //! etcd's snapshot files: a bbolt database followed by the SHA-256 of its bytes.
 
-mod bolt;
+pub mod bolt;
 pub mod bolt_writer;
 pub mod keys;
 pub mod rewrite;

@@ -150,16 +150,3 @@ fn end_connections(port: u16) -> Result<()> {
     }
     Ok(())
 }
-
-#[cfg(test)]
-impl crate::sim::Edge {
-    /// The simulated network has no routing rules, so a fenced API server is out of reach only once it is stopped.
-    pub fn block_port(self, _port: Option<u16>) -> Result<()> {
-        Ok(())
-    }
-
-    /// No simulated host holds a virtual IP.
-    pub fn give_up_address(self, _address: std::net::IpAddr) -> Result<()> {
-        Ok(())
-    }
-}

@@ -19,6 +19,7 @@ use futures::{
 };
 
 use crate::{
+    base::simulated,
     config::Role,
     fleet::{Diagnosis, Session},
     host::network,
@@ -33,7 +34,7 @@ pub async fn serve(agent: &Agent) -> Result<Infallible> {
     let (settings, mut services) = (&session.settings, Vec::<LocalBoxFuture<Result<Infallible>>>::new());
     if settings.node.role == Role::ControlPlane {
         session.require_control_plane("serve")?;
-        services.push(fence::serve(agent, &gate, agent.host.is_own_root()).map(Ok).boxed_local());
+        services.push(fence::serve(agent, &gate, acts_on_host(agent)).map(Ok).boxed_local());
         services.push(gate.run(|| streamer::serve(agent)).map(Ok).boxed_local());
         services.extend(steps::approves(settings).then(|| approver::watch(agent).boxed_local()));
         let status_port = |port| status_port::serve(agent, settings.node.address, port).map(Ok).boxed_local();
@@ -50,6 +51,12 @@ pub async fn serve(agent: &Agent) -> Result<Infallible> {
     }
     anyhow::ensure!(!services.is_empty(), "on a worker this runs only as the host's own service");
     select_all(services).await.0
+}
+
+/// False for a copy of the service in a pod.
+fn acts_on_host(agent: &Agent) -> bool {
+    simulated!(is_hosts_own_service());
+    agent.host.is_own_root()
 }
 
 fn own_virtual_ip(session: &Session) -> Option<std::net::IpAddr> {

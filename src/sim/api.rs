@@ -1,5 +1,6 @@
 //! The fake API server: objects by their path, in the host's own etcd.
 
+use anyhow::Result;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
@@ -40,7 +41,8 @@ impl World {
         let Some(kubelet) = &mut machine.kubelet else { return };
         machine.heard = now;
         let path = format!("{NODES}/{}", machine.name);
-        if !std::mem::replace(&mut kubelet.has_registered, true)
+        if self.clusters[&cluster].takes_writes()
+            && !std::mem::replace(&mut kubelet.has_registered, true)
             && !self.clusters[&cluster].committed.keys.contains_key(&path)
         {
             let status = json!({"addresses": [{"type": "InternalIP", "address": machine.address}], "nodeInfo": {"kubeletVersion": "v1.33.4"}});
@@ -60,9 +62,14 @@ impl World {
     ) -> (StatusCode, Value) {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
         let version = self.machines[machine].pods.get(API_SERVER).and_then(|pod| pod.manifest.version());
+        if let Err(alarm) = self.admit_change(machine, method, path, query) {
+            return (StatusCode::INTERNAL_SERVER_ERROR, json!({"message": alarm.to_string()}));
+        }
         let found = match (port, self.ready_api(machine)) {
             (10257 | 10259, _) => Some("[+]some-controller ok".into()),
-            (2381, _) if self.serving(machine).is_some() => Some(Value::Null),
+            (2381, _) if self.serving(machine).is_some_and(|it| !self.clusters[&it].committed.is_corrupt()) => {
+                Some(Value::Null)
+            }
             (6443, _) if path == "/version" => Some(json!({"gitVersion": version})),
             (6443, Some(_)) if method == Method::PATCH && path.starts_with(SECRETS) => {
                 self.store_secret(machine, &path[SECRETS.len()..]);
@@ -77,12 +84,22 @@ impl World {
         found.map_or((StatusCode::NOT_FOUND, Value::Null), |found| (StatusCode::OK, found))
     }
 
+    /// Under an alarm, etcd refuses what the API server would store.
+    fn admit_change(&mut self, machine: usize, method: &Method, path: &str, query: &str) -> Result<()> {
+        let stores = method != Method::GET && query != "dryRun=All" && !path.ends_with("/token");
+        match self.ready_api(machine).filter(|_| stores).and_then(|cluster| self.clusters.get_mut(&cluster)) {
+            Some(raft) if method == Method::DELETE => raft.admit_deletion(),
+            Some(raft) => raft.admit_write(),
+            None => Ok(()),
+        }
+    }
+
     fn get(&self, cluster: u64, path: &str, query: &str) -> Option<Value> {
         let resource = |(kind, namespaced): (&str, bool)| json!({"kind": kind, "name": kind.to_lowercase() + "s", "namespaced": namespaced});
         if let Some(name) = path.strip_prefix(NODE_LEASES) {
             self.object(cluster, &format!("{NODES}/{name}"))?;
-            let heard =
-                self.machines.iter().find(|machine| machine.name == name)?.heard.strftime("%FT%T%.6fZ").to_string();
+            let machine = self.machines.iter().find(|machine| machine.name == name)?;
+            let heard = (machine.heard + machine.clock_error).strftime("%FT%T%.6fZ").to_string();
             return Some(
                 json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {}, "spec": {"renewTime": heard}}),
             );

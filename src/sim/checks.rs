@@ -31,6 +31,8 @@ pub struct Before {
     quorate: Option<u64>,
     manifests: Vec<Vec<u8>>,
     backups: Vec<Value>,
+    /// The cluster of the host's own member.
+    cluster: Option<u64>,
     is_upgrading: bool,
     is_resetting: bool,
     time: Timestamp,
@@ -75,59 +77,36 @@ impl Machine {
 }
 
 impl World {
-    /// A client writes, if the cluster takes it.
+    /// A client writes to each cluster that takes it.
     pub fn write(&mut self) {
         self.advance();
-        if let Some(cluster) = self.current.filter(|cluster| self.clusters[cluster].leader.is_some()) {
-            let key = format!("/written/{}", self.new_id());
-            // The newest key stands for all before it, since a log has no gaps.
-            let older = self.acknowledged.pop();
-            self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(older.map(|older| log.keys.remove(&older))));
-            self.store(cluster, &key, &Value::Null);
-            self.acknowledged.push(key);
-            for machine in (0..self.machines.len()).filter(|_| self.has_secrets).collect::<Vec<_>>() {
-                self.store_secret(machine, &format!("of-host-{machine}"));
+        for cluster in Vec::from_iter(self.clusters.keys().copied()) {
+            let raft = self.clusters.get_mut(&cluster).unwrap();
+            if raft.leader.is_some() && raft.admit_write().is_ok() {
+                let write = self.acknowledge_write(cluster);
+                if self.current == Some(cluster) {
+                    self.acknowledged = Some(write);
+                }
             }
-            self.replicate();
         }
+        for machine in (0..self.machines.len()).filter(|_| self.has_secrets).collect::<Vec<_>>() {
+            self.store_secret(machine, &format!("of-host-{machine}"));
+        }
+        self.replicate();
     }
 
     fn has_a_copy(&self) -> bool {
-        let has_writes = |owner| self.acknowledged.iter().all(|key| self.copy_of(owner).keys.contains_key(key));
+        let Some(acknowledged) = self.acknowledged else { return true };
+        let has_writes = |owner| self.ledger.includes(self.copy_of(owner).last_write(), acknowledged);
         let has_data =
             |machine: &Machine| machine.data_dirs().iter().filter_map(|dir| machine.owner(dir)).any(has_writes);
-        self.acknowledged.is_empty() || self.machines.iter().any(|it| it.path(paths::CA_KEY).exists() && has_data(it))
+        self.machines.iter().any(|it| it.path(paths::CA_KEY).exists() && has_data(it))
     }
 
     /// After a loss that is not the agent's doing, or that the operator has accepted.
     pub fn forget_lost_writes(&mut self) {
         if !self.has_a_copy() {
-            self.acknowledged.clear();
-        }
-    }
-
-    /// As it first has quorum.
-    pub fn note_new_cluster(&mut self, cluster: u64) {
-        let raft = &self.clusters[&cluster];
-        if !raft.is_restored && !self.acknowledged.is_empty() {
-            self.violate("an empty cluster has taken the place of one that has data".into());
-        }
-        self.acknowledged.clear();
-        self.current = Some(cluster);
-    }
-
-    pub fn newest_backup(&self) -> Option<i64> {
-        let tags = self.backups.iter().flatten().flat_map(|backup| backup.listed["tags"].as_array().unwrap());
-        tags.filter_map(|tag| tag.as_str()?.strip_prefix("revision=")?.parse().ok()).max()
-    }
-
-    pub fn check_choice_of_backup(&mut self, run: usize, revision: i64) {
-        let run = &self.runs[run];
-        if run.is(&["restore"])
-            && !["--snapshot", "--at", "--revision"].iter().any(|flag| run.line.contains(flag))
-            && Some(revision) < run.newest_backup
-        {
-            self.violate("a restore has taken an older backup than the newest, unasked".into());
+            self.acknowledged = None;
         }
     }
 
@@ -174,6 +153,7 @@ impl World {
             quorate: self.current.filter(|cluster| self.is_majority(*cluster, |machine| machine.member)),
             manifests: self.machines[machine].manifests(),
             backups: self.backups.iter().flatten().map(|backup| backup.listed["id"].clone()).collect(),
+            cluster: self.machines[machine].member.map(|own| own.cluster).or(self.current),
             is_upgrading: matches!(lifecycle.intent(), Some(Intent::Upgrade { .. })),
             is_resetting: matches!(lifecycle.intent(), Some(Intent::Reset)),
             time: self.now(),
@@ -183,6 +163,7 @@ impl World {
     /// `code` is `None` for a run that was killed.
     pub fn check_run(&mut self, run: usize, before: &Before, code: Option<u8>) -> Result<()> {
         self.advance();
+        self.runs[run].exit_code = code;
         let (earlier, run) = (&self.runs[..run], self.runs[run].clone());
         let has_accepted = earlier.iter().any(|it| it.machine == run.machine && it.line.contains("--lose-data"));
         let finishes_reset = before.is_resetting && run.is(&["reset"]);
@@ -203,6 +184,9 @@ impl World {
         {
             ensure!(!is_undisturbed || self.is_majority(cluster, Machine::configured_member), "it has cost the quorum");
         }
+        if code == Some(0) {
+            self.note_success(&run);
+        }
         self.check_keys()?;
         self.check_no_edit_leaked(&run, before)?;
         let machine = &self.machines[run.machine];
@@ -216,6 +200,15 @@ impl World {
         Ok(())
     }
 
+    fn note_success(&mut self, run: &Run) {
+        self.note_promises(run);
+        let machine = &mut self.machines[run.machine];
+        machine.is_rehearsing &= !run.is(&["reset"]);
+        if let Some(own) = machine.member.filter(|_| run.is(&["backup settle"])) {
+            self.ledger.choose(self.clusters[&own.cluster].committed.last_write());
+        }
+    }
+
     fn check_no_edit_leaked(&self, run: &Run, before: &Before) -> Result<()> {
         let has_edit = |file: &Vec<u8>| {
             [BAD_FLAG, OTHER_DATA_DIR, OTHER_ENDPOINT].iter().any(|edit| String::from_utf8_lossy(file).contains(edit))
@@ -226,7 +219,8 @@ impl World {
             let has_run =
                 applied.is_some_and(|file| has_edit(&file) && !String::from_utf8_lossy(&file).contains(BAD_FLAG));
             let mut new = self.backups.iter().flatten().filter(|backup| !before.backups.contains(&backup.listed["id"]));
-            let leaks = new.any(|backup| has_edit(&backup.files[Path::new("files/etc/kubernetes/agent.yaml")]));
+            let leaks =
+                new.any(|backup| backup.files.get(Path::new("files/etc/kubernetes/agent.yaml")).is_some_and(has_edit));
             ensure!(has_run || !leaks, "the backup holds a config that has never run");
         }
         if run.is(&["certs renew", "stop", "leave", "backup", "addons"]) {
@@ -260,14 +254,15 @@ impl World {
         let has_left = Lifecycle::read(&machine.host)? == Lifecycle::Left;
         let has_worked = !run.steps.is_empty();
         let holds = match run.line.split(' ').next().unwrap_or_default() {
+            "restore" if machine.is_rehearsing => true,
             "bootstrap" | "join" | "restore" => self.ready_api(run.machine).is_some(),
             "up" => has_left || self.ready_api(run.machine).is_some(),
             "upgrade" => !run.steps.contains(&"swap") || self.ready_api(run.machine).is_some(),
             "stop" => !machine.runs(ETCD) && machine.configured_member().is_none(),
             "leave" => {
                 !has_worked
-                    || self
-                        .current
+                    || before
+                        .cluster
                         .is_none_or(|it| self.clusters[&it].voters().all(|peer| peer.address != machine.address))
             }
             "reset" => !machine.path(paths::CA_KEY).exists() && machine.pods.is_empty(),

@@ -3,6 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::Result;
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 use serde_json::{Value, json};
 
 use super::{
@@ -18,6 +19,7 @@ use crate::{
     config::{self, Endpoint, Password, Role, Settings, paths},
     etcd::{
         Etcd,
+        members::Alarm,
         request::{Condition, Reply, Request, Stored},
         snapshot,
         throwaway::Throwaway,
@@ -115,6 +117,73 @@ fn etcd_answers_as_its_fake_does() {
     let by_fake = faked(cluster_of(1, 1), async |host| {
         let identity = crate::pki::etcd_identity(&crate::pki::read(&host)?, crate::base::clock::now())?;
         etcd_script(&Etcd::new(&identity), "https://10.0.0.1:2379").await
+    });
+    assert_eq!(by_fake, by_etcd);
+}
+
+/// `probe` reaches etcd's own `/readyz`, and `raise` raises an alarm.
+async fn alarm_script(etcd: &Etcd, url: &str, probe: &Api, raise: impl AsyncFn(Alarm)) -> Result<Vec<String>> {
+    let look = async || etcd.survey([url.to_owned()]).await.clusters.remove(0);
+    let put =
+        |key: &str, lease| Request::Put { key: key.into(), stored: Stored { value: key.into(), lease }, only_if: None };
+    let grant = async |seconds| match etcd.call(url, &Request::GrantLease { seconds }).await? {
+        Reply::Lease(lease) => Ok(lease),
+        other => anyhow::bail!("{other:?}"),
+    };
+    let (mut answers, scratch) = (Vec::new(), tempfile::tempdir()?);
+    for is_corruption in [false, true] {
+        let (lease, short) = (grant(60).await?, grant(2).await?);
+        for request in [put("/kept", 0), put("/deleted", 0), put("/short", short)] {
+            etcd.call(url, &request).await?;
+        }
+        let alarm = Alarm { member: look().await.members[0].id, is_corruption };
+        raise(alarm).await;
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        let (cluster, snapshot) = (look().await, scratch.path().join(format!("{is_corruption}.db")));
+        etcd.save_snapshot(url, &snapshot).await?;
+        assert_eq!([cluster.alarms(), disk::read_snapshot(&snapshot)?.alarms], [[alarm].into(), [alarm].into()]);
+        answers.push(format!("quorum {}, ready {}", cluster.has_quorum(), probe.ready().await.is_ok()));
+        for request in [
+            Request::Get("/kept".into()),
+            Request::Get("/short".into()),
+            put("/new", 0),
+            Request::GrantLease { seconds: 5 },
+            Request::RenewLease(lease),
+            Request::RevokeLease(lease),
+            Request::DeletePrefix("/deleted".into()),
+            Request::Compact(cluster.revision()),
+            Request::Defragment,
+            Request::Disarm(Alarm { member: 7, ..alarm }),
+            put("/new", 0),
+            Request::Disarm(alarm),
+            put("/new", 0),
+        ] {
+            answers.push(format!("{:?}", etcd.call(url, &request).await.map_err(|error| error.to_string())));
+        }
+    }
+    Ok(answers)
+}
+
+#[test]
+fn etcd_answers_under_an_alarm_as_its_fake_does() {
+    let by_etcd = real(async |dir| {
+        let mut server = Throwaway::prepare("etcd".into(), dir)?;
+        let (client, url) = (server.start(&[]).await?, server.client_url());
+        let raise = async |alarm: Alarm| {
+            let (mut options, mut client) = (AlarmOptions::new(), client.clone());
+            options.with_member(alarm.member);
+            let kind = if alarm.is_corruption { AlarmType::Corrupt } else { AlarmType::Nospace };
+            client.alarm(AlarmAction::Activate, kind, Some(options)).await.unwrap();
+        };
+        let endpoint: Endpoint = url.trim_start_matches("https://").parse().unwrap();
+        let probe = Api::new(&endpoint, &Credentials::Certificate(&server.identity)).await?;
+        alarm_script(&server.credentials(), &url, &probe, raise).await
+    });
+    let by_fake = faked(cluster_of(1, 1), async |host| {
+        let identity = crate::pki::etcd_identity(&crate::pki::read(&host)?, crate::base::clock::now())?;
+        let raise = async |alarm| with(|world| world.clusters.values_mut().for_each(|raft| raft.raise(alarm)));
+        let probe = Api::new(&Endpoint::new("10.0.0.1", 2381), &Credentials::Unverified).await?;
+        alarm_script(&Etcd::new(&identity), "https://10.0.0.1:2379", &probe, raise).await
     });
     assert_eq!(by_fake, by_etcd);
 }

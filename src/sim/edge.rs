@@ -70,7 +70,7 @@ impl Edge {
         EDGE.scope(self, process).await
     }
 
-    fn with<T>(self, look: impl FnOnce(&mut World, usize) -> T) -> T {
+    pub(super) fn with<T>(self, look: impl FnOnce(&mut World, usize) -> T) -> T {
         with(|world| look(world, world.runs[self.0].machine))
     }
 
@@ -117,7 +117,7 @@ impl Edge {
     // The process
 
     pub fn now(self) -> Timestamp {
-        with(|world| world.now())
+        self.with(|world, own| world.clock(own))
     }
 
     pub fn spawn(self, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
@@ -202,17 +202,34 @@ impl Edge {
         Ok(self.with(|world, own| !world.machines[own].is_cut))
     }
 
+    pub fn block_port(self, port: Option<u16>) -> Result<()> {
+        self.with(|world, own| world.machines[own].blocked_port = port);
+        Ok(())
+    }
+
+    /// No simulated host holds a virtual IP.
+    pub fn give_up_address(self, _address: IpAddr) -> Result<()> {
+        Ok(())
+    }
+
     /// The endpoint leads to any API server that is ready.
     async fn connect(self, server: &Endpoint) -> Reached {
         self.request(|world, own| {
             // Whoever restores to a new endpoint also moves the load balancer there.
             let is_moved = server.host == OTHER_ENDPOINT && world.has_applied(OTHER_ENDPOINT);
             if (server.host == ENDPOINT || is_moved) && !world.machines[own].is_cut {
-                let ready = (0..world.machines.len())
-                    .find(|index| !world.machines[*index].is_cut && world.ready_api(*index).is_some());
+                let is_behind_it = |index: &usize| {
+                    let machine = &world.machines[*index];
+                    machine.blocked_port.is_none() && world.reach(own, &machine.address).is_some()
+                };
+                let ready =
+                    (0..world.machines.len()).filter(is_behind_it).find(|index| world.ready_api(*index).is_some());
                 return ready.map_or(Reached::Refused, Reached::Listener);
             }
             match world.reach(own, &server.host) {
+                Some(machine) if machine != own && world.machines[machine].blocked_port == Some(server.port) => {
+                    Reached::Nothing
+                }
                 Some(machine) if world.listens(machine, server.port) => Reached::Listener(machine),
                 Some(_) => Reached::Refused,
                 None => Reached::Nothing,
@@ -222,7 +239,7 @@ impl Edge {
     }
 
     /// The host that has accepted the connection.
-    async fn dial(self, url: &str) -> Result<(usize, u16)> {
+    pub(super) async fn dial(self, url: &str) -> Result<(usize, u16)> {
         let server: Endpoint = url.split("//").last().unwrap_or(url).parse().map_err(anyhow::Error::msg)?;
         match self.connect(&server).await {
             Reached::Listener(machine) => Ok((machine, server.port)),
@@ -289,8 +306,9 @@ impl Edge {
     }
 
     pub async fn etcd_call(self, url: &str, request: &Request) -> Result<Reply> {
-        let cluster = self.await_member(url, request.limit().min(Duration::from_secs(10)), World::serving).await?;
-        let reply = with(|world| world.serve(cluster, request))?;
+        let serving = |world: &World, machine| world.serving(machine).and(world.machines[machine].member);
+        let member = self.await_member(url, request.limit().min(Duration::from_secs(10)), serving).await?;
+        let reply = with(|world| world.serve(member, request))?;
         match request {
             Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) => {}
             Request::GrantLease { .. } | Request::RevokeLease(_) => self.effect(false),
@@ -301,11 +319,10 @@ impl Edge {
     }
 
     pub async fn save_snapshot(self, url: &str, path: &Path) -> Result<snapshot::Digest> {
-        let log = self
-            .await_member(url, Duration::from_secs(5), |world, machine| {
-                Some(world.copy_of(world.machines[machine].member?))
-            })
-            .await?;
+        let member = |world: &World, machine: usize| world.machines[machine].member;
+        let member = self.await_member(url, Duration::from_secs(5), member).await?;
+        let log = with(|world| world.copy_of(member));
+        with(|world| world.runs[self.0].snapshot = Some((member.cluster, log.last_write())));
         self.sync_content()?;
         disk::write_snapshot(path, &log)
     }
@@ -338,7 +355,8 @@ impl Edge {
         {
             self.effect(true);
         }
-        let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&self.now()).ok();
+        let time = with(|world| world.clock(machine));
+        let date = jiff::fmt::rfc2822::DateTimePrinter::new().timestamp_to_rfc9110_string(&time).ok();
         Ok(Answer { status, date, body: answer.to_string().into() })
     }
 
@@ -350,12 +368,13 @@ impl Edge {
 
     pub async fn container(self, pod: &str) -> Result<Option<Container>> {
         let pod = self.request(|world, own| world.machines[own].pods.get(pod).cloned()).await;
+        let clock_error = self.with(|world, own| world.machines[own].clock_error);
         Ok(pod.map(|pod| Container {
             id: pod.id.to_string(),
             running: pod.phase == Phase::Running,
             exited: pod.phase == Phase::Exited,
             image: pod.manifest.images().collect(),
-            created: pod.since,
+            created: pod.since + clock_error,
             restarts: 0,
             follows_crash: false,
         }))
@@ -436,12 +455,24 @@ impl Edge {
         {
             self.effect(true);
         }
+        if verb == "snapshot" && result.is_ok() {
+            self.pass(When::Unpacked);
+        }
         Ok(match result {
             Ok(stdout) => Output { status: ExitStatus::default(), stdout: stdout.into(), stderr: Vec::new() },
             Err(error) => {
                 Output { status: ExitStatus::from_raw(1 << 8), stdout: Vec::new(), stderr: error.to_string().into() }
             }
         })
+    }
+
+    pub(super) fn changed_repository(self) {
+        self.with(|world, own| {
+            if world.machines[own].is_rehearsing {
+                world.violate("a rehearsal has changed the repository".into());
+            }
+        });
+        self.effect(true);
     }
 
     pub async fn restic(self, words: &[&str], work: restic::Work<'_>) -> Result<restic::Output> {
@@ -451,8 +482,11 @@ impl Edge {
             world.restic(words, dir)
         };
         let stdout = self.request(serve).await?.into();
+        if words[0] == "backup" {
+            with(|world| world.note_backup(self.0));
+        }
         if matches!(words[0], "init" | "backup" | "forget") {
-            self.effect(true);
+            self.changed_repository();
         }
         Ok(restic::Output { stdout, incomplete: None, warned: false })
     }

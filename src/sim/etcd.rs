@@ -18,7 +18,6 @@ use crate::{
         request::{Condition, Reply, Request, Stored},
         snapshot,
         survey::Sighting,
-        watch::{Broken, Revision},
     },
     kubeadm::static_pod::{ETCD, StaticPod},
 };
@@ -59,10 +58,10 @@ impl World {
         let is_split = self
             .machines
             .iter()
-            .any(|it| it.is_cut && it.member.is_some_and(|own| own.cluster == cluster && is_alone(own.member)));
+            .any(|it| it.is_isolated() && it.member.is_some_and(|own| own.cluster == cluster && is_alone(own.member)));
         let members = self.machines.iter().enumerate().filter_map(|(index, machine)| {
             let own = machine.member.filter(|own| own.cluster == cluster && !self.is_stalled(index))?;
-            (is_alone(own.member) || !(machine.is_cut || is_split)).then_some(own.member)
+            (is_alone(own.member) || !(machine.is_isolated() || is_split)).then_some(own.member)
         });
         members.collect()
     }
@@ -83,8 +82,8 @@ impl World {
                     .values_mut()
                     .for_each(|(seconds, end)| *end = now + Duration::from_secs(seconds.unsigned_abs()));
             }
-            for lease in Vec::from_iter(raft.leases.iter().filter(|(_, (_, end))| *end < now).map(|(lease, _)| *lease))
-            {
+            let expired = raft.leases.iter().filter(|(_, (_, end))| *end < now && !raft.committed.is_corrupt());
+            for lease in Vec::from_iter(expired.map(|(lease, _)| *lease)) {
                 raft.end_lease(lease);
             }
             let (members, removed): (Vec<u64>, Vec<u64>) =
@@ -117,12 +116,12 @@ impl World {
     pub fn found(&mut self, data_dir: &Path, name: &str, address: &str, from: Option<Log>) -> Owner {
         let owner = Owner { cluster: self.new_id(), member: self.new_id() };
         let peers = vec![Peer { id: owner.member, name: name.into(), address: address.into(), is_learner: false }];
-        let (is_restored, log) = (from.is_some(), Log { peers, ..from.unwrap_or_default() });
+        let (restored_write, log) = (from.as_ref().map(Log::last_write), Log { peers, ..from.unwrap_or_default() });
         disk::write_member(data_dir, owner, log.revision);
         let leases = log.keys.values().filter(|it| it.lease != 0).map(|it| (it.lease, (15, self.now()))).collect();
         let committed = Rc::new(log);
         let copies = [(owner.member, committed.clone())].into();
-        self.clusters.insert(owner.cluster, Raft { committed, copies, leases, is_restored, ..Raft::default() });
+        self.clusters.insert(owner.cluster, Raft { committed, copies, leases, restored_write, ..Raft::default() });
         self.keep_history();
         owner
     }
@@ -133,26 +132,6 @@ impl World {
             raft.compacted = raft.committed.revision + 1;
             raft.history.insert(raft.committed.revision, raft.committed.clone());
         }
-    }
-
-    /// What a watch from that revision on has to report.
-    pub fn revisions(&self, cluster: u64, first: i64, began_at: i64) -> Result<Vec<Revision>> {
-        let raft = &self.clusters[&cluster];
-        ensure!(first >= raft.compacted, Broken::Compacted);
-        let revision = |number: i64| {
-            let (before, after) = (&raft.history[&(number - 1)].keys, &raft.history[&number].keys);
-            let deleted = before.keys().filter(|key| !after.contains_key(*key));
-            let written = after.keys().filter(|key| before.get(*key) != after.get(*key));
-            let changes = deleted.chain(written).map(|key| disk::pair(key, after.get(key))).collect();
-            Revision {
-                number,
-                time: self.now().as_millisecond(),
-                is_late: number <= began_at,
-                changes,
-                ..Revision::default()
-            }
-        };
-        Ok((first..=raft.committed.revision).map(revision).collect())
     }
 
     /// What etcd does as its container starts. `None` if it exits.
@@ -167,7 +146,8 @@ impl World {
             }
             Data::None => {
                 let is_expected = |peer: &Peer| peer.address == machine.address && peer.name.is_empty();
-                let mut quorate = self.clusters.iter_mut().filter(|(_, raft)| raft.leader.is_some() && !machine.is_cut);
+                let mut quorate =
+                    self.clusters.iter_mut().filter(|(_, raft)| raft.leader.is_some() && !machine.is_isolated());
                 let (cluster, raft) = quorate.find(|(_, raft)| raft.committed.peers.iter().any(is_expected))?;
                 let member = raft.committed.peers.iter().find(|peer| is_expected(peer))?.id;
                 raft.commit(|log| {
@@ -202,9 +182,9 @@ impl World {
             storage_version: None,
             revision: log.revision,
             raft_index: log.revision.unsigned_abs(),
-            size: 1 << 20,
+            size: self.clusters[&own.cluster].size_of(own.member),
             size_in_use: 1 << 20,
-            alarms: Vec::new(),
+            alarms: log.alarm_texts(),
         };
         let itself = member(log.peers.iter().find(|peer| peer.id == own.member)?);
         let roster = log.peers.iter().filter(|_| !itself.learner).map(member).collect();
@@ -213,9 +193,10 @@ impl World {
     }
 
     /// A request to a member that serves.
-    pub fn serve(&mut self, cluster: u64, request: &Request) -> Result<Reply> {
+    pub fn serve(&mut self, Owner { cluster, member }: Owner, request: &Request) -> Result<Reply> {
         let (now, new_id, in_touch) = (self.now(), self.new_id(), self.in_touch(cluster));
         let raft = self.clusters.get_mut(&cluster).unwrap();
+        raft.admit(request)?;
         let log = raft.committed.clone();
         let peer = |id: &u64| log.peers.iter().find(|peer| peer.id == *id).context("etcdserver: member not found");
         let active = |except: u64| {
@@ -287,7 +268,9 @@ impl World {
                 ensure!(!peer(id)?.is_learner && in_touch.contains(id), "etcdserver: bad leader transferee");
                 raft.leader = Some(*id);
             }
-            Request::Compact(_) | Request::Defragment | Request::Disarm(_) => {}
+            Request::Compact(revision) => raft.compacted = raft.compacted.max(*revision),
+            Request::Defragment => raft.defragment(member),
+            Request::Disarm(alarm) => raft.disarm(alarm),
         }
         self.replicate();
         Ok(Reply::Done)
@@ -297,10 +280,11 @@ impl World {
     pub fn unpack(&mut self, run: usize, words: &[String]) -> Result<()> {
         let flag = |name: &str| words.iter().find_map(|word| word.strip_prefix(name));
         let mut log = disk::read_snapshot(words.last().context("no snapshot")?.as_ref())?;
-        self.check_choice_of_backup(run, log.revision);
+        let beginning = self.judge_beginning(run, log.last_write());
         log.revision += flag("--bump-revision=").map_or(Ok(0), str::parse)?;
         let address = flag("--initial-advertise-peer-urls=").and_then(url_host).context("no peer URL")?;
-        self.found(words[3].as_ref(), flag("--name=").context("no name")?, &address, Some(log));
+        let owner = self.found(words[3].as_ref(), flag("--name=").context("no name")?, &address, Some(log));
+        self.clusters.get_mut(&owner.cluster).unwrap().beginning = beginning;
         Ok(())
     }
 }

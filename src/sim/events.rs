@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
@@ -29,11 +30,17 @@ impl World {
         }
         match happening {
             Happening::Off(index) => self.power_off(index),
+            Happening::On(index) => self.power_on(index),
             Happening::Reboot(index) => {
                 self.power_off(index);
                 self.power_on(index);
             }
             Happening::Cut(index) => self.machines[index].is_cut = true,
+            Happening::Apart(index) => self.machines[index].is_apart = true,
+            Happening::SetClock(index, ahead) => self.machines[index].clock_error = SignedDuration::from_secs(ahead),
+            Happening::NoSpace(index) => self.exceed_quota(index),
+            Happening::Corruption(index) => self.report_corruption(index),
+            Happening::Lose(loss) => self.lose(loss),
             Happening::Compaction => {
                 self.clusters.values_mut().for_each(|raft| raft.compacted = raft.committed.revision)
             }
@@ -42,6 +49,7 @@ impl World {
                 self.is_repository_down = false;
                 let machine = &mut self.machines[index];
                 (machine.is_cut, machine.is_disk_full, machine.stalled_until) = (false, false, now);
+                (machine.is_apart, machine.clock_error) = (false, SignedDuration::ZERO);
                 if !machine.is_on {
                     self.power_on(index);
                 }
@@ -49,15 +57,17 @@ impl World {
             Happening::Stall(index) => self.machines[index].stalled_until = now + STALL,
             Happening::FillDisk(index) => self.machines[index].is_disk_full = true,
             Happening::LoseLease => {
-                for raft in self.clusters.values_mut().filter(|raft| raft.leader.is_some()) {
+                for raft in
+                    self.clusters.values_mut().filter(|raft| raft.leader.is_some() && !raft.committed.is_corrupt())
+                {
                     raft.lock_lease().map(|lease| raft.end_lease(lease));
                 }
             }
             Happening::LoseDisk(index) => {
                 self.power_off(index);
-                let Machine { name, address, host, power_cuts, .. } = self.machines[index].clone();
+                let Machine { name, address, host, power_cuts, is_spare, .. } = self.machines[index].clone();
                 std::fs::remove_dir_all(host.root()).unwrap();
-                self.machines[index] = Machine { power_cuts, ..Machine::blank(name, address, host) };
+                self.machines[index] = Machine { power_cuts, is_spare, ..Machine::blank(name, address, host) };
                 self.write_configs();
                 self.forget_lost_writes();
             }
@@ -82,6 +92,7 @@ impl World {
         self.remove_all_pods(index);
         let machine = &mut self.machines[index];
         machine.power_cuts += 1;
+        machine.blocked_port = None;
         (machine.is_on, machine.kubelet, machine.has_guard) = (false, None, false);
     }
 
@@ -110,6 +121,12 @@ impl World {
         }
         if has(Edit::Continuous) {
             config["backup"]["continuous"] = true.into();
+        }
+        if has(Edit::ShortRetention) {
+            config["backup"]["keep"] = json!({"last": 2, "hourly": 0, "daily": 0, "weekly": 0, "monthly": 0});
+        }
+        if has(Edit::ShortRetention) && has(Edit::Continuous) {
+            config["backup"]["keepStream"] = "20s".into();
         }
         if has(Edit::BadFlag) {
             config["apiServer"]["extraArgs"] = json!({BAD_FLAG: "1"});

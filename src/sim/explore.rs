@@ -4,6 +4,7 @@
 
 use std::{
     collections::HashSet,
+    ops::Range,
     sync::{
         Mutex,
         atomic::{AtomicUsize, Ordering},
@@ -14,8 +15,11 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::{
+    background::{with_clients, with_services},
     history::{Action, block_on, cluster_of, play, transcript},
     operator::{end_rotation, heal},
+    restorable::check_promises,
+    rotation::{self, with_secrets},
     world::{Edit, Fault, Happening, When, World, with},
 };
 
@@ -52,7 +56,7 @@ type Repaired = HashSet<(*const World, String)>;
 fn outcome_among(start: &World, history: &[Action], repaired: &mut Repaired) -> Result<(), (String, String)> {
     block_on(async {
         start.fork().enter();
-        let result = async {
+        let playing = async {
             play(history).await?;
             let state = match history {
                 [before @ .., Action::Run(..)] if with(|world| world.runs.last().is_some_and(|it| !it.has_changed)) => {
@@ -67,6 +71,11 @@ fn outcome_among(start: &World, history: &[Action], repaired: &mut Repaired) -> 
                 repaired.insert(state);
             }
             anyhow::Ok(())
+        };
+        let played = if start.has_clients { with_services(with_clients(playing)).await } else { playing.await };
+        let result = async {
+            played?;
+            check_promises().await
         }
         .await;
         result.map_err(|error| (format!("{error:#}"), transcript(std::env::var_os("SIM_EVENTS").is_some())))
@@ -82,6 +91,13 @@ fn shortest(start: &World, mut history: Vec<Action>) -> Vec<Action> {
         }
     }
     history
+}
+
+/// Those that the variable names, as in `0..100`.
+pub fn seeds(variable: &str, default: &str) -> Range<usize> {
+    let text = std::env::var(variable).unwrap_or(default.into());
+    let range = text.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
+    range.unwrap_or_else(|| panic!("{variable} is a range such as 0..100"))
 }
 
 /// Runs numbered cases on every core, and reports the first few that fail, each at its shortest.
@@ -155,6 +171,9 @@ fn operations() -> Vec<Operation> {
         (&one, vec![], 0, "reset --lose-data"),
         (&three, vec![off(1)], 0, "etcd remove cp2"),
         (&three, vec![], 0, "etcd defrag"),
+        (&three, vec![Action::Happen(Happening::NoSpace(1))], 0, "etcd defrag"),
+        (&three, vec![Action::Happen(Happening::Corruption(1))], 1, "leave"),
+        (&one, vec![Action::Happen(Happening::Corruption(0)), Action::Run(0, "backup")], 0, "restore --replace"),
     ];
     let measure = |(start, setup, machine, line): (&World, Vec<Action>, usize, &'static str)| {
         let effects = block_on(async {
@@ -190,7 +209,7 @@ fn every_operation_killed_at_every_effect_and_followed_by_every_command() {
 
 fn happening(chance: &mut Rng, hosts: usize) -> Happening {
     let machine = chance.usize(..hosts);
-    match chance.u8(..20) {
+    match chance.u8(..24) {
         0..2 => Happening::Off(machine),
         2..4 => Happening::Reboot(machine),
         4..6 => Happening::Cut(machine),
@@ -200,14 +219,20 @@ fn happening(chance: &mut Rng, hosts: usize) -> Happening {
         13..15 => Happening::LoseLease,
         15 => Happening::LoseDisk(machine),
         16 => Happening::DamageDatabase(machine),
+        17..19 => Happening::NoSpace(machine),
+        19..21 => Happening::Corruption(machine),
         _ => Happening::Edit(chance.choice([Edit::Flags, Edit::Version, Edit::BadFlag, Edit::Endpoint]).unwrap()),
     }
 }
 
-fn action(chance: &mut Rng, hosts: usize) -> Action {
+fn action(chance: &mut Rng, start: &World) -> Action {
+    let hosts = start.machines.len();
     let command = |chance: &mut Rng| {
-        let lines = COMMANDS.into_iter().chain(["stop --lose-quorum", "upgrade", "up", "join", "stop"]);
-        (chance.usize(..hosts), chance.choice(Vec::from_iter(lines)).unwrap())
+        let lines = match start.has_secrets && chance.bool() {
+            true => rotation::COMMANDS.to_vec(),
+            false => [&COMMANDS[..], &["stop --lose-quorum", "upgrade", "up", "join", "stop", "etcd defrag"]].concat(),
+        };
+        (chance.usize(..hosts), chance.choice(lines).unwrap())
     };
     let ((machine, line), (other, other_line)) = (command(chance), command(chance));
     let is_elsewhere = other != machine;
@@ -231,13 +256,19 @@ fn action(chance: &mut Rng, hosts: usize) -> Action {
 }
 
 #[test]
-fn seeded_histories_with_stalls_partitions_reboots_and_lost_leases() {
-    let seeds = std::env::var("SIM_SEEDS").unwrap_or(DEFAULT_SEEDS.into());
-    let range = seeds.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
-    let starts = || [cluster_of(3, 3), cluster_of(3, 3), cluster_of(2, 3), cluster_of(5, 5), cluster_of(1, 1)];
-    fn case(starts: &[World; 5], seed: usize) -> Option<(&World, Vec<Action>)> {
+fn seeded_histories_with_stalls_partitions_reboots_alarms_and_rotations() {
+    const STARTS: [fn() -> World; 7] = [
+        || cluster_of(3, 3),
+        || cluster_of(2, 3),
+        || with_secrets(3),
+        || cluster_of(5, 5),
+        || cluster_of(1, 1),
+        || with_secrets(1),
+        rotation::half_switched,
+    ];
+    fn case(starts: &[World; STARTS.len()], seed: usize) -> Option<(&World, Vec<Action>)> {
         let (start, mut chance) = (&starts[seed % starts.len()], Rng::with_seed(seed as u64));
-        Some((start, (0..chance.usize(4..12)).map(|_| action(&mut chance, start.machines.len())).collect()))
+        Some((start, (0..chance.usize(4..12)).map(|_| action(&mut chance, start)).collect()))
     }
-    search("seed", starts, case, range.expect("SIM_SEEDS is a range such as 0..100"));
+    search("seed", || STARTS.map(|start| start()), case, seeds("SIM_SEEDS", DEFAULT_SEEDS));
 }

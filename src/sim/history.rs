@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::{
     edge::{Edge, Killed},
-    world::{Fault, Happening, Run, When, World, with},
+    operator::insist,
+    world::{Edit, Fault, Happening, Run, When, World, with},
 };
 use crate::{
     cli::{self, args::Cli},
@@ -21,6 +22,10 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Run(usize, &'static str),
+    /// After a refusal, the operator does what that names.
+    Insist(usize, &'static str),
+    /// `restore --at` one of the moments that the repository has, from the oldest at 0 percent.
+    RestoreMoment(usize, usize),
     Disturbed(usize, &'static str, When, Fault),
     Together([(usize, &'static str); 2]),
     Happen(Happening),
@@ -70,10 +75,8 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
     let ended = || Outcome { code: None, json: Value::Null, message: String::new() };
     let (edge, host, before) = with(|world| {
         world.write();
-        let newest_backup = world.newest_backup();
-        world.runs.push(Run { machine, line: line.into(), fault, newest_backup, ..Run::default() });
         (
-            Edge(world.runs.len() - 1),
+            Edge(world.begin_run(machine, line, fault)),
             world.machines[machine].is_on.then(|| world.machines[machine].host.clone()),
             world.before(machine),
         )
@@ -117,10 +120,21 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
     Ok(outcome)
 }
 
+async fn restore_moment(machine: usize, percent: usize) -> Result<()> {
+    let Some(moment) = with(|world| world.stored_moment(percent)) else { return Ok(()) };
+    let line = format!("restore --at {:.3}", moment.on_the_clock());
+    with(|world| world.asked_moment = Some(moment));
+    let outcome = run(machine, &line, None).await;
+    with(|world| world.asked_moment = None);
+    outcome.map(drop)
+}
+
 pub async fn play(history: &[Action]) -> Result<()> {
     for action in history {
         match *action {
             Action::Run(machine, line) => drop(run(machine, line, None).await?),
+            Action::Insist(machine, line) => insist(machine, line).await?,
+            Action::RestoreMoment(machine, percent) => restore_moment(machine, percent).await?,
             Action::Disturbed(machine, line, when, fault) => drop(run(machine, line, Some((when, fault))).await?),
             Action::Together([(one, first), (other, second)]) => {
                 // Each is a disturbance to the other, so only the rules that hold at every moment apply.
@@ -147,7 +161,7 @@ pub fn transcript(in_full: bool) -> String {
         } else {
             format!("[{}] {}", run.steps.join(" "), run.log.last().map_or("", String::as_str))
         };
-        format!("  cp{}: agent {}: {log}\n", run.machine + 1, run.line)
+        format!("  {} cp{}: agent {}: {log}\n", run.began.strftime("%T%.3f"), run.machine + 1, run.line)
     };
     with(|world| world.runs.iter().filter(|run| in_full || run.line != "status").map(show).collect())
 }
@@ -164,8 +178,13 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 /// `members` of `hosts` form a cluster that has a backup, unless there are none.
 pub fn cluster_of(members: usize, hosts: usize) -> World {
+    cluster_with(members, hosts, &[])
+}
+
+pub fn cluster_with(members: usize, hosts: usize, edits: &[Edit]) -> World {
     block_on(async {
         World::new(hosts).enter();
+        with(|world| world.edits.extend(edits));
         with(|world| world.write_configs());
         let founding =
             [(0, "backup init"), (0, "bootstrap"), (0, "backup")].into_iter().take(if members == 0 { 1 } else { 3 });

@@ -40,7 +40,7 @@ fn token_keys(files: &FileSet, name: &str) -> Vec<String> {
 
 impl World {
     pub fn store_secret(&mut self, machine: usize, name: &str) {
-        let Some(cluster) = self.ready_api(machine) else { return };
+        let Some(cluster) = self.ready_api(machine).filter(|it| self.clusters[it].takes_writes()) else { return };
         let config: Value =
             yaml::parse(content(&self.machines[machine].pods[API_SERVER].keys, "encryption-config.yaml")).unwrap();
         let key = &config["resources"][0]["providers"][0]["aescbc"]["keys"][0];

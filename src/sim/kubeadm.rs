@@ -86,6 +86,7 @@ impl World {
             ("etcd" | "preflight", _) => {}
             (phase, _) => {
                 let cluster = self.ready_api(index).context("the API server is not ready")?;
+                self.clusters.get_mut(&cluster).unwrap().admit_write()?;
                 if phase == "bootstrap-token" {
                     self.store(cluster, CLUSTER_INFO, &json!({"data": {}}));
                 } else if words[3] == "kubeadm" {

@@ -1,11 +1,15 @@
 //! The simulator: the real commands on scratch roots, with tokio's paused clock, against fakes of all that is outside
 //! the agent. See docs/testing.md.
 
+mod alarms;
 mod api;
+mod background;
+mod burial;
 mod cases;
 mod checks;
 #[cfg(feature = "real-programs")]
 mod contracts;
+mod disasters;
 mod disk;
 mod edge;
 mod etcd;
@@ -15,11 +19,15 @@ mod history;
 mod keys;
 mod kubeadm;
 mod kubelet;
+mod ledger;
+mod losses;
 mod operator;
 mod restic;
+mod restorable;
 mod rotation;
 mod stream_edge;
 mod streaming;
+mod watch;
 mod world;
 
 pub use edge::Edge;

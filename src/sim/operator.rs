@@ -13,9 +13,10 @@ use super::{
 use crate::{config::paths, pki};
 
 const ROUNDS: usize = 14;
+const DISARM: &str = "debug-shell -- etcdctl alarm disarm";
 /// By how much each may cost.
 const REMEDIES: [&[&str]; 4] = [
-    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap", "rotate"],
+    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap", "rotate", "etcd defrag", DISARM],
     &["leave", "stop --lose-quorum", "etcd remove", "reset"],
     &["etcd recover"],
     &["restore"],
@@ -27,13 +28,44 @@ fn host_named_in(message: &str) -> Option<usize> {
     message.split([' ', ';', ',']).find_map(number).map(|number| number - 1)
 }
 
+/// As `ID` in `--snapshot ID`.
+fn is_placeholder(word: &str) -> bool {
+    word.chars().all(|letter| letter.is_ascii_uppercase())
+}
+
+/// The refused `restore` or `etcd recover` once more, with each option that its refusal names outside of a command.
+fn with_named_options(line: &str, refusal: &str) -> Vec<String> {
+    let (switches, with_value): (&[&str], &[&str]) = match line {
+        _ if line.starts_with("restore") => {
+            (&["--replace", "--take-over"], &["--timeline", "--revision", "--snapshot"])
+        }
+        _ if line.starts_with("etcd recover") => (&["--lose-data"], &[]),
+        _ => return Vec::new(),
+    };
+    let prose = refusal.split('`').filter(|part| !part.starts_with("agent ")).flat_map(str::split_whitespace);
+    let words = Vec::from_iter(prose.map(|word| word.trim_matches(['.', ',', ';', ':', '(', ')'])).chain([""]));
+    let option = |pair: &[&str]| match *pair {
+        [flag, _] if line.contains(flag) => None,
+        [flag, _] if switches.contains(&flag) => Some(format!("{line} {flag}")),
+        // Two options that each name the data do not go together.
+        [flag, value] if with_value.contains(&flag) && !is_placeholder(value) => {
+            let earlier = ["--revision", "--snapshot", "--at"].iter().filter_map(|it| line.find(it)).min();
+            Some(format!("{} {flag} {value}", line[..earlier.unwrap_or(line.len())].trim_end()))
+        }
+        _ => None,
+    };
+    words.windows(2).filter_map(option).collect()
+}
+
 /// The commands that a message on this host names, as far as they are complete and within that level, with their hosts.
 fn named(machine: usize, message: &str, level: usize) -> Vec<(usize, String)> {
     let level_of = |line: &str| {
         REMEDIES.iter().position(|lines| lines.iter().any(|it| line == *it || line.starts_with(&format!("{it} "))))
     };
-    let is_whole =
-        |line: &&str| !["NAME", "--dry-run", "backup list", "backup verify"].iter().any(|word| line.contains(word));
+    let is_whole = |line: &&str| {
+        !line.split(' ').any(is_placeholder)
+            && !["--dry-run", "--rehearse", "backup list", "backup verify"].iter().any(|word| line.contains(word))
+    };
     let parts = Vec::from_iter(message.split('`').skip(1));
     let mut lines = Vec::from_iter(parts.as_chunks().0.iter().filter_map(|[quoted, after]| {
         let line = quoted.strip_prefix("agent ").filter(is_whole)?;
@@ -57,9 +89,11 @@ async fn follow(machine: usize, message: &str, level: usize) -> Result<bool> {
             continue;
         }
         let (machine, line) = &command;
-        let outcome =
-            run(*machine, &format!("{line} --yes").replace("--yes --lose-data --yes", "--yes --lose-data"), None)
-                .await?;
+        if line == DISARM {
+            with(|world| world.disarm_all(*machine));
+            return Ok(true);
+        }
+        let outcome = run(*machine, &format!("{} --yes", line.replace(" --yes", "")), None).await?;
         if outcome.code == Some(0) && outcome.json["changed"] == true {
             let Some(cause) = cause.filter(|_| line.starts_with("stop")) else { return Ok(true) };
             tried.remove(&cause);
@@ -67,16 +101,40 @@ async fn follow(machine: usize, message: &str, level: usize) -> Result<bool> {
             continue;
         }
         let mut next = named(*machine, &outcome.message, level);
-        next.extend(outcome.message.contains("pass --replace").then(|| (*machine, format!("{line} --replace"))));
+        next.extend(with_named_options(line, &outcome.message).into_iter().map(|line| (*machine, line)));
         queue.extend(with_cause(next, Some(command)));
     }
     Ok(false)
+}
+
+/// Runs that command, and after a refusal whatever that names.
+pub async fn insist(machine: usize, line: &str) -> Result<()> {
+    follow(machine, &format!("`agent {line}`"), REMEDIES.len() - 1).await.map(drop)
+}
+
+/// A spare host that is blank, and that no fault so far names.
+fn is_unused(machine: usize, faults: &[Vec<String>]) -> bool {
+    with(|world| {
+        let machine = &world.machines[machine];
+        let is_named = faults.iter().flatten().any(|fault| fault.contains(&machine.name));
+        machine.is_spare && !is_named && !machine.path(paths::CA_KEY).exists()
+    })
+}
+
+/// Without the words that change by themselves, such as ages and revisions.
+fn gist(faults: &[Vec<String>]) -> Vec<Vec<&str>> {
+    let is_steady = |word: &&str| word.starts_with("cp") || !word.contains(|letter: char| letter.is_ascii_digit());
+    faults.iter().map(|own| own.iter().flat_map(|fault| fault.split(' ')).filter(is_steady).collect()).collect()
 }
 
 /// For each host, its faults with their remedies.
 async fn faults() -> Result<Vec<Vec<String>>> {
     let mut all = Vec::new();
     for machine in 0..with(|world| world.machines.len()) {
+        if is_unused(machine, &all) {
+            all.push(Vec::new());
+            continue;
+        }
         let outcome = run(machine, "status", None).await?;
         let faults =
             outcome.json["faults"].as_array().with_context(|| format!("`agent status` fails: {}", outcome.message))?;
@@ -115,7 +173,7 @@ pub async fn heal() -> Result<()> {
         if found.iter().all(Vec::is_empty) {
             return Ok(());
         }
-        level = if earlier == found { (level + 1).min(REMEDIES.len() - 1) } else { 0 };
+        level = if gist(&earlier) == gist(&found) { (level + 1).min(REMEDIES.len() - 1) } else { 0 };
         for (machine, faults) in found.iter().enumerate() {
             // The others say what to do on another host, whose own status says it too.
             let is_elsewhere =

@@ -5,7 +5,7 @@
 use fastrand::Rng;
 
 use super::{
-    explore::{COMMANDS, outcome, search},
+    explore::{self, outcome, search},
     history::{Action, block_on, cluster_of, play, transcript, wait},
     world::{Fault, Happening, When, World, with},
 };
@@ -15,6 +15,9 @@ const GO_ON: &str = "rotate --no-wait";
 const BEGIN: &str = "rotate all --no-wait";
 const FINISH: &str = "rotate finish --no-wait";
 const ABORT: &str = "rotate abort --no-wait";
+/// For the seeded histories. Going on is the most common.
+pub const COMMANDS: [&str; 7] = [BEGIN, BEGIN, GO_ON, GO_ON, GO_ON, FINISH, ABORT];
+const UNTIL_HALF_SWITCHED: [(usize, &str); 4] = [(0, BEGIN), (1, GO_ON), (2, GO_ON), (0, GO_ON)];
 
 /// A run, and the world just before it.
 struct Turn {
@@ -24,7 +27,7 @@ struct Turn {
     moments: Vec<When>,
 }
 
-fn with_secrets(hosts: usize) -> World {
+pub fn with_secrets(hosts: usize) -> World {
     let start = cluster_of(hosts, hosts);
     block_on(async {
         start.fork().enter();
@@ -58,9 +61,14 @@ fn turns(mut start: World, runs: &[(usize, &'static str)]) -> (Vec<Turn>, World)
     (turns, start)
 }
 
+/// One of three hosts uses the new keys.
+pub fn half_switched() -> World {
+    turns(with_secrets(3), &UNTIL_HALF_SWITCHED).1
+}
+
 fn all_turns() -> Vec<Turn> {
     let (alone, switched_alone) = turns(with_secrets(1), &[(0, BEGIN)]);
-    let (first, half_switched) = turns(with_secrets(3), &[(0, BEGIN), (1, GO_ON), (2, GO_ON), (0, GO_ON)]);
+    let (first, half_switched) = turns(with_secrets(3), &UNTIL_HALF_SWITCHED);
     let rest = [(1, GO_ON), (0, GO_ON), (2, GO_ON), (0, FINISH), (1, GO_ON), (2, GO_ON)];
     let back = [(2, ABORT), (0, GO_ON), (1, GO_ON), (0, GO_ON), (2, GO_ON), (1, ABORT), (0, GO_ON), (2, GO_ON)];
     let ends = [
@@ -79,7 +87,7 @@ fn all_turns() -> Vec<Turn> {
 fn sequels(turn: &Turn) -> Vec<Action> {
     let (own, other) = (turn.machine, (turn.machine + 1) % turn.start.machines.len());
     let commands =
-        COMMANDS.into_iter().chain([BEGIN, FINISH, ABORT, "rotate finish --now --no-wait", "certs extend-ca"]);
+        explore::COMMANDS.into_iter().chain([BEGIN, FINISH, ABORT, "rotate finish --now --no-wait", "certs extend-ca"]);
     let elsewhere = [GO_ON, ABORT, FINISH].map(|line| Action::Run(other, line));
     let losses = [Happening::LoseDisk(own), Happening::LoseDisk(other), Happening::Reboot(own)].map(Action::Happen);
     commands.map(|line| Action::Run(own, line)).chain(elsewhere).chain(losses).collect()

@@ -4,21 +4,16 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     rc::Rc,
-    time::Duration,
 };
 
 use anyhow::{Result, ensure};
 
-use super::{
-    Edge,
-    world::{World, with},
-};
+use super::{Edge, world::with};
 use crate::{
     backup::{
         Fault, Repository,
         stream::{Listed, Stamp, Storage},
     },
-    etcd::watch::{Broken, Revision},
     node::Agent,
 };
 
@@ -28,33 +23,16 @@ impl Edge {
         Ok(false)
     }
 
+    pub fn is_hosts_own_service(self) -> bool {
+        true
+    }
+
     pub fn install_service(self) -> Result<()> {
         Ok(())
     }
 
     pub async fn back_up(self, agent: &Agent) -> Result<()> {
         Box::pin(crate::ops::backup::run(agent, None)).await.map(drop)
-    }
-
-    pub async fn watch(
-        self,
-        url: &str,
-        cluster: u64,
-        next: &mut i64,
-        began_at: &mut Option<i64>,
-    ) -> Result<Vec<Revision>> {
-        loop {
-            let found = self.await_member(url, Duration::from_secs(3), World::serving).await?;
-            ensure!(found == cluster, "{url} is a member of another cluster now");
-            let latest = with(|world| world.clusters[&cluster].committed.revision);
-            ensure!(began_at.is_some() || latest >= *next, Broken::Diverged);
-            let revisions = with(|world| world.revisions(cluster, *next, *began_at.get_or_insert(latest)))?;
-            *next += revisions.len() as i64;
-            if !revisions.is_empty() {
-                return Ok(revisions);
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
     }
 
     pub fn needs_batches(self) -> bool {
@@ -75,7 +53,10 @@ impl Edge {
     }
 
     pub async fn put_file(self, path: &str, content: Vec<u8>) -> Result<()> {
-        self.on_segments(|files| files.insert(path.into(), content.into())).await.map(|_| self.effect(true))
+        self.on_segments(|files| files.insert(path.into(), content.into())).await?;
+        with(|world| world.note_segment(self.0, path));
+        self.changed_repository();
+        Ok(())
     }
 
     pub async fn get_file(self, path: &str) -> Result<Option<Vec<u8>>> {
@@ -105,6 +86,8 @@ impl Edge {
     }
 
     pub async fn delete_files(self, paths: &[String]) -> Result<()> {
-        self.on_segments(|files| files.retain(|path, _| !paths.contains(path))).await.map(|()| self.effect(true))
+        self.on_segments(|files| files.retain(|path, _| !paths.contains(path)))
+            .await
+            .map(|()| self.changed_repository())
     }
 }

@@ -1,45 +1,25 @@
 //! Seeded histories of the continuous backup: `agent serve` runs on three hosts while they fail, and then moments are
 //! restored. `SIM_STREAM_SEEDS=0..1000` widens the search.
 
-use std::{cell::RefCell, convert::Infallible, panic::AssertUnwindSafe, task::Poll, time::Duration};
+use std::{cell::RefCell, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use futures::{FutureExt, future::select_all};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::sleep;
 
 use super::{
-    edge::{Edge, Killed},
-    history::{block_on, cluster_of, process, run, transcript, wait},
+    background::with_services,
+    explore::seeds,
+    history::{block_on, cluster_of, run, transcript, wait},
     operator::heal,
-    world::{Edit, Fault, Happening, Run, When, World, with},
+    restorable::check_promises,
+    world::{Edit, Fault, Happening, When, World, with},
 };
 use crate::etcd::streams::STREAMER;
 
 const DEFAULT_SEEDS: &str = "0..3";
 const HOSTS: usize = 3;
-
-/// As the host's init system runs it: until it is killed or the power goes, and then again.
-async fn service(machine: usize) -> Infallible {
-    loop {
-        let (edge, own) = with(|world| {
-            world.runs.push(Run { machine, line: "serve".into(), ..Run::default() });
-            (Edge(world.runs.len() - 1), world.machines[machine].clone())
-        });
-        let mut running = Box::pin(AssertUnwindSafe(edge.scope(process(edge, own.host, "serve"))).catch_unwind());
-        let has_power = || own.is_on && with(|world| world.machines[machine].power_cuts == own.power_cuts);
-        let ended =
-            std::future::poll_fn(
-                |context| if has_power() { running.poll_unpin(context).map(Some) } else { Poll::Ready(None) },
-            );
-        if let Some(Err(panic)) = ended.await {
-            assert!(panic.is::<Killed>(), "`agent serve` has panicked");
-        }
-        drop(running);
-        sleep(Duration::from_secs(5)).await;
-    }
-}
 
 /// Each acknowledged write: its time, its cluster and its revision.
 type Writes = RefCell<Vec<(Timestamp, u64, i64)>>;
@@ -153,19 +133,13 @@ async fn history(chance: &mut Rng) -> Result<()> {
 
 #[test]
 fn another_host_takes_over_with_no_gap_and_any_moment_is_restored() {
-    let seeds = std::env::var("SIM_STREAM_SEEDS").unwrap_or(DEFAULT_SEEDS.into());
-    let (first, end) = seeds.split_once("..").expect("SIM_STREAM_SEEDS is a range such as 0..100");
     let start = cluster_of(HOSTS, HOSTS);
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds("SIM_STREAM_SEEDS", DEFAULT_SEEDS) {
         let result = block_on(async {
             start.fork().enter();
             with(|world| world.happen(Happening::Edit(Edit::Continuous)));
-            let mut chance = Rng::with_seed(seed);
-            tokio::select! {
-                biased;
-                result = history(&mut chance) => result,
-                (never, ..) = select_all((0..HOSTS).map(|machine| Box::pin(service(machine)))) => match never {},
-            }
+            with_services(history(&mut Rng::with_seed(seed as u64))).await?;
+            check_promises().await
         });
         if let Err(error) = result {
             panic!("seed {seed}: {error:#}\n{}", transcript(std::env::var_os("SIM_EVENTS").is_some()));

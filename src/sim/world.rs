@@ -7,13 +7,20 @@ use std::{
     rc::Rc,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::{
+    burial::{Beginning, Moment},
+    ledger::{Ledger, WriteId},
+    losses::Loss,
+    restorable::Promise,
+    watch::Watched,
+};
 use crate::{
     base::events::State,
-    etcd::{data::Owner, request::Stored},
+    etcd::{data::Owner, members::Alarm, request::Stored},
     host::{File, FileSet, Host},
     kubeadm::static_pod::StaticPod,
 };
@@ -39,9 +46,16 @@ pub struct World {
     pub compared_pods: Vec<u64>,
     pub runs: Vec<Run>,
     pub edits: BTreeSet<Edit>,
-    /// The cluster that clients use, and the keys that it has acknowledged.
+    /// The cluster that clients use, and the last write that it has acknowledged.
     pub current: Option<u64>,
-    pub acknowledged: Vec<String>,
+    pub acknowledged: Option<WriteId>,
+    /// Clients write all the time, and not only before each command and each step.
+    pub has_clients: bool,
+    pub ledger: Ledger,
+    /// Those that are not checked yet.
+    pub promises: Vec<Promise>,
+    /// While a `restore --at` runs.
+    pub asked_moment: Option<Moment>,
     /// The last time that something went down or came up by no choice of the agent.
     pub disturbed: Timestamp,
     pub violation: Option<String>,
@@ -56,6 +70,16 @@ pub struct Machine {
     /// How often it has lost its power.
     pub power_cuts: usize,
     pub is_cut: bool,
+    /// It reaches the repository and no other host, and the endpoint leads to itself.
+    pub is_apart: bool,
+    /// The operator leaves it alone while it is blank.
+    pub is_spare: bool,
+    /// From `restore --rehearse` until `reset`.
+    pub is_rehearsing: bool,
+    /// How far its clock is ahead.
+    pub clock_error: SignedDuration,
+    /// Other hosts get no answer there.
+    pub blocked_port: Option<u16>,
     pub is_disk_full: bool,
     /// Its etcd accepts connections and answers nothing until then.
     pub stalled_until: Timestamp,
@@ -104,8 +128,14 @@ pub struct Raft {
     pub leader: Option<u64>,
     /// Each one's time to live and its end.
     pub leases: BTreeMap<i64, (i64, Timestamp)>,
-    /// It was made from a snapshot.
-    pub is_restored: bool,
+    /// The last write in the snapshot that it was made from, if any.
+    pub restored_write: Option<WriteId>,
+    pub beginning: Beginning,
+    /// The last write in the last backup that a command has reported as stored.
+    pub last_backup: Option<WriteId>,
+    /// The members whose database is over the quota, and the revision whose history has filled it.
+    pub oversized: BTreeSet<u64>,
+    pub filled_at: i64,
     pub has_served: bool,
     /// Each revision, where the backup is continuous, and the oldest that can still be watched.
     pub history: BTreeMap<i64, Rc<Log>>,
@@ -117,6 +147,7 @@ pub struct Log {
     pub revision: i64,
     pub keys: BTreeMap<String, Stored>,
     pub peers: Vec<Peer>,
+    pub alarms: BTreeSet<Alarm>,
 }
 
 #[derive(Clone)]
@@ -134,14 +165,29 @@ pub struct StoredBackup {
     pub files: BTreeMap<PathBuf, Vec<u8>>,
 }
 
+impl StoredBackup {
+    pub fn id(&self) -> &str {
+        self.listed["id"].as_str().unwrap()
+    }
+
+    pub fn tag(&self, name: &str) -> Option<&str> {
+        self.listed["tags"].as_array()?.iter().find_map(|tag| tag.as_str()?.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
 /// One process of the agent.
 #[derive(Clone, Default)]
 pub struct Run {
     pub machine: usize,
     pub line: String,
     pub fault: Option<(When, Fault)>,
-    /// The revision of the newest backup as it began.
-    pub newest_backup: Option<i64>,
+    pub began: Timestamp,
+    /// `None` while it runs, and after a kill.
+    pub exit_code: Option<u8>,
+    /// The cluster and the last write of the snapshot that it has saved, and then the ID of that backup.
+    pub snapshot: Option<(u64, WriteId)>,
+    pub stored_backup: Option<String>,
+    pub watched: Option<Watched>,
     /// How many effects it has had, and the steps that it has started.
     pub effects: usize,
     pub steps: Vec<&'static str>,
@@ -158,6 +204,8 @@ pub enum When {
     Step(&'static str, State),
     /// While its question is open.
     Asking,
+    /// Just after it has made a new cluster's data from a snapshot.
+    Unpacked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -172,15 +220,23 @@ pub enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Happening {
     Off(usize),
+    On(usize),
     Reboot(usize),
     Cut(usize),
-    /// Every host is on, connected and has room on its disk.
+    Apart(usize),
+    /// To so many seconds ahead of the true time.
+    SetClock(usize, i64),
+    /// Every host is on, connected, and has the right time and room on its disk.
     Recovery,
     Stall(usize),
     FillDisk(usize),
     LoseLease,
     Compaction,
+    /// etcd raises that alarm for that host's member.
+    NoSpace(usize),
+    Corruption(usize),
     RepositoryDown,
+    Lose(Loss),
     LoseDisk(usize),
     DamageDatabase(usize),
     Edit(Edit),
@@ -192,6 +248,7 @@ pub enum Edit {
     Flags,
     Version,
     Continuous,
+    ShortRetention,
     /// These three can never be applied to a running cluster.
     BadFlag,
     DataDir,
@@ -214,7 +271,11 @@ fn scratch() -> Rc<tempfile::TempDir> {
 impl World {
     /// Blank hosts, and no repository.
     pub fn new(hosts: usize) -> Self {
-        let (dir, now) = (scratch(), Timestamp::from_second(1_800_000_000).unwrap());
+        Self::at(Timestamp::from_second(1_800_000_000).unwrap(), hosts)
+    }
+
+    pub fn at(now: Timestamp, hosts: usize) -> Self {
+        let dir = scratch();
         let machine = |number| {
             let root = dir.path().join(format!("cp{number}"));
             std::fs::create_dir(&root).unwrap();
@@ -234,13 +295,18 @@ impl World {
             runs: Vec::new(),
             edits: BTreeSet::new(),
             current: None,
-            acknowledged: Vec::new(),
+            acknowledged: None,
+            has_clients: false,
+            ledger: Ledger::default(),
+            promises: Vec::new(),
+            asked_moment: None,
             disturbed: Timestamp::UNIX_EPOCH,
             violation: None,
         }
     }
 
-    pub fn enter(self) {
+    pub fn enter(mut self) {
+        self.origin.1 = Instant::now();
         WORLD.set(Some(self));
     }
 
@@ -253,8 +319,7 @@ impl World {
 
     /// A copy of a world that was left. Files are replaced and never rewritten, so the two can share them.
     pub fn fork(&self) -> Self {
-        let mut copy =
-            Self { dir: scratch(), origin: (self.origin.0, Instant::now()), runs: Vec::new(), ..self.clone() };
+        let mut copy = Self { dir: scratch(), runs: Vec::new(), promises: Vec::new(), ..self.clone() };
         for entry in walkdir::WalkDir::new(self.dir.path()).min_depth(1) {
             let entry = entry.unwrap();
             let to = copy.dir.path().join(entry.path().strip_prefix(self.dir.path()).unwrap());
@@ -269,6 +334,22 @@ impl World {
 
     pub fn now(&self) -> Timestamp {
         self.origin.0 + self.origin.1.elapsed()
+    }
+
+    /// As that host's clock shows it.
+    pub fn clock(&self, machine: usize) -> Timestamp {
+        self.now() + self.machines[machine].clock_error
+    }
+
+    pub fn skip_days(&mut self, days: i64) {
+        self.origin.0 += SignedDuration::from_hours(days * 24);
+    }
+
+    /// Returns its place in `runs`.
+    pub fn begin_run(&mut self, machine: usize, line: &str, fault: Option<(When, Fault)>) -> usize {
+        self.machines[machine].is_rehearsing |= line.contains("--rehearse");
+        self.runs.push(Run { machine, line: line.into(), fault, began: self.now(), ..Run::default() });
+        self.runs.len() - 1
     }
 
     pub fn is_older(&self, time: Timestamp, seconds: f64) -> bool {
@@ -287,8 +368,8 @@ impl World {
     /// The host at that address, if a packet from `from` gets there.
     pub fn reach(&self, from: usize, address: &str) -> Option<usize> {
         let to = self.machines.iter().position(|machine| machine.address == address)?;
-        (to == from || (self.machines[to].is_on && !self.machines[to].is_cut && !self.machines[from].is_cut))
-            .then_some(to)
+        let (near, far) = (&self.machines[from], &self.machines[to]);
+        (to == from || (far.is_on && !far.is_isolated() && !near.is_isolated())).then_some(to)
     }
 }
 
@@ -302,6 +383,11 @@ impl Machine {
             is_on: true,
             power_cuts: 0,
             is_cut: false,
+            is_apart: false,
+            is_spare: false,
+            is_rehearsing: false,
+            clock_error: SignedDuration::ZERO,
+            blocked_port: None,
             is_disk_full: false,
             stalled_until: never,
             kubelet: None,
@@ -330,6 +416,11 @@ impl Machine {
 
     pub fn put(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
         replace(&self.path(path), content.as_ref());
+    }
+
+    /// From the other hosts.
+    pub fn is_isolated(&self) -> bool {
+        self.is_cut || self.is_apart
     }
 
     pub fn runs(&self, pod: &str) -> bool {

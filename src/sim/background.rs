@@ -1,0 +1,62 @@
+//! What runs beside a history's commands: the service of each host, and the clients.
+
+use std::{convert::Infallible, panic::AssertUnwindSafe, task::Poll, time::Duration};
+
+use futures::{FutureExt, future::select_all};
+use tokio::time::sleep;
+
+use super::{
+    edge::{Edge, Killed},
+    history::process,
+    world::{World, with},
+};
+use crate::config::paths;
+
+const RESTART: Duration = Duration::from_secs(5);
+/// More often than once within the bound of the continuous backup.
+const WRITE_EVERY: Duration = Duration::from_millis(900);
+
+/// As the host's init system runs it: until it is killed or the power goes, and then again.
+async fn service(machine: usize) -> Infallible {
+    loop {
+        let own = with(|world| world.machines[machine].clone());
+        if !own.is_on || !own.path(paths::APPLIED_CONFIG).exists() {
+            sleep(Duration::from_secs(1)).await;
+            continue;
+        }
+        let edge = Edge(with(|world| world.begin_run(machine, "serve", None)));
+        let mut running = Box::pin(AssertUnwindSafe(edge.scope(process(edge, own.host, "serve"))).catch_unwind());
+        let has_power = || with(|world| world.machines[machine].power_cuts == own.power_cuts);
+        let ended =
+            std::future::poll_fn(
+                |context| if has_power() { running.poll_unpin(context).map(Some) } else { Poll::Ready(None) },
+            );
+        if let Some(Err(panic)) = ended.await {
+            assert!(panic.is::<Killed>(), "`agent serve` has panicked");
+        }
+        drop(running);
+        sleep(RESTART).await;
+    }
+}
+
+/// Runs `agent serve` on every host that has a control plane, until `work` ends.
+pub async fn with_services<T>(work: impl Future<Output = T>) -> T {
+    let services = (0..with(|world| world.machines.len())).map(|machine| Box::pin(service(machine)));
+    tokio::select! {
+        biased;
+        result = Box::pin(work) => result,
+        (never, ..) = select_all(services) => match never {},
+    }
+}
+
+/// Clients keep writing to every cluster that takes it, until `work` ends.
+pub async fn with_clients<T>(work: impl Future<Output = T>) -> T {
+    let mut work = Box::pin(work);
+    loop {
+        tokio::select! {
+            biased;
+            result = &mut work => return result,
+            () = sleep(WRITE_EVERY) => with(World::write),
+        }
+    }
+}
