@@ -9,9 +9,28 @@ use std::{
 use regex::Regex;
 
 /// Imports point down this list.
-const LAYERS: [&str; 20] = [
-    "cli", "ops", "services", "steps", "driver", "health", "archive", "remote", "supply", "fleet", "node", "addons",
-    "backup", "cluster", "etcd", "kubeadm", "pki", "host", "config", "base",
+const LAYERS: [&str; 21] = [
+    "cli",
+    "ops",
+    "services",
+    "steps",
+    "driver",
+    "health",
+    "archive",
+    "rehearsal",
+    "remote",
+    "supply",
+    "fleet",
+    "node",
+    "addons",
+    "backup",
+    "cluster",
+    "etcd",
+    "kubeadm",
+    "pki",
+    "host",
+    "config",
+    "base",
 ];
 
 type Module = Vec<String>;

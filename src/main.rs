@@ -20,6 +20,7 @@ mod layout;
 mod node;
 mod ops;
 mod pki;
+mod rehearsal;
 #[cfg(test)]
 mod released;
 mod remote;

@@ -5,29 +5,25 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     net::{Ipv4Addr, TcpListener},
-    path::Path,
-    process::Stdio,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use etcd_client::{Client, DeleteOptions};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::{process::Child, sync::mpsc};
+use tokio::sync::mpsc;
 
 use super::{Archive, Id, Release, State, encoding::provider};
 use crate::{
-    base::{Hopeless, task, wait_for},
-    cluster::{self, Api, Credentials, escape},
-    config::Endpoint,
+    base::{task, wait_for},
+    cluster::{self, Api, escape, throwaway::ThrowawayApi},
     etcd::{
         snapshot::keys::{self, KeyValue},
         throwaway::Throwaway,
     },
-    host::{File, Host, process},
+    host::{File, Host},
     kubeadm::static_pod::{API_SERVER, StaticPod},
 };
 
@@ -41,7 +37,7 @@ pub struct Decoder {
     loaded: Loaded,
     /// By a kind's folder.
     versions: BTreeMap<String, Served>,
-    _processes: (Child, Throwaway),
+    _processes: (ThrowawayApi, Throwaway),
     _dir: TempDir,
 }
 
@@ -84,13 +80,18 @@ impl Archive {
 
         let config = state.encoding.config_for(self.session.host(), &Vec::from_iter(loaded.providers.clone()))?;
         Host::open(dir.path())?.write("/encryption.json", &File::private(config))?;
-        let mut flags = vec![format!("--etcd-prefix={}", state.encoding.prefix)];
+        let mut flags = vec![
+            format!("--etcd-prefix={}", state.encoding.prefix),
+            "--encryption-provider-config=encryption.json".into(),
+        ];
         if let Some(pod) = StaticPod::among(&state.contents.files, API_SERVER).ok().filter(|_| is_own_minor) {
             let copy = |name| Some(format!("--{name}={}", pod.flag(name)?));
             flags.extend(["feature-gates", "runtime-config"].into_iter().filter_map(copy));
         }
-        let (api, child) = start(&program, &flags, &etcd, dir.path()).await?;
-        let mut decoder = Decoder { api, loaded, versions: BTreeMap::new(), _processes: (child, etcd), _dir: dir };
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        let server = ThrowawayApi::start(&program, port, &flags, &etcd, dir.path()).await?;
+        let api = server.api.clone();
+        let mut decoder = Decoder { api, loaded, versions: BTreeMap::new(), _processes: (server, etcd), _dir: dir };
         decoder.discover().await?;
         for id in definitions.iter().filter(|id| decoder.loaded.objects.contains_key(id)).cloned().collect::<Vec<_>>() {
             decoder.define(&id, &mut client, &state.encoding.key(&id)).await?;
@@ -125,47 +126,6 @@ async fn load(client: &mut Client, state: &State, ids: BTreeSet<Id>) -> Result<L
     reading.await??;
     client.delete("", Some(DeleteOptions::new().with_all_keys())).await?;
     Ok(loaded)
-}
-
-/// It listens on loopback, and admits only the certificate that was made for the throwaway etcd.
-async fn start(program: &Path, flags: &[String], etcd: &Throwaway, dir: &Path) -> Result<(Api, Child)> {
-    let (port, log) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port(), dir.join("api.log"));
-    let mut server = process::command(program)?;
-    server.current_dir(dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?).args(flags);
-    server.args([format!("--secure-port={port}"), format!("--etcd-servers={}", etcd.client_url())]);
-    let certificates = ["etcd-cafile", "etcd-certfile", "tls-cert-file", "client-ca-file", "service-account-key-file"];
-    let keys = ["etcd-keyfile", "tls-private-key-file", "service-account-signing-key-file"];
-    server
-        .args(certificates.map(|flag| format!("--{flag}=tls.crt")))
-        .args(keys.map(|flag| format!("--{flag}=tls.key")));
-    server.args([
-        "--bind-address=127.0.0.1",
-        "--advertise-address=127.0.0.1",
-        "--anonymous-auth=false",
-        "--authorization-mode=AlwaysAllow",
-        "--service-account-issuer=https://localhost",
-        "--service-cluster-ip-range=10.0.0.0/24",
-        "--encryption-provider-config=encryption.json",
-        "--endpoint-reconciler-type=none",
-        "--etcd-compaction-interval=0",
-        "--etcd-count-metric-poll-period=0",
-        "--watch-cache=false",
-        "--enable-priority-and-fairness=false",
-        "--profiling=false",
-    ]);
-    process::trace(&server);
-    let mut child = server.spawn().with_context(|| format!("cannot start {}", program.display()))?;
-    let endpoint = Endpoint::new(Ipv4Addr::LOCALHOST.to_string(), port);
-    let api = Api::new(&endpoint, &Credentials::Certificate(&etcd.identity)).await?;
-    wait_for("the throwaway API server", START_LIMIT, async || {
-        ensure!(
-            child.try_wait()?.is_none(),
-            Hopeless(format!("it has ended:\n{}", process::tail(&fs::read(&log)?, 5)))
-        );
-        api.text("/livez/autoregister-completion").await
-    })
-    .await?;
-    Ok((api, child))
 }
 
 impl Decoder {

@@ -1,20 +1,14 @@
 //! Where the decoder gets its `etcd` and its `kube-apiserver`: most hosts have them only in containers.
 
-use std::{
-    fs,
-    io::{self, BufRead, BufReader, Read},
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::{Archive, State};
 use crate::{
-    base::{Refusal, events, task},
+    base::{Refusal, events},
     config::Version,
-    host::process::{self, Run},
+    host::process,
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
 };
 
@@ -68,7 +62,7 @@ impl Archive {
         self.session.runtime().await.ok()?.program(pod).await.ok()?
     }
 
-    /// From the image that the backup's manifest names. The CRI cannot read an image, so this needs containerd's `ctr`.
+    /// From the image that the backup's manifest names.
     async fn unpack(&self, state: &State, name: &'static str, dir: &Path, may_pull: bool) -> Result<PathBuf> {
         let pod = StaticPod::among(&state.contents.files, name)?;
         let (image, runtime) = (pod.images().next().context("it has no image")?, self.session.runtime().await?);
@@ -76,16 +70,8 @@ impl Archive {
             events::note(format!("pulling {image}"));
             runtime.pull(image).await?;
         }
-        let (archive, program) = (self.staging.path().join("image.tar"), dir.join(name));
-        let mut ctr = self.session.host().command("ctr")?;
-        ctr.arg("--address").arg(&self.session.settings.node.cri_socket).args(["-n", "k8s.io", "images", "export"]);
-        ctr.arg(self.staging.host_path()?.join("image.tar")).arg(image).run(Duration::from_secs(300)).await?;
-        task::blocking(move || {
-            let found = extract(&archive, name, &program);
-            fs::remove_file(archive)?;
-            found?.then_some(program).with_context(|| format!("its image has no {name}"))
-        })
-        .await?
+        let socket = &self.session.settings.node.cri_socket;
+        self.session.host().program_of_image(socket, image, name, &self.staging, dir).await
     }
 }
 
@@ -95,23 +81,4 @@ fn missing(program: &str, why: anyhow::Error) -> anyhow::Error {
          image ({why:#}). Put it on PATH"
     ))
     .into()
-}
-
-/// Looks through each blob of an OCI archive, since only the layers are tar files.
-fn extract(archive: &Path, name: &str, to: &Path) -> Result<bool> {
-    for blob in tar::Archive::new(fs::File::open(archive)?).entries_with_seek()? {
-        let mut blob = BufReader::new(blob?);
-        let layer: Box<dyn Read> = match blob.fill_buf()? {
-            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::GzDecoder::new(blob)),
-            [0x28, 0xb5, ..] => Box::new(zstd::Decoder::with_buffer(blob)?),
-            _ => Box::new(blob),
-        };
-        for mut file in tar::Archive::new(layer).entries()?.map_while(Result::ok) {
-            if file.header().entry_type().is_file() && file.path()?.ends_with(Path::new("bin").join(name)) {
-                io::copy(&mut file, &mut fs::OpenOptions::new().write(true).create_new(true).mode(0o700).open(to)?)?;
-                return Ok(true);
-            }
-        }
-    }
-    Ok(false)
 }

@@ -13,6 +13,7 @@ use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
     fleet,
     progress::Output,
+    rehearsal,
     show::{self, Shown},
     status, time, two_clusters,
 };
@@ -68,6 +69,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
 }
 
 pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
+    rehearsal::admit(agent, &command)?;
     Box::pin(two_clusters::admit(agent, &command)).await?;
     let accepting = |quorum: args::LoseQuorum, lost_data| Accepting { lost_quorum: quorum.lose_quorum, lost_data };
     let report = match command {

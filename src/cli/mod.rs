@@ -7,6 +7,7 @@ mod fleet;
 mod keys;
 mod objects;
 mod progress;
+mod rehearsal;
 mod show;
 mod start;
 mod status;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Plan;
-use crate::backup::stream::Moment;
+use crate::{backup::stream::Moment, node::rehearsal::Rehearsal};
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +19,8 @@ pub struct Report {
     /// What a restore has replayed the stream to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub moment: Option<Moment>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rehearsal: Option<Box<Rehearsal>>,
     /// Of the host's files, with secrets hidden.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub diff: String,
@@ -47,6 +49,7 @@ impl Report {
             steps: Vec::new(),
             backup: None,
             moment: None,
+            rehearsal: None,
             diff: String::new(),
         }
     }

@@ -1,4 +1,4 @@
-//! An etcd of one member on free loopback ports, for the drill, for replaying a log and for decoding objects.
+//! An etcd of one member on free loopback ports, for the drill, a rehearsal, replaying a log and decoding objects.
 //!
 //! It serves a whole cluster's data, and every user of the host can reach loopback. So both ports ask for a
 //! certificate that is made for this one run.
@@ -68,6 +68,12 @@ impl Throwaway {
         })
     }
 
+    /// For a network namespace of its own, where every port is free.
+    pub fn with_client_port(mut self, port: u16) -> Self {
+        self.ports = [port, self.ports[usize::from(self.ports[1] != port)]];
+        self
+    }
+
     pub fn credentials(&self) -> super::Etcd {
         super::Etcd { tls: self.tls.clone(), kept: None }
     }
@@ -88,7 +94,8 @@ impl Throwaway {
     pub async fn start(&mut self, flags: &[&str]) -> Result<Client> {
         let (client_url, peer_url, log) = (self.client_url(), self.peer_url(), self.dir.join("etcd.log"));
         let mut etcd = process::command(&self.program)?;
-        etcd.current_dir(&self.dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
+        // Ctrl-C at the terminal is not for it.
+        etcd.process_group(0).current_dir(&self.dir).stdout(Stdio::null()).stderr(fs::File::create(&log)?);
         etcd.args(["--name", Self::NAME, "--log-level=warn", "--unsafe-no-fsync", "--data-dir"]).arg(self.data_dir());
         etcd.args(["--heartbeat-interval=10", "--election-timeout=100", &format!("--quota-backend-bytes={QUOTA}")]);
         etcd.args(["--listen-client-urls", &client_url, "--advertise-client-urls", &client_url]);

@@ -19,6 +19,7 @@ use crate::{
     },
     fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
+    node::rehearsal::Rehearsal,
     pki,
 };
 
@@ -160,6 +161,9 @@ pub struct Records {
 pub struct Facts {
     pub now: Timestamp,
     pub standing: Standing,
+    pub holds_rehearsal: bool,
+    /// `None` also for one that has not finished.
+    pub rehearsal: Option<Rehearsal>,
     pub node: String,
     pub cluster_name: Option<String>,
     pub version: Option<Version>,

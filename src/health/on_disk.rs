@@ -19,7 +19,7 @@ use crate::{
     fleet::{Diagnosis, Fence, Session},
     host::{Host, network},
     kubeadm::static_pod::{API_SERVER, CORE},
-    node::{Intent, Lifecycle, identity, journal::Journal, running, state::HostState},
+    node::{Intent, Lifecycle, identity, journal::Journal, rehearsal::Rehearsal, running, state::HostState},
     pki,
 };
 
@@ -68,6 +68,11 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
     Facts {
         now,
         standing,
+        holds_rehearsal: lifecycle == Lifecycle::Rehearsal,
+        rehearsal: (lifecycle == Lifecycle::Rehearsal)
+            .then(|| noting(errors, Rehearsal::load(host)))
+            .flatten()
+            .flatten(),
         node: settings.node.name.clone(),
         cluster_name: has_config.then(|| settings.cluster_name.clone()),
         version: noting(errors, running::version(host)).flatten(),

@@ -77,7 +77,7 @@ impl Status {
             "healthy": self.is_healthy(), "faults": self.faults, "warnings": self.warnings,
             "cluster": facts.cluster_name, "node": facts.node, "state": facts.standing,
             "kubernetesVersion": facts.version, "components": Vec::from_iter(facts.components.iter().map(component)),
-            "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation,
+            "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation, "rehearsal": facts.rehearsal,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
             "dataClusterId": facts.cluster_id.map(|id| format!("{id:x}")),
             "fence": facts.fence.as_ref().map(|it| json!({"since": it.since, "successor": it.hosts})),

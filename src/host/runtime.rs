@@ -1,5 +1,7 @@
 //! The container runtime, through the CRI: the only witness of what really runs on the host.
 
+mod images;
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,

@@ -5,10 +5,11 @@ use anyhow::Result;
 use super::{
     Intent, Stage,
     journal::{Journal, Outcome},
-    rollback, running,
+    rehearsal, rollback, running,
 };
 use crate::{
     base::{Refusal, versioned::Unreadable},
+    config::paths,
     host::Host,
 };
 
@@ -21,6 +22,8 @@ pub enum Lifecycle {
     Stopped,
     /// By `agent leave`.
     Left,
+    /// It is a spare host that holds the data of `restore --rehearse`, or a part of it.
+    Rehearsal,
     Interrupted(Intent),
     /// The journal cannot be read, so the host may be in the middle of anything.
     Unreadable(Unreadable),
@@ -41,6 +44,8 @@ impl Lifecycle {
             Some(intent) => Self::Interrupted(intent),
             None if running::is_parked(host)? => Self::Stopped,
             None if running::is_started(host)? => Self::Member,
+            // A host that another program has made a node of a cluster is that first.
+            None if host.exists(rehearsal::DIR)? && !host.exists(paths::KUBELET_CONF)? => Self::Rehearsal,
             None if journal.is_some_and(|it| it.intent == Intent::Leave && it.outcome == Outcome::Done) => Self::Left,
             None => Self::Blank,
         })
@@ -70,6 +75,8 @@ pub enum Command {
     Bootstrap,
     Join,
     Restore,
+    /// It has no journal: its folder says that the host holds a rehearsal.
+    Rehearse,
     Recover,
     Upgrade,
     Leave,
@@ -82,7 +89,7 @@ impl Command {
     /// What its journal begins with. `None` if it has no journal, or if only the operation can say what it is about.
     pub fn intent(self) -> Option<Intent> {
         match self {
-            Self::Backup | Self::Unjournalled | Self::Start | Self::Addons | Self::Restore => None,
+            Self::Backup | Self::Unjournalled | Self::Start | Self::Addons | Self::Restore | Self::Rehearse => None,
             Self::Renew => Some(Intent::Renew),
             Self::Bootstrap => Some(Intent::Bootstrap { has_run: false }),
             Self::Join => Some(Intent::Join),
@@ -114,6 +121,11 @@ pub fn admit(lifecycle: &Lifecycle, command: Command) -> Result<Admission, Refus
 
     let intent = match (lifecycle, command) {
         (Lifecycle::Interrupted(intent), _) => intent,
+        (Lifecycle::Rehearsal, C::Rehearse | C::Reset) => return Ok(GoOn),
+        (Lifecycle::Rehearsal, _) => return Err(rehearsal::refusal()),
+        (Lifecycle::Member | Lifecycle::Stopped, C::Rehearse) => {
+            return Err(rehearsal::not_spare("has a control plane"));
+        }
         (Lifecycle::Unreadable(_), C::Backup | C::Unjournalled | C::Start | C::Addons | C::Renew) => return Ok(Beside),
         (Lifecycle::Unreadable(Unreadable::Damaged { .. }), C::Restore | C::Recover | C::Reset) => {
             return Ok(Supersede);
@@ -123,6 +135,7 @@ pub fn admit(lifecycle: &Lifecycle, command: Command) -> Result<Admission, Refus
     };
     let admission = match (intent, command) {
         (_, C::Backup | C::Unjournalled) => Some(Beside),
+        (_, C::Rehearse) => None,
 
         (Intent::Bootstrap { .. }, C::Bootstrap)
         | (Intent::Join, C::Join)
@@ -220,6 +233,21 @@ mod tests {
             assert_eq!(row(&Lifecycle::Interrupted(intent.clone())), expected, "{intent:?}");
         }
         assert_eq!(row(&Lifecycle::Stopped), "GGGGGGGGGGGGG");
+    }
+
+    #[test]
+    fn a_rehearsal_runs_only_on_a_spare_host_and_only_a_reset_ends_it() {
+        assert_eq!(row(&Lifecycle::Rehearsal), "-----------G-");
+        for (lifecycle, is_admitted) in [
+            (Lifecycle::Blank, true),
+            (Lifecycle::Rehearsal, true),
+            (Lifecycle::Member, false),
+            (Lifecycle::Stopped, false),
+            (Lifecycle::Interrupted(Intent::Join), false),
+            (Lifecycle::Unreadable(Unreadable::Damaged { name: "journal".into(), cause: "empty".into() }), false),
+        ] {
+            assert_eq!(admit(&lifecycle, Command::Rehearse).is_ok(), is_admitted, "{lifecycle:?}");
+        }
     }
 
     #[test]

@@ -15,6 +15,7 @@ pub mod journal;
 pub mod kubelet;
 mod lifecycle;
 mod local;
+pub mod rehearsal;
 pub mod rollback;
 pub mod running;
 pub mod state;

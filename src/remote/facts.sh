@@ -24,7 +24,7 @@ for path in /usr/local/bin/agent /usr/bin/agent; do
 done
 for path in "$socket" "$data/member" /run/systemd/system /etc/containerd/config.toml /etc/kubernetes/kubelet.conf \
   /etc/kubernetes/manifests/kube-apiserver.yaml /etc/kubernetes/manifests/etcd.yaml \
-  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered "$state"/bundled/* "$@"; do
+  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered $state/rehearsal "$state"/bundled/* "$@"; do
   [ ! -e "$path" ] || echo "exists $path"
 done
 for path in /etc/systemd/system/* /usr/lib/systemd/system/* /lib/systemd/system/*; do

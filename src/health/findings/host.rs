@@ -9,7 +9,7 @@ use crate::{
         facts::{Component, Facts, Health, Standing},
     },
     host::services::{KUBELET, SERVE},
-    node::identity,
+    node::{identity, rehearsal},
     pki::State,
 };
 
@@ -55,6 +55,7 @@ impl Findings {
             return self.fault("fenced", fence.problem(), Fence::REMEDY);
         }
         match facts.standing {
+            Standing::Blank if facts.holds_rehearsal => self.rehearsal(facts),
             Standing::Blank => self.fault("blank", "this host is not part of a cluster", "run `agent up`"),
             Standing::Stopped => self.fault("stopped", "this host's control plane is stopped", "run `agent up`"),
             Standing::Left => {
@@ -62,6 +63,20 @@ impl Findings {
             }
             Standing::ControlPlane | Standing::Worker => {}
         }
+    }
+
+    /// It is a fault, since "Healthy." would say that this host serves a cluster.
+    fn rehearsal(&mut self, facts: &Facts) {
+        let problem = match &facts.rehearsal {
+            Some(it) => format!(
+                "this host holds a rehearsal of {} as it was at {:.0}, and is not part of a cluster",
+                it.cluster, it.time
+            ),
+            None => {
+                "this host holds a rehearsal that did not finish: it still runs, was interrupted or has failed".into()
+            }
+        };
+        self.fault("rehearsal", problem, rehearsal::WAY_OUT);
     }
 
     fn certificates(&mut self, facts: &Facts) {

@@ -223,6 +223,10 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
         facts.has("/run/systemd/system"),
         "it does not run systemd, which `apply` needs; run `agent up` there"
     );
+    refuse_unless!(
+        facts.standing != Standing::Blank || !facts.has(crate::node::rehearsal::DIR),
+        "it holds a rehearsal; run `agent reset` there first, or take it out of `nodes`"
+    );
     match (facts.standing, host.is_control_plane()) {
         (Standing::Worker, true) => {
             refuse!("it is a worker, and is listed as a control plane; run `agent reset` there first")

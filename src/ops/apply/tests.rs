@@ -114,6 +114,10 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
             "bootstrap cp1, join cp2 &",
         ),
         (same().wiped(&[0, 4]), "join cp1, join w2."),
+        (
+            same().wiped(&[2]).with(|it| it.hosts[2].facts.paths.extend([crate::node::rehearsal::DIR.into()])),
+            "refused: nothing was changed:\n  cp3: it holds a rehearsal; run `agent reset` there",
+        ),
         (same().with(interrupted(2, "join")), "join cp3."),
         (same().with(|it| it.hosts[1].facts.standing = Standing::Stopped), "up cp2."),
         (same().with(|it| it.view = View::default()), "up cp1 & up cp2 & up cp3."),

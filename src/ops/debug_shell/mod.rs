@@ -1,5 +1,7 @@
 //! `debug-shell`: kubectl, etcdctl and restic with no flags. Whatever cannot be set up is a warning.
 
+mod rehearsal;
+
 use std::{
     collections::BTreeMap,
     env,
@@ -24,7 +26,8 @@ use crate::{
     config::{Role, paths},
     fleet::{Diagnosis, Session},
     host::{Host, Staging, process},
-    node::{Agent, Wanted},
+    node::{Agent, Lifecycle, Wanted},
+    rehearsal::{Access, with_access},
 };
 
 const SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
@@ -37,21 +40,40 @@ type Variables = BTreeMap<OsString, OsString>;
 /// Returns the exit code of the shell or the command. It minds signals itself.
 pub async fn run(agent: &Agent, on_host: bool, words: &[OsString]) -> Result<u8> {
     ensure!(!agent.options.dry_run, Usage("a shell can change anything; drop --dry-run".into()));
-    let host = &agent.host;
-    let staging = host.stage();
+    if Lifecycle::read(&agent.host).is_ok_and(|lifecycle| lifecycle == Lifecycle::Rehearsal) {
+        let open = async |access| open(agent, on_host, words, Cluster::Rehearsal(access)).await;
+        return Box::pin(with_access(&agent.host, open)).await;
+    }
+    open(agent, on_host, words, Cluster::Own).await
+}
+
+/// What kubectl and etcdctl talk to.
+enum Cluster {
+    Own,
+    Rehearsal(Result<Access>),
+}
+
+async fn open(agent: &Agent, on_host: bool, words: &[OsString], cluster: Cluster) -> Result<u8> {
+    let (host, is_rehearsal) = (&agent.host, matches!(cluster, Cluster::Rehearsal(_)));
+    let (staging, enters_host) = (host.stage(), on_host && !host.is_own_root());
     let mut variables = tokio::select! {
-        variables = Box::pin(variables(agent, &staging)) => variables,
+        variables = Box::pin(variables(agent, &staging, cluster)) => variables,
         stopped = signals::termination() => return Err(stopped),
     };
     let mut command = process::command("/bin/sh")?;
     command.args(["-c", if words.is_empty() { SHELL } else { COMMAND }, "debug-shell"]).args(words);
-    if on_host && !host.is_own_root() {
+    if enters_host {
         host.enter(&mut command)?;
         variables = as_seen_from(host, &host.way_back()?, variables)?;
     } else if words.is_empty() {
         for tool in ["kubectl", "etcdctl", "restic"].into_iter().filter(|tool| which::which(tool).is_err()) {
             events::warn(format!("{tool} is not on PATH"));
         }
+    }
+    if is_rehearsal {
+        let staging = staging.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        let folder = if enters_host { staging.host_path()? } else { staging.path() };
+        rehearsal::guard_restic(&mut variables, staging, folder)?;
     }
     attend(command.envs(variables).stdin(Stdio::inherit())).await
 }
@@ -74,16 +96,28 @@ fn or_warn<T>(what: &str, result: Result<T>) -> Option<T> {
     result.map_err(|error| events::warn(format!("{what}: {error:#}"))).ok()
 }
 
-async fn variables(agent: &Agent, staging: &Result<Staging>) -> Variables {
+async fn variables(agent: &Agent, staging: &Result<Staging>, cluster: Cluster) -> Variables {
+    let mut variables: Variables = env::vars_os().collect();
+    variables.entry("PATH".into()).or_insert(process::HOST_PATH.into());
+    match cluster {
+        Cluster::Own => point_at_own_cluster(&mut variables, agent, staging).await,
+        Cluster::Rehearsal(access) => rehearsal::point_at(&mut variables, access),
+    }
+    if let Some(restic) = or_warn("restic is not set up", restic(agent).await) {
+        // An inherited password of another form would win over the config's.
+        variables.retain(|name, _| !name.as_encoded_bytes().starts_with(b"RESTIC_"));
+        variables.extend(restic);
+    }
+    variables
+}
+
+async fn point_at_own_cluster(variables: &mut Variables, agent: &Agent, staging: &Result<Staging>) {
     let host = &agent.host;
     let diagnosis = or_warn("cannot read the host's cluster settings", Diagnosis::find(agent));
     if let Some(error) = diagnosis.as_ref().and_then(|diagnosis| diagnosis.config_error.as_ref()) {
         events::warn(format!("using the host's manifests, because the config cannot be used: {error}"));
     }
     let session = diagnosis.as_ref().map(|diagnosis| &diagnosis.session);
-    let mut variables: Variables = env::vars_os().collect();
-    variables.entry("PATH".into()).or_insert(process::HOST_PATH.into());
-
     let own = match session {
         Some(session) => kubeconfig(session, staging).await,
         None => Err(anyhow::anyhow!("its API server is not known")),
@@ -91,12 +125,6 @@ async fn variables(agent: &Agent, staging: &Result<Staging>) -> Variables {
     let kubeconfig = own.or_else(|error| existing(host, paths::ADMIN_CONF).map_err(|_| error));
     variables.extend(or_warn("kubectl is not set up", kubeconfig).map(|path| ("KUBECONFIG".into(), path.into())));
     variables.extend(or_warn("etcdctl is not set up", etcdctl(host, session)).unwrap_or_default());
-    if let Some(restic) = or_warn("restic is not set up", restic(agent).await) {
-        // An inherited password of another form would win over the config's.
-        variables.retain(|name, _| !name.as_encoded_bytes().starts_with(b"RESTIC_"));
-        variables.extend(restic);
-    }
-    variables
 }
 
 fn existing(host: &Host, path: &str) -> Result<PathBuf> {

@@ -2,6 +2,7 @@
 
 mod erase;
 mod plan;
+mod rehearsal;
 
 use anyhow::Result;
 
@@ -12,7 +13,7 @@ use crate::{
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Member, data, records::HostRecord},
     fleet::{Quorum, Session},
-    node::{Agent, Applied, Command},
+    node::{Agent, Applied, Command, Lifecycle},
     pki,
 };
 
@@ -61,6 +62,9 @@ pub async fn leave(agent: &Agent, accepting: Accepting) -> Result<Report> {
 
 pub async fn reset(agent: &Agent, accepting: Accepting) -> Result<Report> {
     drive(agent, Command::Reset, async |_| {
+        if Lifecycle::read(&agent.host)? == Lifecycle::Rehearsal {
+            return rehearsal::propose_removal(agent);
+        }
         let settings = match Applied::if_any(agent)? {
             Some(applied) => applied.settings(agent)?,
             // A worker that joined by ticket has no config, and needs none for this.

@@ -8,12 +8,14 @@ mod observe;
 mod others;
 mod plan;
 mod prepare;
+mod rehearse;
 mod source;
 mod target;
 
 use anyhow::Result;
 
 use self::decide::Decision;
+pub use self::rehearse::rehearse;
 use crate::{
     backup::{Choice, stream::Goal},
     driver::{Proposal, Report, drive},
