@@ -22,6 +22,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The last backup failed, or the repository does not open. Run `agent status` to see why.
+      - alert: ControlPlaneNotRestorable
+        expr: max(controlplane_agent_restorable) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A blank host would not restore this cluster from the repository. Run `agent status` to see why.
       - alert: ControlPlaneStreamBehind
         expr: max(controlplane_agent_stream_lag_seconds) > max(controlplane_agent_stream_bound_seconds) + 10
         for: 2m

@@ -18,6 +18,6 @@ pub use id::Id;
 pub use programs::Release;
 pub use scope::{Asked, Scope};
 pub use search::Living;
-pub use source::Archive;
-pub use spans::Place;
+pub use source::{Archive, Which};
+pub use spans::{Place, Span};
 pub use state::State;

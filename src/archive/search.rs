@@ -34,6 +34,12 @@ impl Search<'_> {
     }
 }
 
+fn warn_of_gaps(id: &Id, gaps: &[&String]) {
+    for gap in gaps {
+        events::warn(format!("{gap}; if {id} was made and deleted in that time, that version cannot be found"));
+    }
+}
+
 impl Archive {
     /// `None` if the repository has no version of it, or only those of the living object.
     pub async fn before_deletion(&self, id: &Id, living: Option<&Living>) -> Result<Option<State>> {
@@ -55,21 +61,34 @@ impl Archive {
     async fn last_whole(&self, id: &Id, living: Option<&Living>, up_to: i64) -> Result<Option<Place>> {
         let mut search = Search { living, has_passed_deletion: false, next: None };
         let spans = self.spans.iter().filter(|span| span.start().revision <= up_to);
+        let mut gaps = Vec::new();
         for (index, span) in spans.enumerate() {
             let is_continued = span.is_continued && index > 0;
             search.next = search.next.filter(|_| is_continued);
             let end = span.end.revision.min(up_to);
+            gaps.extend(span.gap.as_ref().filter(|_| up_to > end));
             if self.is_in_span(id, &mut search, (span, end), is_continued).await? {
-                return Ok(Some(match search.next.map_or(end, |next| next - 1) {
-                    revision if revision == span.end.revision => span.at(span.end),
+                let place = match search.next.map_or(end, |next| next - 1) {
+                    revision if revision == span.end.revision && up_to > revision => span.at_end()?,
                     revision => self.place(Goal::Revision(revision)).await?,
-                }));
+                };
+                warn_of_gaps(id, &gaps);
+                return Ok(Some(place));
             }
             if index == 1 {
                 events::note(format!("looking for {id} in what is older than {}", clock::age(span.base.time)));
             }
         }
+        warn_of_gaps(id, &gaps);
         Ok(None)
+    }
+
+    /// Whether the backups' times rise with their revisions, up to now.
+    fn has_steady_clock(&self) -> bool {
+        [clock::now()]
+            .into_iter()
+            .chain(self.spans.iter().map(|span| span.base.time))
+            .is_sorted_by(|new, old| new >= old)
     }
 
     async fn is_in_span(
@@ -94,7 +113,8 @@ impl Archive {
         })
         .await?;
         // A backup from well after its creation has the living object, even if the clocks differ.
-        let is_of_living = |living: &Living| span.base.time.duration_since(living.created).as_secs() > 60;
+        let is_of_living =
+            |living: &Living| span.base.time.duration_since(living.created).as_secs() > 60 && self.has_steady_clock();
         if is_found || !must_fetch || (!search.has_passed_deletion && search.living.is_some_and(is_of_living)) {
             return Ok(is_found);
         }

@@ -3,6 +3,7 @@
 use std::{cell::RefCell, collections::BTreeMap, fs, ops::RangeInclusive, time::Duration};
 
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 
 use super::{
     Place, State,
@@ -11,12 +12,14 @@ use super::{
 };
 use crate::{
     backup::{
-        Contents, Entry, SNAPSHOT_FILE,
-        stream::{Goal, Moment, Reader, Streams},
+        Choice, Contents, Entry, SNAPSHOT_FILE, catalog,
+        stream::{Goal, Moment, Reader, windows},
+        timeline::Timeline,
     },
-    base::{refuse, within},
+    base::{Refusal, refuse, within},
     cluster::Api,
     etcd::{
+        Cluster,
         streams::{Stream, timeline},
         watch::Revision,
     },
@@ -37,7 +40,6 @@ pub struct Archive {
     /// Its own API server, if that answers.
     pub(super) api: Option<Api>,
     catalog: Catalog,
-    streams: Streams,
     /// Newest first, and never none.
     pub spans: Vec<Span>,
     pub(super) staging: Staging,
@@ -46,38 +48,78 @@ pub struct Archive {
     fetched: RefCell<Option<(String, Contents)>>,
 }
 
+/// Which cluster and which of its timelines to read, where the repository has several.
+#[derive(Clone, Debug, Default)]
+pub struct Which {
+    pub cluster: Option<String>,
+    pub timeline: Option<String>,
+}
+
+/// The cluster that runs on this host.
+struct Living {
+    cluster: Cluster,
+    timeline: Option<Timeline>,
+    stream: Option<Stream>,
+}
+
+impl Living {
+    async fn look(session: &Session) -> Result<Self> {
+        let cluster = session.quorate_cluster().await?;
+        let (store, name) = (session.etcd()?.store(&cluster), timeline(cluster.id));
+        let (timeline, stream) = tokio::try_join!(store.get(&name), store.get(&name))?;
+        Ok(Self { cluster, timeline, stream })
+    }
+
+    /// Reads its own timeline, whatever else the repository has. Returns why the stream ends too early, if it does.
+    async fn follow(&self, session: &Session, catalog: &mut Catalog) -> Result<Option<String>> {
+        catalog.follow_living(&self.cluster, self.timeline.clone());
+        match self.stream.as_ref().filter(|_| session.settings.has_continuous_backup()) {
+            Some(stream) => session.stream_lag(&self.cluster, catalog, stream.is_batched).await,
+            None => Ok(None),
+        }
+    }
+}
+
+/// For a cluster that is down or slow: the timeline of this host's data, unless that has been replaced.
+fn timeline_of_data(session: &Session, catalog: &Catalog) -> Option<String> {
+    let id = timeline(session.local().ok()?.owner()?.cluster);
+    catalog.timelines.get(&id).is_some_and(|extent| extent.is_current).then_some(id)
+}
+
 impl Archive {
-    pub async fn open(agent: &Agent, cluster: Option<&str>) -> Result<Self> {
+    pub async fn open(agent: &Agent, which: &Which) -> Result<Self> {
         let (session, wanted) = (Diagnosis::find(agent)?.session, Wanted::if_any(agent)?);
-        let stream = async {
-            let cluster = session.quorate_cluster().await?;
-            session.etcd()?.store(&cluster).get::<Stream>(&timeline(cluster.id)).await
-        };
         let api = async {
             let api = session.api().await?;
             api.ready().await.map(|()| api)
         };
-        let (catalog, stream, api) = tokio::join!(
-            Box::pin(Catalog::open(agent, wanted.as_deref(), cluster)),
-            Box::pin(within(GLANCE, stream)),
+        let (catalog, living, api) = tokio::join!(
+            Box::pin(Catalog::open(agent, wanted.as_deref(), which.cluster.as_deref())),
+            Box::pin(within(GLANCE, Living::look(&session))),
             Box::pin(within(GLANCE, api))
         );
-        let catalog = catalog?;
+        let (mut catalog, living) = (catalog?, living.ok().filter(|_| which.timeline.is_none()));
+        catalog.list_streams().await?;
+        let lag = match &living {
+            Some(living) => Box::pin(living.follow(&session, &mut catalog)).await?,
+            None => {
+                let named = which.timeline.clone().or_else(|| timeline_of_data(&session, &catalog));
+                catalog.follow_one(named.as_deref()).map(|()| None)?
+            }
+        };
         let backups = catalog.readable()?;
-        let streams = Streams::list(&catalog.repository, &catalog.entries).await?;
+        let mut spans = spans(&backups, &catalog.streams.indexes, |entry| catalog.share_of(entry));
+        spans[0].gap = catalog.latest().err().map(|gap| gap.problem).or(lag).or(spans[0].gap.take());
         let own = Encoding::new(&agent.host, &FileSet::new())?;
+        let known = living.and_then(|it| it.stream).map(|it| ((it.id.clone(), backups[0].keys.clone()), (it, own)));
         Ok(Self {
-            spans: spans(&backups, &streams.indexes),
+            spans,
             staging: agent.host.stage_with_room(backups[0].bytes.unwrap_or(0) * 3)?,
-            keys: BTreeMap::from_iter(
-                stream.ok().flatten().map(|it| ((it.id.clone(), backups[0].keys.clone()), (it, own))),
-            )
-            .into(),
+            keys: BTreeMap::from_iter(known).into(),
             fetched: RefCell::default(),
             api: api.ok(),
             session,
             catalog,
-            streams,
         })
     }
 
@@ -90,7 +132,7 @@ impl Archive {
             self.learn(&self.catalog.repository.fetch_files(base, self.staging.path()).await?)?;
         }
         let known = self.keys.borrow().get(id).cloned();
-        Ok(known.and_then(|(stream, encoding)| Some((self.streams.reader_of(stream)?, encoding))))
+        Ok(known.and_then(|(stream, encoding)| Some((self.catalog.streams.reader_of(stream)?, encoding))))
     }
 
     fn learn(&self, base: &Contents) -> Result<Encoding> {
@@ -111,29 +153,58 @@ impl Archive {
         reader.read_backwards(revisions, |revision| Ok(visit(&encoding, revision))).await
     }
 
-    /// For a time that the repository has nothing of, the last moment before it.
+    /// The first segment of that span with a time of `since` or later, as its first and its last revision.
+    pub fn first_segment_since(&self, span: &Span, since: Timestamp) -> Option<RangeInclusive<i64>> {
+        let run = windows::index_of(&span.base, &self.catalog.streams.indexes)?.run_from(span.start().revision + 1);
+        let mut own = run.into_iter().take_while(|(_, part)| *part.start() <= span.end.revision);
+        own.find(|(name, _)| name.from.max(name.to) >= since.as_millisecond()).map(|(_, part)| part)
+    }
+
+    /// If no stream covers a time, the latest backup before it is used. A time in a gap of the stream is refused.
     pub async fn place(&self, goal: Goal) -> Result<Place> {
-        let fits = |span: &&Span| match goal {
-            Goal::Latest => true,
-            Goal::Time(time) => span.base.time <= time,
-            Goal::Revision(number) => (span.start().revision..=span.end.revision).contains(&number),
-        };
-        let Some(span) = self.spans.iter().find(fits) else {
-            let oldest = self.spans.last().context("there is no backup")?.start();
-            refuse!(
-                "the repository has nothing of that moment; it begins at {oldest}. `agent backup list` shows what it has"
-            )
-        };
-        let is_inside = match goal {
-            Goal::Latest => false,
-            Goal::Time(time) => time < span.end.time,
-            Goal::Revision(number) => number < span.end.revision,
-        };
-        let reader = if is_inside { self.reader(&span.base).await? } else { None };
+        match goal {
+            Goal::Latest => Ok(self.spans[0].at_end()?),
+            Goal::Revision(number) => self.at_revision(number).await,
+            Goal::Time(time) => {
+                let stream_of = async |base: &Entry| Ok(self.reader(base).await?.map(|(reader, _)| reader.stream));
+                match Box::pin(self.catalog.moment_at(time, "the revision", stream_of)).await? {
+                    Some(moment) => Ok(self.span_of(moment.revision)?.at(moment)),
+                    None => self.before(time),
+                }
+            }
+        }
+    }
+
+    fn span_of(&self, revision: i64) -> Result<&Span, Refusal> {
+        let holds = |span: &&Span| (span.start().revision..=span.end.revision).contains(&revision);
+        self.spans.iter().find(holds).ok_or_else(|| self.nothing_there())
+    }
+
+    fn nothing_there(&self) -> Refusal {
+        let oldest = self.spans[self.spans.len() - 1].start();
+        Refusal::new(format!(
+            "the repository has nothing of that moment; it begins at {oldest}. `agent backup list` shows what it has"
+        ))
+    }
+
+    async fn at_revision(&self, number: i64) -> Result<Place> {
+        let span = self.span_of(number)?;
+        let reader = if number < span.end.revision { self.reader(&span.base).await? } else { None };
         Ok(span.at(match reader {
-            Some((mut reader, _)) => reader.find(span.start(), goal).await?,
+            Some((mut reader, _)) => reader.moment(span.start(), number).await?,
             None => span.end,
         }))
+    }
+
+    fn before(&self, time: Timestamp) -> Result<Place> {
+        let bases = Vec::from_iter(self.spans.iter().map(|span| span.base.clone()));
+        if bases.iter().all(|base| base.time > time) {
+            refuse!(self.nothing_there());
+        }
+        let limit = time.checked_add(jiff::SignedDuration::from_nanos(1))?;
+        let base = catalog::choose(&bases, &Choice::Before(limit))?.swap_remove(0);
+        let span = self.spans.iter().find(|span| span.base == base).context("there is no backup")?;
+        Ok(if span.end.time <= time { span.at_end()? } else { span.at(span.start()) })
     }
 
     pub async fn state(&self, place: &Place) -> Result<State> {

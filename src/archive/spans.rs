@@ -5,12 +5,9 @@ use std::{cmp::Reverse, fmt};
 use crate::{
     backup::{
         Entry,
-        stream::{
-            Moment,
-            windows::{self, Indexes},
-        },
+        stream::{Moment, index::Indexes, windows},
     },
-    base::clock,
+    base::{Refusal, clock},
 };
 
 /// A backup, and the stream from there up to the next one.
@@ -20,6 +17,8 @@ pub struct Span {
     pub end: Moment,
     /// The next newer span begins where this one ends.
     pub is_continued: bool,
+    /// Why the changes that followed `end` are not known, though they were to be streamed.
+    pub gap: Option<String>,
 }
 
 /// A moment that can be read.
@@ -32,6 +31,16 @@ pub struct Place {
 impl Span {
     pub fn start(&self) -> Moment {
         Moment::of(&self.base)
+    }
+
+    /// For a reader that wants a later moment. It refuses if that lies in a gap.
+    pub(super) fn at_end(&self) -> Result<Place, Refusal> {
+        let Some(gap) = &self.gap else { return Ok(self.at(self.end)) };
+        Err(Refusal::new(format!(
+            "{gap}, so what happened then is not known. To use the last moment before that, name the revision {} as the \
+             moment, as in --at {0}",
+            self.end.revision
+        )))
     }
 
     pub(super) fn at(&self, moment: Moment) -> Place {
@@ -49,8 +58,9 @@ impl fmt::Display for Place {
     }
 }
 
-/// Newest first. `backups` are those of one cluster, best first.
-pub(super) fn spans(backups: &[Entry], indexes: &Indexes) -> Vec<Span> {
+/// Newest first. `backups` are those of one cluster, best first. `share_of` gives the last revision that
+/// counts of a backup's timeline.
+pub(super) fn spans(backups: &[Entry], indexes: &Indexes, share_of: impl Fn(&Entry) -> i64) -> Vec<Span> {
     let mut own = Vec::from_iter(backups.iter().filter(|it| it.legacy || it.uid() == backups[0].uid()));
     own.sort_by_key(|it| Reverse((it.revision, it.stream.is_some(), it.time)));
     // A plain backup in the middle of a stream adds nothing to it.
@@ -62,12 +72,26 @@ pub(super) fn spans(backups: &[Entry], indexes: &Indexes) -> Vec<Span> {
     };
     let mut spans = Vec::<Span>::new();
     for base in own.iter().filter(|it| !is_covered(it)) {
-        let reach = windows::reach(base, indexes);
+        let mut reach = windows::reach(base, indexes);
+        reach.revision = reach.revision.min(share_of(base));
         let newer = spans.last().filter(|it| base.stream.is_some() && it.base.stream == base.stream).map(Span::start);
         let joint = newer.filter(|start| start.revision <= reach.revision);
-        spans.push(Span { base: (*base).clone(), end: joint.unwrap_or(reach), is_continued: joint.is_some() });
+        let mut span =
+            Span { base: (*base).clone(), end: joint.unwrap_or(reach), is_continued: joint.is_some(), gap: None };
+        span.gap = gap_after(&span, spans.last(), indexes, share_of(base));
+        spans.push(span);
     }
     spans
+}
+
+/// A base whose segments have expired is a plain backup, so nothing is missing after it.
+fn gap_after(span: &Span, newer: Option<&Span>, indexes: &Indexes, share: i64) -> Option<String> {
+    let stored = windows::index_of(&span.base, indexes)?.newest()?.last.min(share);
+    let goes_on = stored > span.end.revision || newer.is_some_and(|it| it.base.timeline == span.base.timeline);
+    (goes_on && !span.is_continued && span.end.revision > span.start().revision).then(|| match newer {
+        Some(newer) => format!("the stream has a gap from {} to {}", span.end, newer.start()),
+        None => format!("the stream has a gap after {}", span.end),
+    })
 }
 
 #[cfg(test)]
@@ -80,7 +104,8 @@ mod tests {
         let backups = [(1000, "b"), (400, "-"), (350, "a"), (200, "a"), (150, "-"), (100, "a"), (50, "-")];
         let backups = backups.map(|(revision, stream)| base(revision, "e", stream));
         let indexes = [("a".into(), index(&[(95, 300), (340, 360)])), ("b".into(), index(&[(990, 1100)]))];
-        let found = spans(&backups, &indexes.into());
+        let found = spans(&backups, &indexes.into(), |_| i64::MAX);
+        assert_eq!(Vec::from_iter(found.iter().filter(|it| it.gap.is_some()).map(|it| it.end.revision)), [360, 300]);
         assert_eq!(
             Vec::from_iter(found.iter().map(|it| (it.start().revision, it.end.revision, it.is_continued))),
             [

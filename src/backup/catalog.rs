@@ -1,14 +1,14 @@
 //! Which backups are a cluster's, and which of them to restore.
 //!
-//! A restore gives etcd a new cluster ID and a revision above every earlier one, and ends with a backup. So among
-//! backups with one UID, revisions tell the order of events even where the hosts' clocks do not.
+//! Within the history of one timeline, revisions tell the order of events even where the hosts' clocks do not.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 
-use super::Entry;
+use super::{Entry, stream::index::Indexes, timeline::Timelines};
+use crate::base::refuse;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -26,22 +26,13 @@ pub fn clusters(entries: &[Entry]) -> Vec<String> {
     names
 }
 
-/// One cluster's backups, newest first by time, with `superseded` set.
+/// One cluster's backups, newest first by time, with `superseded` set as far as the backups alone can tell.
 pub fn of_cluster(entries: &[Entry], name: &str) -> Vec<Entry> {
-    let own: Vec<_> = entries.iter().filter(|entry| entry.cluster == name).collect();
-    let mark =
-        |entry: &&Entry| Entry { superseded: own.iter().any(|other| supersedes(other, entry)), ..(*entry).clone() };
-    let mut marked: Vec<_> = own.iter().map(mark).collect();
-    marked.sort_by(|a, b| (b.time, b.revision, &b.id).cmp(&(a.time, a.revision, &a.id)));
-    marked
-}
-
-/// With another UID it is another cluster of the same name, whose revisions started over.
-fn supersedes(restored: &Entry, entry: &Entry) -> bool {
-    restored.time < entry.time
-        && restored.revision.zip(entry.revision).is_some_and(|(restored, own)| restored > own)
-        && restored.etcd_cluster_id != entry.etcd_cluster_id
-        && restored.uid() == entry.uid()
+    let mut own = Vec::from_iter(entries.iter().filter(|entry| entry.cluster == name).cloned());
+    own.sort_by(|a, b| (b.time, b.revision, &b.id).cmp(&(a.time, a.revision, &a.id)));
+    let timelines = Timelines::of(&own, &Indexes::new());
+    timelines.mark_superseded(&mut own, &Vec::from_iter(timelines.current().map(|it| &it.timeline)));
+    own
 }
 
 /// Best first: the cluster that was backed up last, and within one cluster the highest revision.
@@ -66,7 +57,7 @@ pub fn choose(entries: &[Entry], choice: &Choice) -> Result<Vec<Entry>> {
         Choice::Newest => ranked(current),
         Choice::Before(limit) => {
             ensure!(oldest < *limit, "no backup is from before {limit}; the oldest is from {oldest:.0}");
-            ranked(current.filter(|entry| entry.time < *limit))
+            before(ranked(current), *limit)?
         }
         Choice::Id(id) => {
             let prefix = id.trim().to_lowercase();
@@ -77,16 +68,30 @@ pub fn choose(entries: &[Entry], choice: &Choice) -> Result<Vec<Entry>> {
             found
         }
     };
-    ensure!(!chosen.is_empty(), "a restore has superseded every such backup; name one by its ID");
+    ensure!(!chosen.is_empty(), "every such backup is of a timeline that was given up; name one by its ID");
     Ok(chosen.into_iter().cloned().collect())
 }
 
+/// Those of `ranked` that are from before that time, unless the clocks contradict the revisions there.
+fn before(mut ranked: Vec<&Entry>, limit: Timestamp) -> Result<Vec<&Entry>> {
+    let earlier = ranked.split_off(ranked.iter().position(|entry| entry.time < limit).unwrap_or(ranked.len()));
+    if let Some(misplaced) = earlier.iter().find(|entry| entry.time >= limit && entry.uid() == earlier[0].uid()) {
+        refuse!(
+            "backup {} is labelled as from before {limit}, but has later data than backup {}, which is labelled as from \
+             after it. A clock has jumped; choose from `agent backup list`, and pass --snapshot ID",
+            earlier[0].short_id(),
+            misplaced.short_id()
+        );
+    }
+    Ok(earlier.into_iter().filter(|entry| entry.time < limit).collect())
+}
+
 #[cfg(test)]
-pub(super) mod tests {
+pub mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::backup::{FORMAT, Reason};
+    use crate::backup::{FORMAT, Reason, timeline::Timeline};
 
     pub fn at(minute: i64) -> Timestamp {
         // A Monday, at midnight.
@@ -100,11 +105,20 @@ pub(super) mod tests {
             cluster: "lab".into(),
             revision: Some(revision),
             etcd_cluster_id: Some(etcd.into()),
+            timeline: Some(etcd.into()),
             ca_pin: Some("ca".into()),
             reason: Some(Reason::Regular),
             format: FORMAT,
             ..Entry::default()
         }
+    }
+
+    /// With the record of a timeline that follows `old` up to `end`, and has given up all that `old` wrote later.
+    pub fn after(old: &str, end: i64, entry: Entry) -> Entry {
+        let mut timeline = Timeline::new(entry.timeline.clone().unwrap());
+        timeline.follow(&Timeline::new(old), end);
+        timeline.also_replace(&[(old.into(), entry.revision.unwrap())].into());
+        Entry { timeline_record: Some(timeline), ..entry }
     }
 
     pub fn legacy(id: &str, minute: i64) -> Entry {
@@ -141,7 +155,7 @@ pub(super) mod tests {
             legacy("0k", 0),
             entry("a1", 10, "old", 100),
             entry("a2", 20, "old", 200),
-            entry("b1", 30, "new", 9000),
+            after("old", 200, entry("b1", 30, "new", 9000)),
             entry("a3", 40, "old", 300),
             Entry { cluster: "other".into(), ..entry("c1", 50, "other", 99_999) },
         ];
@@ -164,12 +178,15 @@ pub(super) mod tests {
     #[test]
     fn a_wrong_clock_does_not_make_old_data_the_newest() {
         assert_eq!(chosen(&[entry("ahead", 99, "e", 1), entry("true", 5, "e", 2)], Choice::Newest), "true ahead");
+        let set_back = [entry("good", 10, "e", 1), entry("bad", 30, "e", 2), entry("later", 15, "e", 3)];
+        assert_eq!(chosen(&set_back, Choice::Before(at(12))), "good");
+        assert!(chosen(&set_back, Choice::Before(at(20))).contains("A clock has jumped"));
     }
 
     #[test]
     fn a_new_ca_does_not_make_another_cluster() {
         let (ca_pin, cluster_uid) = (Some("new".into()), Some("ca".into()));
-        let restored = Entry { ca_pin, cluster_uid, ..entry("restored", 10, "new", 9000) };
+        let restored = Entry { ca_pin, cluster_uid, ..after("old", 4, entry("restored", 10, "new", 9000)) };
         assert_eq!(chosen(&[restored, entry("straggler", 20, "old", 5)], Choice::Newest), "restored");
     }
 

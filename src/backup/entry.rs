@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::{Manifest, Reason, format::KUBEZERO_DIR};
+use super::{Manifest, Reason, format::KUBEZERO_DIR, timeline::Timeline};
 use crate::config::Version;
 
 /// Marks a restic snapshot as ours. Its value is the format's version, and no later format may rename it.
@@ -22,6 +22,11 @@ pub struct Entry {
     pub cluster: String,
     pub revision: Option<i64>,
     pub etcd_cluster_id: Option<String>,
+    /// Its timeline's ID. KubeZero's backups have none.
+    pub timeline: Option<String>,
+    /// Backups of version 0.1.0 have none.
+    #[serde(skip)]
+    pub timeline_record: Option<Timeline>,
     pub ca_pin: Option<String>,
     /// Only where it is not `ca_pin`.
     #[serde(skip)]
@@ -38,7 +43,7 @@ pub struct Entry {
     pub pins: Vec<String>,
     /// Made by KubeZero.
     pub legacy: bool,
-    /// Taken after a restore, by a host that still ran the cluster from before it.
+    /// No part of the history of the timeline that counts.
     pub superseded: bool,
     /// 0 for KubeZero's.
     #[serde(skip)]
@@ -104,7 +109,8 @@ pub(super) fn tags(manifest: &Manifest) -> Vec<String> {
     let stream = manifest.stream.iter().map(|it| format!("{}={}", stream_tag(it.is_batched), it.id));
     let keys = manifest.keys.iter().map(|keys| format!("keys={keys}"));
     let rotation = manifest.rotation.iter().map(|it| format!("rotation={it}"));
-    tags.into_iter().chain(uid).chain(label).chain(stream).chain(keys).chain(rotation).collect()
+    let timeline = manifest.timeline.iter().map(|it| format!("timeline={}", it.to_tag()));
+    tags.into_iter().chain(uid).chain(label).chain(stream).chain(keys).chain(rotation).chain(timeline).collect()
 }
 
 fn stream_tag(is_batched: bool) -> &'static str {
@@ -140,9 +146,12 @@ impl Snapshot {
         // restic saves a snapshot even when it could not read a file, and the run may die before forgetting it.
         let counts = self.summary.as_ref().zip(self.tag::<usize>("files"));
         let incomplete = counts.is_some_and(|(summary, expected)| summary.total_files_processed < expected);
+        let timeline_record = self.tag::<String>("timeline").and_then(|text| Timeline::from_tag(&text));
         (format > super::FORMAT || !incomplete).then(|| Entry {
             revision: self.tag("revision"),
             etcd_cluster_id: self.tag("etcd-cluster"),
+            timeline: timeline_record.as_ref().map(|it| it.id.clone()).or(self.tag("etcd-cluster")),
+            timeline_record,
             ca_pin: self.tag("ca"),
             cluster_uid: self.tag("uid"),
             kubernetes_version: self.tag("kubernetes"),
@@ -170,6 +179,11 @@ impl Entry {
     /// The same in all backups of one cluster, across restores and a change of its CA. KubeZero's have none.
     pub fn uid(&self) -> Option<&str> {
         self.cluster_uid.as_deref().or(self.ca_pin.as_deref())
+    }
+
+    /// Whether it is the base of a stream that restic writes.
+    pub fn is_batched(&self) -> bool {
+        self.stream.as_ref().is_some_and(|stream| stream.is_batched)
     }
 
     /// As restic shows it.
@@ -202,8 +216,12 @@ mod tests {
                 "id": "abc", "time": "2026-03-01T12:00:00Z", "cluster": "lab", "revision": 4711,
                 "etcdClusterId": "cdf818194e3a8c32", "caPin": manifest.ca_pin, "kubernetesVersion": "v1.33.4",
                 "bytes": 2097184, "reason": "beforeUpgrade", "legacy": false, "superseded": false,
+                "timeline": "cdf818194e3a8c32",
             })
         );
+        let timeline = Some(Timeline { replaces: [("a,b".into(), 7)].into(), ..Timeline::new("own") });
+        let entry = listed("/stage", json!(tags(&Manifest { timeline: timeline.clone(), ..manifest })), 3).unwrap();
+        assert_eq!((entry.timeline.as_deref(), entry.timeline_record), (Some("own"), timeline));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Ownership};
+use super::{Fault, Ownership, timeline::Timeline};
 use crate::{
     config::{Version, paths},
     etcd::{snapshot::Digest, streams::Stream},
@@ -62,6 +62,9 @@ pub struct Manifest {
     /// The ID and the phase of the latest rotation, as `ID.PHASE`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation: Option<String>,
+    /// Missing from backups of version 0.1.0, and from those that were taken without a quorum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Timeline>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,6 +15,7 @@ mod repository;
 pub mod restic;
 pub mod retention;
 pub mod stream;
+pub mod timeline;
 
 pub use catalog::Choice;
 pub use collect::{collect, encryption_config_path, keys_digest, named_by, pki_dir, referenced};

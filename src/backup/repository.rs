@@ -150,6 +150,11 @@ impl Repository {
         read(entry, folder.path()).map_err(|error| damaged(entry, error))
     }
 
+    /// KubeZero's backups have none.
+    pub async fn fetch_manifest(&self, entry: &Entry) -> Result<Option<Manifest>> {
+        Ok(self.fetch_files(entry, self.host.stage()?.path()).await?.manifest)
+    }
+
     /// The whole backup, checked. Only the snapshot stays in the private folder, as `SNAPSHOT_FILE`.
     pub async fn fetch(&self, entry: &Entry, dir: impl AsRef<Path>) -> Result<Contents> {
         let folder = self.download(entry, dir.as_ref(), &[]).await?;
@@ -170,10 +175,26 @@ impl Repository {
         self.locking(&arguments, Work::Background(Some(scratch)), self.lock_patience).await.map(drop)
     }
 
-    /// Whether it is there and the password opens it. It gives up soon on a backend that keeps failing.
+    /// The same, giving up soon on a backend that keeps failing.
+    pub fn impatient(mut self) -> Self {
+        self.restic.retry_patience = Duration::from_secs(1);
+        self
+    }
+
+    /// Whether it is there and the password opens it.
     pub async fn check(&self) -> Result<()> {
-        let restic = Restic { retry_patience: Duration::from_secs(1), ..self.restic.clone() };
-        restic.run(&["cat", "config", "--no-lock"], Work::Quick).await.map(drop)
+        self.clone().impatient().restic.run(&["cat", "config", "--no-lock"], Work::Quick).await.map(drop)
+    }
+
+    /// Whether every file that its backups need is there with its size. Their content is not read. A prune that runs
+    /// meanwhile can make the answer false.
+    pub async fn has_every_file(&self) -> bool {
+        self.restic.run(&["check", "--no-lock", "--quiet"], Work::Quick).await.is_ok()
+    }
+
+    /// Object storage bills each request, so an idle cluster must make few.
+    pub fn charges_for_requests(&self) -> bool {
+        self.restic.environment.location.starts_with("s3:")
     }
 
     /// False for a cloud's storage with no credentials in sight: only the backup's own pod or service may have them.

@@ -22,9 +22,10 @@ pub fn policy(configured: Option<Keep>, days: &str) -> anyhow::Result<Keep> {
     }
 }
 
-/// The IDs to forget, among the result of `catalog::of_cluster`. With no count set, all are kept.
+/// The IDs to forget, among one cluster's backups with `superseded` set. With no count set, all are kept.
 pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
-    let known = || entries.iter().filter(|entry| !entry.legacy && entry.format <= FORMAT);
+    let ranked = catalog::ranked(entries.iter().filter(|entry| !entry.legacy && entry.format <= FORMAT));
+    let known = || ranked.iter().copied();
     let Some(newest) = known().find(|entry| !entry.superseded).filter(|_| keep != Keep::default()) else {
         return Vec::new();
     };
@@ -32,7 +33,7 @@ pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
     let (superseded, current): (Vec<&Entry>, Vec<&Entry>) = own.iter().partition(|entry| entry.superseded);
 
     // Superseded backups are thinned apart from the others and not dropped: they may hold the only copy of some
-    // writes, and a slow clock on the restoring host makes good backups look superseded.
+    // writes.
     let kept = [&current, &superseded].into_iter().flat_map(|line| in_buckets(line, keep).chain(landmarks(line)));
     let kept: BTreeSet<_> = kept.map(|entry| &entry.id).collect();
     own.iter()
@@ -41,28 +42,28 @@ pub fn expired(entries: &[Entry], keep: Keep) -> Vec<String> {
         .collect()
 }
 
-/// As restic does it: the newest backup in each of the last so many hours, days, weeks and months that have one.
+/// As restic does it: the newest backup in each of the last so many hours, days, weeks and months that have one. But
+/// `line` is in the order of revisions, so a clock that jumps makes no backup look old.
 fn in_buckets<'a>(line: &[&'a Entry], keep: Keep) -> impl Iterator<Item = &'a Entry> {
     let mut kept: Vec<_> = line.iter().copied().take(keep.last as usize).collect();
     for (count, period) in [(keep.hourly, "%F %H"), (keep.daily, "%F"), (keep.weekly, "%G %V"), (keep.monthly, "%Y %m")]
     {
-        let mut newest_of_each = line.to_vec();
-        newest_of_each.dedup_by_key(|entry| entry.time.strftime(period).to_string());
-        kept.extend(newest_of_each.into_iter().take(count as usize));
+        let mut seen = BTreeSet::new();
+        let newest_of_each = line.iter().filter(|entry| seen.insert(entry.time.strftime(period).to_string()));
+        kept.extend(newest_of_each.take(count as usize));
     }
     kept.into_iter()
 }
 
-/// The newest by time and by revision, the last from before the latest restore, and those before the last upgrade.
+/// The newest, the last from before the latest restore, and those before the last upgrade.
 fn landmarks<'a>(line: &[&'a Entry]) -> Vec<&'a Entry> {
-    let ranked = catalog::ranked(line.iter().copied());
-    let Some(&best) = ranked.first() else { return Vec::new() };
-    let before_restore = ranked.iter().copied().find(|entry| entry.etcd_cluster_id != best.etcd_cluster_id);
+    let Some(&newest) = line.first() else { return Vec::new() };
+    let before_restore = line.iter().copied().find(|entry| entry.timeline != newest.timeline);
     let before_upgrades = || line.iter().copied().filter(|entry| entry.reason == Some(Reason::BeforeUpgrade));
     let last_upgrade = before_upgrades().next().map(|entry| entry.time);
     let before_last_upgrade = before_upgrades()
         .filter(|entry| last_upgrade.is_some_and(|last| last.duration_since(entry.time) < ONE_UPGRADE));
-    [line[0], best].into_iter().chain(before_restore).chain(before_last_upgrade).collect()
+    [newest].into_iter().chain(before_restore).chain(before_last_upgrade).collect()
 }
 
 #[cfg(test)]
@@ -72,7 +73,7 @@ mod tests {
     use super::*;
     use crate::backup::catalog::{
         Choice,
-        tests::{entry, histories, legacy},
+        tests::{after, entry, histories, legacy},
     };
 
     const HOUR: i64 = 60;
@@ -134,11 +135,19 @@ mod tests {
             entry("a1", 1, "old", 1),
             entry("a2", 2, "old", 2),
             entry("b1", 3, "new", 100),
-            entry("b2", 4, "new", 101),
+            after("old", 2, entry("b2", 4, "new", 101)),
             entry("a3", 5, "old", 3),
             entry("a4", 6, "old", 4),
         ];
         assert_eq!(kept(&entries, Keep { last: 1, ..NONE }), "a2 b2 a4");
+    }
+
+    #[test]
+    fn a_clock_that_is_set_back_makes_no_backup_expire() {
+        let times = [("a", 9 * DAY), ("b", 9 * DAY + 1), ("c", 0), ("d", 1), ("e", HOUR)];
+        let entries = Vec::from_iter(times.iter().zip(1..).map(|((id, minute), n)| entry(id, *minute, "e", n)));
+        assert_eq!(kept(&entries, Keep { last: 3, ..NONE }), "c d e");
+        assert_eq!(kept(&entries, Keep { hourly: 2, ..NONE }), "d e");
     }
 
     #[test]
@@ -164,8 +173,8 @@ mod tests {
             let left = survivors(&entries, Keep { last, hourly, daily, weekly, monthly });
             let best = |entries: &[Entry]| catalog::choose(entries, &Choice::Newest).unwrap().remove(0).id;
             let stays = |id: &String| left.iter().any(|entry| entry.id == *id);
-            prop_assert!(stays(&best(&entries)) && stays(&entries[0].id));
-            let last_upgrade = entries.iter().find(|entry| entry.reason == Some(Reason::BeforeUpgrade));
+            prop_assert!(stays(&best(&entries)));
+            let last_upgrade = catalog::ranked(entries.iter()).into_iter().find(|it| it.reason == Some(Reason::BeforeUpgrade));
             let foreign = entries.iter().filter(|entry| entry.legacy || entry.format > FORMAT);
             prop_assert!(foreign.chain(last_upgrade).all(|entry| stays(&entry.id)));
         }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::{
     fleet,
     keys::Rotate,
-    objects::{History, OfCluster, Undelete},
+    objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
 };
 use crate::config::{Role, parse_duration};
@@ -90,6 +90,12 @@ pub enum Command {
         /// After a rotation: use the keys of the newest backup, and not those that this one had
         #[arg(long)]
         keep_keys: bool,
+        /// Continue although the repository shows that the cluster still lives
+        #[arg(long)]
+        take_over: bool,
+        /// Only rehearse, on a spare host: write nothing to the repository, and contact no other host
+        #[arg(long, conflicts_with_all = ["replace", "take_over"])]
+        rehearse: bool,
     },
     /// Bring back a deleted namespace or object, and change nothing else
     #[command(after_help = "Example: agent undelete namespace/shop --dry-run")]
@@ -269,13 +275,13 @@ pub struct LoseQuorum {
 #[derive(Args)]
 pub struct WhichBackup {
     /// Exactly that backup, by its ID or the start of it
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", conflicts_with = "timeline")]
     pub snapshot: Option<String>,
     /// The newest backup from before this time, with its zone
     #[arg(long, value_name = "TIME", conflicts_with = "snapshot", value_parser = parse_time)]
     pub before: Option<Timestamp>,
     #[command(flatten)]
-    pub of: OfCluster,
+    pub history: OfTimeline,
 }
 
 #[derive(Subcommand)]
@@ -289,12 +295,18 @@ pub enum Backup {
         /// Only the windows, also in JSON
         #[arg(long)]
         windows: bool,
+        /// Only the timelines, also in JSON
+        #[arg(long, conflicts_with = "windows")]
+        timelines: bool,
         #[command(flatten)]
         of: OfCluster,
     },
     /// Prove that a backup restores, touching nothing live
     #[command(after_help = "Example: agent backup verify --snapshot 4f2a9c1e")]
     Verify(WhichBackup),
+    /// After a fork, make this cluster's timeline the one that a restore takes
+    #[command(after_help = "Example: agent backup settle")]
+    Settle,
     /// Keep a backup, whatever the retention says
     #[command(after_help = "Example: agent backup pin 4f2a9c1e")]
     Pin(OneBackup),
@@ -414,7 +426,11 @@ pub enum Etcd {
     Defrag,
     /// Turn the survivor of a lost quorum into a cluster of one
     #[command(after_help = "Example: agent etcd recover --yes")]
-    Recover,
+    Recover {
+        /// Continue although the repository has newer data than this host
+        #[arg(long)]
+        lose_data: bool,
+    },
 }
 
 fn parse_secret(text: &str) -> Result<(String, String), String> {

@@ -81,14 +81,25 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Join(joining) => {
             with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
         }
-        Command::Restore { which, at, revision, replace, keep_keys } => {
+        Command::Restore { which, at, revision, replace, take_over, rehearse, keep_keys } => {
             let (choice, at) = (choice(&which), at.map(|at| time::read(&agent.host, "--at", &at)).transpose()?);
             let goal = at.map(Goal::Time).or(revision.map(Goal::Revision)).unwrap_or(Goal::Latest);
             let goal = (choice == Choice::Newest).then_some(goal);
             let can_ask = std::io::stdin().is_terminal() && !agent.options.prints_json;
-            let request =
-                ops::restore::Request { choice, goal, cluster: which.of.cluster, replace, keep_keys, can_ask };
-            with_rotation(agent, ops::restore::run(agent, request).await?).await
+            let request = ops::restore::Request {
+                choice,
+                goal,
+                cluster: which.history.of.cluster,
+                timeline: which.history.timeline,
+                replace,
+                take_over,
+                keep_keys,
+                can_ask,
+            };
+            match rehearse {
+                true => Box::pin(ops::restore::rehearse(agent, request)).await,
+                false => with_rotation(agent, ops::restore::run(agent, request).await?).await,
+            }
         }
         Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
         Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
@@ -101,6 +112,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Backup { command: Some(Backup::Unpin(OneBackup { id, of })), .. } => {
             ops::backup::set_pinned(agent, of.cluster.as_deref(), &id, false).await
         }
+        Command::Backup { command: Some(Backup::Settle), .. } => Box::pin(ops::backup::settle(agent)).await,
         Command::Backup { command: Some(Backup::Init), .. } => ops::backup::init(agent).await,
         Command::Backup { command: Some(Backup::RotatePassword { new_password_file }), .. } => {
             ops::backup::rotate_password(agent, &new_password_file).await
@@ -114,23 +126,28 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Etcd(Etcd::Remove { name }) => ops::leave::remove(agent, &name).await,
         Command::Etcd(Etcd::Defrag) => ops::defrag::run(agent).await,
-        Command::Etcd(Etcd::Recover) => with_rotation(agent, ops::recover::run(agent).await?).await,
+        Command::Etcd(Etcd::Recover { lose_data }) => {
+            with_rotation(agent, ops::recover::run(agent, lose_data).await?).await
+        }
         Command::Leave(quorum) => ops::leave::leave(agent, accepting(quorum, false)).await,
         Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
         Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
 
-        Command::Backup { command: Some(Backup::List { windows: only_windows, of }), .. } => {
-            let (backups, windows) = ops::backup::list(agent, of.cluster.as_deref()).await?;
-            if only_windows {
-                return show::windows(&windows?);
-            }
-            return show::backups(
-                &backups,
-                &windows.inspect_err(|error| events::warn(format!("{error:#}"))).unwrap_or_default(),
-            );
+        Command::Backup { command: Some(Backup::List { windows, timelines, of }), .. } => {
+            let ops::backup::Listed { backups, streamed } = ops::backup::list(agent, of.cluster.as_deref()).await?;
+            return match (windows, timelines) {
+                (true, _) => show::windows(&streamed?.windows),
+                (_, true) => show::timelines(&streamed?.timelines),
+                _ => show::backups(
+                    &backups,
+                    &streamed.inspect_err(|it| events::warn(format!("{it:#}"))).unwrap_or_default(),
+                ),
+            };
         }
         Command::Backup { command: Some(Backup::Verify(which)), .. } => {
-            return show::drill(&ops::backup::verify(agent, which.of.cluster.as_deref(), choice(&which)).await?);
+            let (cluster, timeline) = (which.history.of.cluster.as_deref(), which.history.timeline.as_deref());
+            let request = ops::backup::Drilling { cluster, timeline, choice: choice(&which) };
+            return show::drill(&Box::pin(ops::backup::verify(agent, request)).await?);
         }
         Command::History(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Rotate(arguments) => return Box::pin(arguments.run(agent)).await,
@@ -211,21 +228,8 @@ async fn bring_up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
         Decision::Start => start(agent, "up").await,
         Decision::Join => join(agent, ticket).await,
         Decision::Bootstrap => bootstrap(agent, true).await,
-        Decision::Restore => {
-            ops::restore::run(
-                agent,
-                ops::restore::Request {
-                    choice: Choice::Newest,
-                    goal: Some(Goal::Latest),
-                    cluster: None,
-                    replace: false,
-                    keep_keys: false,
-                    can_ask: false,
-                },
-            )
-            .await
-        }
-        Decision::Recover => ops::recover::run(agent).await,
+        Decision::Restore => ops::restore::run(agent, ops::restore::Request::default()).await,
+        Decision::Recover => ops::recover::run(agent, false).await,
         Decision::Upgrade => ops::upgrade::run(agent, false).await,
         Decision::Leave => ops::leave::leave(agent, Accepting::default()).await,
         Decision::StayOut | Decision::Wait => unreachable!("`up` does these itself"),

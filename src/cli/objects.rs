@@ -9,7 +9,7 @@ use super::{
     time,
 };
 use crate::{
-    archive::{Asked, Id},
+    archive::{Asked, Id, Which},
     backup::stream::Goal,
     config::yaml,
     node::Agent,
@@ -24,6 +24,15 @@ pub struct OfCluster {
     /// Whose backups, where there is no config and several clusters share the repository
     #[arg(long, value_name = "NAME")]
     pub cluster: Option<String>,
+}
+
+#[derive(Args)]
+pub struct OfTimeline {
+    #[command(flatten)]
+    pub of: OfCluster,
+    /// That timeline of `agent backup list --timelines`, by its ID or the start of it
+    #[arg(long, value_name = "ID")]
+    pub timeline: Option<String>,
 }
 
 #[derive(Args)]
@@ -53,7 +62,7 @@ pub struct History {
     #[arg(long, value_name = "COUNT", default_value = "1000")]
     limit: usize,
     #[command(flatten)]
-    of: OfCluster,
+    of: OfTimeline,
 }
 
 #[derive(Subcommand)]
@@ -90,7 +99,7 @@ struct Source {
     #[arg(long)]
     show_secrets: bool,
     #[command(flatten)]
-    of: OfCluster,
+    of: OfTimeline,
 }
 
 #[derive(Args)]
@@ -118,8 +127,8 @@ impl Objects {
         Ok(Asked::parse(&self.words, self.namespace)?)
     }
 
-    fn in_backups(self, of: OfCluster) -> Result<history::Request> {
-        Ok(history::Request { asked: self.asked()?, cluster: of.cluster })
+    fn in_backups(self, OfTimeline { of, timeline }: OfTimeline) -> Result<history::Request> {
+        Ok(history::Request { asked: self.asked()?, which: Which { cluster: of.cluster, timeline } })
     }
 }
 

@@ -21,7 +21,8 @@ pub fn admit(agent: &Agent, command: &Command) -> Result<()> {
 fn is_harmless(command: &Command) -> bool {
     matches!(
         command,
-        Command::Reset { .. }
+        Command::Restore { rehearse: true, .. }
+            | Command::Reset { .. }
             | Command::DebugShell { .. }
             | Command::Status { .. }
             | Command::Log { .. }

@@ -8,13 +8,16 @@ use serde_json::{Value, json};
 
 use super::progress::{Output, say};
 use crate::{
-    backup::{Entry, stream::Window},
+    backup::{Entry, stream::Window, timeline::Extent},
     base::clock,
     config::yaml,
     driver::Report,
     etcd::{Cluster, Member},
     node::history,
-    ops::{backup::Verified, log::Listing},
+    ops::{
+        backup::{Streamed, Verified},
+        log::Listing,
+    },
     pki,
 };
 
@@ -92,9 +95,9 @@ pub fn document(text: String) -> Result<Shown> {
 }
 
 pub fn windows(windows: &[Window]) -> Result<Shown> {
-    let row = |Window { etcd_cluster_id, from, to, .. }: &Window| {
+    let row = |Window { timeline, from, to, .. }: &Window| {
         let revisions = format!("{} to {}", from.revision, to.revision);
-        [format!("{:.3}", from.time), format!("{:.3}", to.time), revisions, or_dash(etcd_cluster_id.as_ref())]
+        [format!("{:.3}", from.time), format!("{:.3}", to.time), revisions, or_dash(timeline.as_ref())]
     };
     let text = match windows {
         [] => "No stream can be restored; `backup.continuous: true` in the config starts one.".into(),
@@ -103,7 +106,22 @@ pub fn windows(windows: &[Window]) -> Result<Shown> {
     Shown::new(&windows, text)
 }
 
-pub fn backups(entries: &[Entry], streamed: &[Window]) -> Result<Shown> {
+pub fn timelines(timelines: &[Extent]) -> Result<Shown> {
+    let is_fork = timelines.iter().filter(|extent| extent.is_current).count() > 1;
+    let row = |Extent { timeline, last, is_current, .. }: &Extent| {
+        let state = match (is_current, is_fork) {
+            (false, _) => "replaced",
+            (true, false) => "current",
+            (true, true) => "FORK",
+        };
+        let origin = timeline.origin.as_ref();
+        let left = origin.and_then(|it| Some(format!("{} at revision {}", it.parent.as_ref()?, it.revision)));
+        [timeline.id.clone(), state.into(), format!("{:.0}", last.time), or_dash(origin), or_dash(left)]
+    };
+    Shown::new(&timelines, table(["TIMELINE", "STATE", "LAST SEEN", "BEGUN BY", "FROM"], timelines.iter().map(row)))
+}
+
+pub fn backups(entries: &[Entry], streamed: &Streamed) -> Result<Shown> {
     let row = |entry: &Entry| {
         let note = match entry {
             Entry { superseded: true, .. } => "superseded".into(),
@@ -122,8 +140,13 @@ pub fn backups(entries: &[Entry], streamed: &[Window]) -> Result<Shown> {
             entry.label.clone().unwrap_or_default(),
         ]
     };
-    let text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND", "LABEL"], entries.iter().map(row));
-    let text = if streamed.is_empty() { text } else { text + "\n" + &windows(streamed)?.text };
+    let mut text = table(["ID", "TIME", "AGE", "KUBERNETES", "SIZE", "KIND", "LABEL"], entries.iter().map(row));
+    if !streamed.windows.is_empty() {
+        text += &format!("\n{}", windows(&streamed.windows)?.text);
+    }
+    if streamed.timelines.len() > 1 {
+        text += &format!("\n{}", timelines(&streamed.timelines)?.text);
+    }
     Shown::new(
         &entries,
         if entries.is_empty() { "This cluster has no backup yet; `agent backup` takes one.".into() } else { text },

@@ -28,6 +28,7 @@ pub fn show(status: &Status) -> Result<Shown> {
     let findings: String =
         unchecked.chain(warnings).chain(status.faults.iter().map(|fault| finding("FAULT", fault))).collect();
     let verdict = match status.faults.len() {
+        0 if facts.has_never_been_backed_up() => "Healthy, but it has no backup.".into(),
         0 if status.unchecked.is_empty() => "Healthy.".into(),
         0 => "Healthy, as far as it could be checked.".into(),
         1 => "Not healthy: 1 fault.".into(),
@@ -80,9 +81,22 @@ fn overview(facts: &Facts) -> String {
         ("Next expiry", expiry),
         ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup, facts.failed_backup()))),
         ("Stream", stream),
+        ("Restorable", restorable(facts)),
         ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill, facts.failed_drill()))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<13}{}\n", value?))).collect()
+}
+
+/// What a blank host would get from the repository now.
+fn restorable(facts: &Facts) -> Option<String> {
+    let reached = facts.restorable.as_ref().and_then(|it| it.reached.as_ref());
+    let moment = reached.map(|it| format!("to revision {}, of {} ago", it.moment.revision, clock::age(it.moment.time)));
+    facts.records.as_ref().map(|_| match (facts.is_restorable(), moment) {
+        (None, _) => "not checked".into(),
+        (Some(true), moment) => format!("yes, {}", moment.unwrap_or_default()),
+        (Some(false), Some(moment)) => format!("NO: a blank host would go {moment}"),
+        (Some(false), None) => "NO".into(),
+    })
 }
 
 fn members(cluster: &Cluster) -> String {

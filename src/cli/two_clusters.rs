@@ -32,7 +32,7 @@ fn allowed(command: &Command) -> Allowed {
         | Command::Stop(_)
         | Command::Reset { .. }
         | Command::Restore { .. }
-        | Command::Etcd(Etcd::Recover) => Allowed::Always,
+        | Command::Etcd(Etcd::Recover { .. }) => Allowed::Always,
         // Certificates must never run out, and the operator must be able to look into both clusters.
         Command::Certs(Certs::Renew { .. } | Certs::ExtendCa)
         | Command::Kubeconfig { .. }

@@ -77,7 +77,7 @@ async fn execute(
         let _ = work.session.host().adjust_reserve();
         announce(&work.session, plan.operation, result.as_ref().err()).await;
     }
-    let backup = work.backups.borrow().first().map(|entry| entry.id.clone());
+    let backup = work.backup.take();
     conclusion(&work, result.map(|()| Report { backup, ..report })).await
 }
 

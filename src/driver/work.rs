@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use crate::{
-    backup::{Entry, Repository},
+    backup::Repository,
     base::clock,
-    fleet::Session,
+    fleet::{Catalog, Session},
     host::{File, Staging},
     node::target::Target,
 };
@@ -23,9 +23,9 @@ pub struct Work {
     pub began: Timestamp,
     /// A step has started whose work stays on the host or must be undone.
     pub has_begun: Cell<bool>,
-    /// This cluster's backups, newest first, once a step has taken one.
-    pub backups: RefCell<Vec<Entry>>,
-    pub is_listing_complete: Cell<bool>,
+    /// Once a step has taken a backup: its ID, and the repository with that backup first.
+    pub backup: RefCell<Option<String>>,
+    pub catalog: RefCell<Option<Catalog>>,
 }
 
 impl Work {
@@ -42,8 +42,8 @@ impl Work {
             target: None,
             began: clock::now(),
             has_begun: false.into(),
-            backups: RefCell::default(),
-            is_listing_complete: false.into(),
+            backup: RefCell::default(),
+            catalog: RefCell::default(),
         })
     }
 
@@ -55,8 +55,8 @@ impl Work {
             target: Some(target),
             began: clock::now(),
             has_begun: false.into(),
-            backups: RefCell::default(),
-            is_listing_complete: false.into(),
+            backup: RefCell::default(),
+            catalog: RefCell::default(),
         }
     }
 

@@ -36,6 +36,9 @@ pub struct BackupRecord {
     pub time: Timestamp,
     /// Without credentials.
     pub repository: String,
+    /// Version 0.1.0 records none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<i64>,
 }
 
 pub const LAST_BACKUP: &str = "last";

@@ -17,6 +17,8 @@ use crate::{config::Version, pki};
 pub const STREAMER: &str = "/controlplane-agent/streamer";
 /// How long a dead streamer keeps the others waiting.
 const LEASE_SECONDS: i64 = 6;
+/// A streamer reports every 10 s, and its clock may differ from the reader's.
+const SILENT_SECONDS: f64 = 60.0;
 pub const RENEW_EVERY: Duration = Duration::from_millis(1500);
 
 /// One unbroken run of revisions. Named by [`timeline`], so a restored cluster has none.
@@ -83,12 +85,21 @@ pub struct Progress {
     pub trouble: Option<String>,
     /// With a base in the repository, the stream can be restored.
     pub has_base: bool,
+    /// Why a blank host would not restore this cluster, as the streamer last saw it. For hosts that cannot look themselves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shortfall: Option<String>,
 }
 
 impl Progress {
     /// At the time of this record.
     pub fn lag_seconds(&self) -> f64 {
         self.behind_since.map_or(0.0, |since| self.time.duration_since(since).as_secs_f64().max(0.0))
+    }
+
+    /// How many seconds of writes may be missing from the repository now. `is_streamed` says that some host has the lease.
+    pub fn lag_at(&self, now: Timestamp, is_streamed: bool) -> f64 {
+        let age = now.duration_since(self.time).as_secs_f64().max(0.0);
+        self.lag_seconds() + if is_streamed && age < SILENT_SECONDS { 0.0 } else { age }
     }
 }
 

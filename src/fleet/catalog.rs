@@ -1,12 +1,18 @@
 //! Finding the repository, and this cluster's backups in it.
 
 use anyhow::Result;
+use jiff::Timestamp;
 
 use super::Session;
 use crate::{
-    backup::{Choice, Entry, Fault, Repository, catalog},
-    base::{Usage, events, refuse},
+    backup::{
+        Choice, Entry, Fault, Repository, catalog,
+        stream::{Gap, Moment, Streams, times, windows},
+        timeline::{Extent, Timeline, Timelines},
+    },
+    base::{Refusal, Usage, events, refuse},
     config::Config,
+    etcd::streams::Stream,
     node::Agent,
 };
 
@@ -16,6 +22,11 @@ pub struct Catalog {
     pub entries: Vec<Entry>,
     /// Why `entries` may lack some.
     pub gap: Option<String>,
+    /// Empty until they are listed.
+    pub streams: Streams,
+    pub timelines: Timelines,
+    /// The timeline by which backups count as superseded. Until one is followed, all that are not replaced count.
+    followed: Option<Timeline>,
 }
 
 pub fn no_repository() -> Usage {
@@ -48,7 +59,128 @@ impl Catalog {
                 );
             }
         };
-        Ok(Self { repository, entries, gap })
+        Ok(Self::new(repository, entries, gap))
+    }
+
+    pub async fn of_cluster(repository: Repository, name: &str) -> Result<Self> {
+        let listing = repository.list().await?;
+        Ok(Self::new(repository, catalog::of_cluster(&listing.entries, name), listing.gap()))
+    }
+
+    /// `entries` are the result of `catalog::of_cluster`.
+    pub fn new(repository: Repository, entries: Vec<Entry>, gap: Option<String>) -> Self {
+        let (streams, timelines) = Default::default();
+        let mut catalog = Self { repository, entries, gap, streams, timelines, followed: None };
+        catalog.judge();
+        catalog
+    }
+
+    fn judge(&mut self) {
+        self.timelines = Timelines::of(&self.entries, &self.streams.indexes);
+        let kept = match &self.followed {
+            Some(followed) => vec![followed],
+            None => self.timelines.current().map(|extent| &extent.timeline).collect(),
+        };
+        self.timelines.mark_superseded(&mut self.entries, &kept);
+    }
+
+    /// Only the segments tell how far each timeline has come.
+    pub async fn list_streams(&mut self) -> Result<()> {
+        let streams = Streams::list(&self.repository, &self.entries).await?;
+        self.set_streams(streams);
+        Ok(())
+    }
+
+    pub fn set_streams(&mut self, streams: Streams) {
+        self.streams = streams;
+        self.judge();
+    }
+
+    /// A backup that has just been stored.
+    pub fn add(&mut self, entry: Entry) {
+        self.entries.insert(0, entry);
+        self.judge();
+    }
+
+    pub fn follow(&mut self, timeline: Timeline) {
+        self.followed = Some(timeline);
+        self.judge();
+    }
+
+    /// As a blank host does: the timeline that is named, or else the only one that counts. It refuses at a fork.
+    pub fn follow_one(&mut self, named: Option<&str>) -> Result<(), Refusal> {
+        let extent = match named {
+            Some(text) => Some(self.timelines.named(text)?),
+            None => self.timelines.only_current()?,
+        };
+        if let Some(timeline) = extent.map(|extent| extent.timeline.clone()) {
+            self.follow(timeline);
+        }
+        Ok(())
+    }
+
+    pub fn followed(&self) -> Option<&Timeline> {
+        self.followed.as_ref()
+    }
+
+    /// `None` also if the repository has no backup of the followed timeline.
+    pub fn followed_extent(&self) -> Option<&Extent> {
+        self.timelines.get(&self.followed.as_ref()?.id)
+    }
+
+    /// The backups that lead to the end of the followed timeline, best first.
+    pub fn latest(&self) -> Result<Vec<Entry>, Gap> {
+        let newest = catalog::choose(&self.entries, &Choice::Newest).unwrap_or_default().into_iter().next();
+        match self.followed_extent().filter(|_| newest.as_ref().is_some_and(|it| !it.legacy)) {
+            Some(extent) => windows::latest(&self.entries, &self.streams.indexes, &self.timelines, &extent.timeline),
+            None => Ok(Vec::from_iter(newest)),
+        }
+    }
+
+    /// Of any timeline. A new timeline begins above it.
+    pub fn highest_revision(&self) -> i64 {
+        let backups = self.entries.iter().filter_map(|entry| entry.revision);
+        backups.chain(self.timelines.ends().into_values()).max().unwrap_or(0)
+    }
+
+    /// A base's stream with its key, from any of its bases that is whole.
+    pub async fn stream_of(&self, base: &Entry) -> Result<Option<Stream>> {
+        let mut result = Ok(None);
+        for entry in self.entries.iter().filter(|entry| entry.stream == base.stream) {
+            result = self.repository.fetch_manifest(entry).await.map(|manifest| manifest?.stream);
+            if !result.as_ref().is_err_and(|error| error.downcast_ref() == Some(&Fault::Damaged)) {
+                break;
+            }
+        }
+        result
+    }
+
+    /// The last revision of that backup's timeline that is part of the followed history.
+    pub fn share_of(&self, entry: &Entry) -> i64 {
+        let followed = self.followed.as_ref().zip(entry.timeline.as_ref());
+        followed.and_then(|(followed, id)| followed.share_of(id)).unwrap_or(i64::MAX)
+    }
+
+    /// The moment of the followed history that has that time. `None` if no stream covers it. `stream_of` gives a base's
+    /// stream with its key, and `flag` is the option that takes a revision.
+    pub async fn moment_at(
+        &self,
+        time: Timestamp,
+        flag: &str,
+        stream_of: impl AsyncFn(&Entry) -> Result<Option<Stream>>,
+    ) -> Result<Option<Moment>> {
+        let mut crossings = Vec::new();
+        let is_own = |base: &Entry| !base.superseded && base.uid() == self.timelines.uid.as_deref();
+        for window in windows::windows(&self.entries, &self.streams.indexes).iter().filter(|it| is_own(&it.base)) {
+            let end = Moment { revision: window.to.revision.min(self.share_of(&window.base)), ..window.to };
+            if times::to_read(&self.streams.indexes[&window.stream], window.from, end.revision, time).is_empty() {
+                continue;
+            }
+            if let Some(mut reader) = stream_of(&window.base).await?.and_then(|it| self.streams.reader_of(it)) {
+                crossings.extend(reader.crossings(window.from, end, time).await?);
+            }
+        }
+        Ok(times::only_moment(&crossings, time, flag)?)
     }
 
     /// From an incomplete list only a named backup can be chosen: the one that is meant may be missing from it.

@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod fence;
+mod life;
 mod lock;
 mod lookout;
 pub mod peers;
@@ -14,6 +15,7 @@ pub mod rivals;
 mod rollout;
 pub mod rotation;
 mod session;
+mod timeline;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};
 pub use diagnosis::Diagnosis;

@@ -9,7 +9,10 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::streaming::Streaming;
+use super::{
+    restorable::{Lack, Restorable, Shortfall},
+    streaming::Streaming,
+};
 use crate::{
     cluster::nodes::NodeFacts,
     config::{ListedNode, Version},
@@ -172,6 +175,10 @@ pub struct Facts {
     /// Of the config as `upgrade` would apply it.
     pub digest: Option<String>,
     pub repository: RepositoryState,
+    /// `None` if this host could not check it.
+    pub restorable: Option<Restorable>,
+    /// `restic check` finds errors, though none in what a plain restore needs.
+    pub has_damaged_repository: bool,
     /// The control-plane hosts under `nodes`.
     pub listed: Vec<ListedNode>,
     /// Errors in reading what should be readable.
@@ -256,6 +263,36 @@ impl Facts {
 
     pub fn streaming(&self) -> Option<&Streaming> {
         self.records.as_ref()?.streaming.as_ref()
+    }
+
+    pub fn has_never_been_backed_up(&self) -> bool {
+        self.records.as_ref().is_some_and(|records| records.backup.is_none()) && self.is_restorable() != Some(true)
+    }
+
+    /// Where this host cannot look at the repository, what the streamer has reported of it.
+    pub fn shortfall(&self) -> Option<Shortfall> {
+        match (&self.restorable, &self.repository) {
+            (Some(restorable), _) => restorable.shortfall.clone(),
+            (None, RepositoryState::Unchecked(_)) => {
+                let progress = self.streaming()?.progress.as_ref();
+                match progress.and_then(|it| it.shortfall.as_ref()) {
+                    Some(reported) => Some(Lack::Unknown.shown_by(reported)),
+                    None if progress.is_some_and(|it| it.has_base) => None,
+                    None => Some(Lack::Backup.shown_by("the stream has no base in the repository")),
+                }
+            }
+            (None, _) => None,
+        }
+    }
+
+    /// Whether a blank host would restore this cluster from the repository. Only this host's own look says yes.
+    pub fn is_restorable(&self) -> Option<bool> {
+        match self.repository {
+            RepositoryState::NotConfigured => None,
+            RepositoryState::Absent(_) | RepositoryState::Fails(_) | RepositoryState::Slow => Some(false),
+            _ if self.shortfall().is_some() => Some(false),
+            _ => self.restorable.as_ref().map(|_| true),
+        }
     }
 
     pub fn nearest_expiry(&self) -> Option<(&Path, Timestamp)> {

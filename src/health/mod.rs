@@ -6,6 +6,8 @@ mod findings;
 mod observe;
 mod on_disk;
 mod peers;
+mod repository;
+mod restorable;
 mod status;
 mod streaming;
 #[cfg(test)]
@@ -14,4 +16,5 @@ mod tests;
 pub use components::failing_pods;
 pub use facts::{Component, Facts, Finding, Standing};
 pub use on_disk::damage;
+pub use restorable::{Expected, Lack, Restorable, Shortfall};
 pub use status::{Status, report};

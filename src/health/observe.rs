@@ -7,16 +7,15 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 
 use super::{
     components::{self, REQUEST},
-    facts::{Facts, Health, HostReport, Peer, Records, RepositoryState, Standing},
+    facts::{Facts, Health, HostReport, Peer, Records, Standing},
     on_disk::{self, noting},
-    peers,
+    peers, repository,
     streaming::Streaming,
 };
 use crate::{
-    backup::{Fault, NoPassword, Repository},
     base::within,
     cluster::{nodes::NodeFacts, objects},
-    config::{ETCD_CLIENT_PORT, Endpoint, Role, Settings},
+    config::{ETCD_CLIENT_PORT, Endpoint, Role},
     etcd::{
         Cluster, Survey,
         records::{
@@ -35,9 +34,6 @@ use crate::{
         services::SERVE,
     },
 };
-
-/// restic takes half a second of CPU time for the key alone.
-const REPOSITORY: Duration = Duration::from_millis(4500);
 
 fn is_whole(session: &Session) -> bool {
     session.host().services().is_ok()
@@ -91,9 +87,12 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
         when(has_member, etcd(session, of_data)),
         when(has_member, rivals::look(session)),
-        when(has_member, repository(session, settings, whole && opens_repository)),
+        when(has_member, repository::observe(session, whole && opens_repository)),
     );
-    (facts.endpoint, facts.repository) = (endpoint.map(Health::of).unwrap_or_default(), repository.unwrap_or_default());
+    let repository = repository.unwrap_or_default();
+    (facts.endpoint, facts.repository) = (endpoint.map(Health::of).unwrap_or_default(), repository.state);
+    (facts.restorable, facts.has_damaged_repository) = (repository.restorable, repository.has_errors);
+    facts.unchecked.extend(repository.unchecked);
     let mut unchecked = |what: &str, error: anyhow::Error| facts.unchecked.push(format!("{what}: {error:#}"));
     let outlook = outlook.and_then(|outlook| outlook.map_err(|error| unchecked("a second cluster", error)).ok());
     facts.rivalry = outlook.flatten().map(|outlook| outlook.verdict);
@@ -124,34 +123,6 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
 /// Boxed, since these futures together are too large for a thread's stack.
 fn when<F: Future>(wanted: bool, look: F) -> OptionFuture<Pin<Box<F>>> {
     wanted.then(|| Box::pin(look)).into()
-}
-
-async fn repository(session: &Session, settings: &Settings, opens: bool) -> RepositoryState {
-    let unchecked = |why: &str| Ok(RepositoryState::Unchecked(why.into()));
-    let look = async {
-        if !opens && settings.backup.is_some() {
-            return unchecked("it is not opened from here");
-        }
-        let Some(repository) = Repository::open(session.host(), settings.backup.as_ref()).await? else {
-            return Ok(RepositoryState::NotConfigured);
-        };
-        if !repository.has_credentials() {
-            return unchecked("its credentials are neither in backup.environmentFile nor in the environment");
-        }
-        if crate::host::process::command("restic").is_err() {
-            return unchecked("restic is not installed here");
-        }
-        repository.check().await.map(|()| RepositoryState::Opens)
-    };
-    match tokio::time::timeout(REPOSITORY, look).await {
-        Err(_) => RepositoryState::Slow,
-        Ok(Ok(state)) => state,
-        Ok(Err(error)) if error.is::<NoPassword>() => RepositoryState::Unchecked(format!("{error:#}")),
-        Ok(Err(error)) => match error.downcast_ref() {
-            Some(fault @ (Fault::NoRepository | Fault::NoBucket)) => RepositoryState::Absent(fault.to_string()),
-            _ => RepositoryState::Fails(crate::base::first_line(&error)),
-        },
-    }
 }
 
 /// With the reason if the workers are missing from the list: thousands may take too long.

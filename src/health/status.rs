@@ -83,6 +83,8 @@ impl Status {
             "fence": facts.fence.as_ref().map(|it| json!({"since": it.since, "successor": it.hosts})),
             "unchecked": self.unchecked, "disks": facts.disks, "otherHosts": Vec::from_iter(peers),
             "stream": facts.streaming().map(|streaming| streaming.json(facts.now)),
+            "restorable": facts.is_restorable(),
+            "restores": facts.restorable.as_ref().and_then(|it| it.reached.as_ref()),
             "repositoryOpens": facts.repository.opens(),
             "failedBackup": facts.failed_backup(), "failedDrill": facts.failed_drill(),
             "lastBackup": records.map(|records| &records.backup), "lastDrill": records.map(|records| &records.drill),

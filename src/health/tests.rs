@@ -39,13 +39,15 @@ impl Facts {
             is_ca,
             state: State::Ok,
         };
-        let backup = Some(BackupRecord { id: "4f2a9c1e".into(), time: now, repository: "/repo".into() });
+        let backup =
+            Some(BackupRecord { id: "4f2a9c1e".into(), time: now, repository: "/repo".into(), revision: None });
         Self {
             now,
             standing: Standing::ControlPlane,
             node: "cp1".into(),
             digest: Some("a".into()),
             repository: RepositoryState::Opens,
+            restorable: Some(Restorable::default()),
             certificates: vec![certificate(paths::CA_CERT, true, 3000), certificate(paths::ADMIN_CONF, false, 300)],
             components: vec![Component::new("kubelet", Health::Healthy)],
             endpoint: Health::Healthy,
@@ -112,6 +114,15 @@ impl Facts {
     }
 
     /// `cp2` reported that many seconds ago.
+    fn lack(&mut self, lack: Lack) {
+        self.restorable = Some(Restorable::lacking(lack.shown_by("a cause")));
+    }
+
+    fn only_hear_of_the_stream(&mut self, edit: fn(&mut Progress)) {
+        (self.restorable, self.repository) = (None, RepositoryState::Unchecked("no credentials".into()));
+        self.stream(true, 0, edit);
+    }
+
     fn stream(&mut self, has_lease: bool, age: i64, edit: fn(&mut Progress)) {
         let mut progress = Progress {
             node: "cp2".into(),
@@ -121,6 +132,7 @@ impl Facts {
             bound_seconds: 1,
             trouble: None,
             has_base: true,
+            shortfall: None,
         };
         edit(&mut progress);
         let streamer = has_lease.then(|| "cp2".into());
@@ -189,7 +201,7 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.workers_error = Some("too slow".into()), "", "node", "kubectl get nodes"),
         (|f| f.repository = RepositoryState::Fails("wrong password".into()), "repository", "", "agent backup"),
         (|f| f.repository = RepositoryState::Absent("none".into()), "repository", "", "agent backup"),
-        (|f| f.repository = RepositoryState::Slow, "", "repository", "agent backup list"),
+        (|f| f.repository = RepositoryState::Slow, "repository", "", "agent backup list"),
         (|f| f.disks = vec![disk(79, 1000)], "disk", "", "agent up"),
         (|f| f.disks = vec![disk(900, 1000)], "", "disk", "enlarge"),
         (|f| f.disks = vec![disk(5000, 9)], "disk", "", "delete files"),
@@ -214,7 +226,13 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.encrypt_with(["a", "ab", "a"]), "", "", ""),
         (|f| f.encrypt_with(["a", "ba", "ab"]), "keys-differ", "", "keep a copy"),
         (|f| f.stream(true, 0, |_| {}), "", "", ""),
-        (|f| f.stream(true, 0, |it| it.has_base = false), "", "stream", "agent backup"),
+        (|f| f.lack(Lack::OwnTimeline), "fork", "", "agent backup settle"),
+        (|f| f.lack(Lack::Backup), "restorable", "", "agent backup"),
+        (|f| f.lack(Lack::BackupData), "restorable", "", "restic repair index"),
+        (|f| (f.record().backup, ()) = (None, f.lack(Lack::Backup)), "", "backup", "agent backup"),
+        (|f| f.has_damaged_repository = true, "", "repository", "restic check"),
+        (|f| f.only_hear_of_the_stream(|it| it.has_base = false), "restorable", "", "agent backup"),
+        (|f| f.only_hear_of_the_stream(|it| it.shortfall = Some("a fork".into())), "restorable", "", "can open"),
         (|f| f.stream(false, 8, |_| {}), "", "stream", "if that lasts"),
         (|f| f.stream(false, 40, |_| {}), "stream", "", "agent up"),
         (|f| f.stream(true, 90, |_| {}), "stream", "", "on cp2: check the speed"),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{backup::stream::Goal, base::events::State};
+use crate::{backup::timeline::Timeline, base::events::State};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -19,9 +19,14 @@ pub enum Intent {
     Restore {
         restoring: Restoring,
         stage: Stage,
+        /// The one that begins, without its ID. Version 0.1.0 has planned none.
+        #[serde(default)]
+        timeline: Option<Timeline>,
     },
     Recover {
         stage: Stage,
+        #[serde(default)]
+        timeline: Option<Timeline>,
     },
     /// `is_swapping`: the files are not proven yet, so the control plane may be down.
     Upgrade {
@@ -67,15 +72,6 @@ pub enum Replay {
 }
 
 impl Restoring {
-    /// `None` for the backup as it is.
-    pub fn goal(&self) -> Option<Goal> {
-        match self.replay {
-            Replay::Nothing => None,
-            Replay::ToEnd => Some(Goal::Latest),
-            Replay::ToRevision(number) => Some(Goal::Revision(number)),
-        }
-    }
-
     /// What follows `agent restore` to mean this.
     pub fn arguments(&self) -> String {
         match self.replay {
@@ -116,12 +112,19 @@ impl Milestone {
 impl Intent {
     /// A restore that has changed nothing yet.
     pub fn restore(restoring: Restoring) -> Self {
-        Self::Restore { restoring, stage: Stage::Preparing }
+        Self::Restore { restoring, stage: Stage::Preparing, timeline: None }
     }
 
     /// A recovery that has changed nothing yet.
     pub fn recover() -> Self {
-        Self::Recover { stage: Stage::Preparing }
+        Self::Recover { stage: Stage::Preparing, timeline: None }
+    }
+
+    pub fn timeline(&self) -> Option<&Timeline> {
+        match self {
+            Self::Restore { timeline, .. } | Self::Recover { timeline, .. } => timeline.as_ref(),
+            _ => None,
+        }
     }
 
     /// Operations share steps, so a milestone that means nothing to this one is ignored.

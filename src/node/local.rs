@@ -58,7 +58,7 @@ impl Local {
 
     /// Whether its data is what an interrupted restore or recovery has put there.
     pub fn has_placed_data(&self) -> bool {
-        let (Some(Intent::Restore { stage, .. }) | Some(Intent::Recover { stage })) = self.intent() else {
+        let (Some(Intent::Restore { stage, .. }) | Some(Intent::Recover { stage, .. })) = self.intent() else {
             return false;
         };
         *stage >= Stage::Placing && self.owner().is_some()

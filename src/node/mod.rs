@@ -19,6 +19,7 @@ pub mod rehearsal;
 pub mod rollback;
 pub mod running;
 pub mod state;
+pub mod streamed;
 pub mod target;
 mod wanted;
 

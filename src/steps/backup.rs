@@ -1,13 +1,17 @@
 //! The steps that take a backup.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use futures::future::try_join_all;
 
+use super::timeline::{ForBackup, timeline_for_backup};
 use crate::{
-    backup::{self, Entry, Fault, Listing, Manifest, MemberRecord, Ownership, Reason, Repository, SNAPSHOT_FILE},
-    base::{clock, events, refuse_unless, within},
+    backup::{
+        self, Entry, Fault, Listing, Manifest, MemberRecord, Ownership, Reason, Repository, SNAPSHOT_FILE,
+        stream::Storage,
+    },
+    base::{clock, events, refuse_unless, wait_for, within},
     config::{paths, sha256},
     driver::{Recovery, Step, Work},
     etcd::{
@@ -16,12 +20,15 @@ use crate::{
         snapshot,
         streams::{Base, Stream, timeline},
     },
-    fleet::{Session, probes::PROBE},
-    host::{File, FileSet},
+    fleet::{Catalog, Session, probes::PROBE},
+    host::{File, FileSet, services::SERVE},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
     node::{Applied, Intent, Lifecycle, rollback, state::HostState},
     pki,
 };
+
+/// For a streamer that is just starting.
+const STREAM_START: Duration = Duration::from_secs(10);
 
 /// A follower, since streaming costs the member time that a leader needs; and this host's own if it is one. Without a
 /// quorum, the voter that has the most of the log.
@@ -85,14 +92,14 @@ async fn current_stream(session: &Session, cluster: &Cluster) -> Option<Stream> 
     begin.await.inspect_err(|error| events::warn(format!("no stream will go on from this backup: {error:#}"))).ok()
 }
 
-/// Fills `dir` with a whole backup.
-async fn stage(
+/// Saves the snapshot in `dir`, and gathers the rest of a backup.
+async fn capture(
     session: &Session,
     cluster: &Cluster,
     dir: &Path,
     reason: Reason,
     label: Option<String>,
-) -> Result<Manifest> {
+) -> Result<(Manifest, FileSet)> {
     let (host, settings) = (session.host(), &session.settings);
     let files = files(session).await?;
     let [api_server, etcd] = [API_SERVER, ETCD].map(|name| StaticPod::among(&files, name).ok());
@@ -121,7 +128,7 @@ async fn stage(
         peer_urls: m.peer_urls.clone(),
         client_urls: m.client_urls.clone(),
     };
-    let mut manifest = Manifest {
+    let manifest = Manifest {
         version: backup::FORMAT,
         cluster: settings.cluster_name.clone(),
         cluster_uid: known
@@ -145,9 +152,9 @@ async fn stage(
         keys: stream.as_ref().map(|_| backup::keys_digest(&files)).transpose()?,
         stream,
         rotation: rotation.map(|it| format!("{}.{}", it.id, it.phase)),
+        timeline: None,
     };
-    backup::stage(dir, &mut manifest, &files)?;
-    Ok(manifest)
+    Ok((manifest, files))
 }
 
 /// Only a cluster's first backup may create the repository: later, its absence means that something is wrong.
@@ -208,18 +215,24 @@ async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>
         _ => session.held_cluster().await?,
     };
     let dir = tempfile::tempdir_in(work.staging.path())?;
-    let (listing, manifest) = tokio::try_join!(
+    let (listing, (mut manifest, files)) = tokio::try_join!(
         list_or_create(session, &cluster, &repository),
-        stage(session, &cluster, dir.path(), reason, label)
+        capture(session, &cluster, dir.path(), reason, label)
     )?;
     listing.gap().into_iter().for_each(events::warn);
-    work.is_listing_complete.set(listing.unreadable.is_empty());
-    let (mut all, name) = (listing.entries, &manifest.cluster);
-    let uid = manifest.cluster_uid.as_ref().unwrap_or(&manifest.ca_pin);
+    let (name, uid) = (&manifest.cluster, manifest.cluster_uid.clone().unwrap_or(manifest.ca_pin.clone()));
+    let mut catalog =
+        Catalog::new(repository.clone(), backup::catalog::of_cluster(&listing.entries, name), listing.gap());
     refuse_unless!(
-        backup::catalog::of_cluster(&all, name).iter().find_map(Entry::uid).is_none_or(|newest| newest == uid),
+        catalog.timelines.uid.as_ref().is_none_or(|newest| *newest == uid),
         "the repository has backups of another cluster named `{name}`, with another CA; use another repository for this one"
     );
+    match Box::pin(timeline_for_backup(session, &cluster, &mut catalog)).await? {
+        ForBackup::Unknown => {}
+        ForBackup::Same(own) => manifest.timeline = Some(own),
+        ForBackup::New(own) => (manifest.timeline, manifest.stream, manifest.keys) = (Some(own), None, None),
+    }
+    backup::stage(dir.path(), &mut manifest, &files)?;
 
     let entry =
         Entry::of(repository.upload(dir.path(), &manifest).await?, &manifest).context("the backup has no tags")?;
@@ -228,30 +241,56 @@ async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>
         let scratch = tempfile::tempdir_in(work.staging.path())?;
         repository.fetch(&entry, scratch.path()).await.context("the new backup cannot be read from the repository")?;
     }
-    all.push(entry.clone());
-    let mut own = backup::catalog::of_cluster(&all, name);
-    own.sort_by_key(|other| other.id != entry.id);
-    if own.first().is_some_and(|stored| stored.superseded) {
-        events::warn(
-            "this cluster has been restored elsewhere since, so this backup will not count as the newest; see `agent status`",
-        );
-    }
-    work.backups.replace(own);
     if cluster.has_quorum() && !cluster.has_alarm() {
         let store = session.etcd()?.store(&cluster);
-        if let Some((stream, keys)) = manifest.stream.clone().zip(manifest.keys.clone()) {
-            let Manifest { revision, time, kubernetes_version, .. } = manifest;
-            // Without this record the streamer takes one more backup.
-            _ = store
-                .put(&timeline(cluster.id), &Base { stream: stream.id, revision, time, kubernetes_version, keys })
-                .await;
-        }
-        note_backup(&store, LAST_BACKUP, &entry.id, &repository).await;
-        if let Err(error) = store.get_or_put(CLUSTER, &ClusterRecord { uid: uid.clone() }).await {
+        record(&store, &cluster, &manifest, &entry, &repository).await;
+        if let Err(error) = store.get_or_put(CLUSTER, &ClusterRecord { uid }).await {
             events::warn(format!("cannot record the cluster's UID in etcd: {error:#}"));
         }
+        if let Err(error) = await_stream(session, &store, &repository, &manifest).await {
+            events::warn(format!("no stream goes on from this backup yet; see `agent status`: {error:#}"));
+        }
     }
+    work.backup.replace(Some(entry.id.clone()));
+    catalog.add(entry);
+    if let Some(rivalry) = rivalry(&catalog).filter(|_| reason != Reason::Regular) {
+        events::warn(rivalry);
+    }
+    work.catalog.replace(Some(catalog));
     Ok(())
+}
+
+/// Why a blank host would not restore the backup that has just been taken, with the remedy.
+pub fn rivalry(catalog: &Catalog) -> Option<String> {
+    let rivalry = catalog.timelines.rivalry(catalog.followed()?)?;
+    Some(format!("{rivalry}. If this is the cluster to keep, run `agent backup settle`"))
+}
+
+async fn record(store: &Store, cluster: &Cluster, manifest: &Manifest, entry: &Entry, repository: &Repository) {
+    if let Some((stream, keys)) = manifest.stream.clone().zip(manifest.keys.clone()) {
+        let Manifest { revision, time, kubernetes_version, .. } = *manifest;
+        // Without this record the streamer takes one more backup.
+        _ = store
+            .put(&timeline(cluster.id), &Base { stream: stream.id, revision, time, kubernetes_version, keys })
+            .await;
+    }
+    note_backup(store, LAST_BACKUP, entry, repository).await;
+}
+
+/// Until its stream has reached a base, `restore` must take the stream for lost.
+async fn await_stream(session: &Session, store: &Store, repository: &Repository, base: &Manifest) -> Result<()> {
+    let Some(stream) = base.stream.as_ref().filter(|stream| !stream.is_batched) else { return Ok(()) };
+    let has_service = session.host().services().and_then(|services| services.is_installed(SERVE)).unwrap_or(false);
+    if !has_service && store.streamer().await?.is_none() {
+        return Ok(());
+    }
+    let storage = Storage::open(repository, &base.cluster, stream.is_batched).await?;
+    let has_reached = async || {
+        let last = storage.index(&stream.id).await?.newest().map_or(0, |name| name.last);
+        anyhow::ensure!(last >= base.revision, "its segments end at revision {last}");
+        Ok(())
+    };
+    wait_for("the stream to reach the backup", STREAM_START, has_reached).await
 }
 
 /// For `status`. A failure to record it would only hide the failure itself.
@@ -261,8 +300,9 @@ pub async fn note_failed_backup(session: &Session, error: &anyhow::Error) {
     }
 }
 
-pub async fn note_backup(store: &Store, name: &str, id: &str, repository: &Repository) {
-    let record = BackupRecord { id: id.into(), time: clock::now(), repository: repository.to_string() };
+pub async fn note_backup(store: &Store, name: &str, backup: &Entry, repository: &Repository) {
+    let (id, revision) = (backup.id.clone(), backup.revision);
+    let record = BackupRecord { id, time: clock::now(), repository: repository.to_string(), revision };
     store
         .put(name, &record)
         .await
@@ -280,7 +320,9 @@ pub fn local_snapshot() -> Step {
             let (staged, kept) =
                 (work.staging.host_path()?.join("backup"), Path::new(paths::STATE).join("before-upgrade"));
             let dir = host.make_private_dir(&staged)?;
-            stage(session, &session.held_cluster().await?, &dir, Reason::BeforeUpgrade, None).await?;
+            let (mut manifest, files) =
+                capture(session, &session.held_cluster().await?, &dir, Reason::BeforeUpgrade, None).await?;
+            backup::stage(&dir, &mut manifest, &files)?;
             nix::unistd::syncfs(std::fs::File::open(&dir)?)?;
             host.remove(&kept)?;
             host.rename(staged, &kept)?;

@@ -9,10 +9,11 @@ use super::{
     install::Install,
     nodes::mark_node,
     pods::{park, remove_manifests},
+    timeline::begin_timeline,
     watch::{START, Watch, explain},
 };
 use crate::{
-    backup::Reason,
+    backup::{Reason, timeline::Timeline},
     base::{events, refuse, retry, wait_for},
     cluster::Api,
     config::image_tag,
@@ -59,7 +60,7 @@ pub enum Origin {
     /// It is there already.
     Backup { highest_revision: i64 },
     /// This step writes it, once the control plane has stopped.
-    OwnData(Step),
+    OwnData { replay: Step, highest_revision: i64 },
     /// An interrupted run has put the data in place.
     Placed,
 }
@@ -70,6 +71,7 @@ pub fn lone_member_plan(
     local: &Local,
     mut install: Install,
     origin: Origin,
+    timeline: Option<Timeline>,
     is_other_config: bool,
 ) -> Plan {
     let (in_use, is_placed) = (!local.is_blank(), matches!(origin, Origin::Placed));
@@ -77,12 +79,12 @@ pub fn lone_member_plan(
         Origin::Backup { highest_revision } => {
             install.prepare(Plan::new(operation), in_use, Some(unpack_snapshot(highest_revision)))
         }
-        Origin::OwnData(replay) => install
+        Origin::OwnData { replay, highest_revision } => install
             .prepare(Plan::new(operation), in_use, None)
             .then([confirm_alone()])
             .then([park(Disruption::Accepted)])
             .then([replay])
-            .then([unpack_snapshot(0)]),
+            .then([unpack_snapshot(highest_revision)]),
         Origin::Placed => install.prepare(Plan::new(operation), in_use, None),
     };
     if !is_placed {
@@ -95,7 +97,7 @@ pub fn lone_member_plan(
     }
     plan.then([install.start()])
         .then([seize_lock()].into_iter().chain(install.meanwhile()).chain([remove_manifests()]))
-        .then([forget_lost_hosts(is_other_config)])
+        .then([forget_lost_hosts(is_other_config)].into_iter().chain(timeline.map(begin_timeline)))
         // The backup must hold the records that fit its files.
         .then(is_other_config.then(|| republish(true)))
         .then([mark_node()].into_iter().chain((!is_other_config).then(|| republish(false))).chain([

@@ -17,6 +17,7 @@ mod service;
 mod shutdown;
 mod stable;
 mod swap;
+mod timeline;
 mod watch;
 
 pub use access::*;

@@ -17,6 +17,10 @@ const OVERHEAD: usize = 96;
 /// Keys that an idle cluster writes all the time, and writes again within seconds after a restore.
 const HEARTBEATS: [&str; 4] = ["/registry/leases/", "/registry/masterleases/", "compact_rev_key", STREAMER];
 
+pub fn is_heartbeat(revision: &Revision) -> bool {
+    revision.changes.iter().all(|change| HEARTBEATS.iter().any(|prefix| change.key.starts_with(prefix.as_bytes())))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Cadence {
     /// The shortest time from one segment to the next.
@@ -32,7 +36,7 @@ pub struct Cadence {
 impl Cadence {
     pub fn of(is_batched: bool) -> Self {
         let ([write, heartbeat, merge], bound_seconds) =
-            if is_batched { ([30_000, 300_000, 1_800_000], 60) } else { ([400, 30_000, 600_000], 1) };
+            if is_batched { ([30_000, 300_000, 1_800_000], 60) } else { ([400, 15_000, 600_000], 1) };
         let [write, heartbeat, merge] = [write, heartbeat, merge].map(Duration::from_millis);
         Self { write, heartbeat, merge, bound_seconds }
     }
@@ -69,8 +73,7 @@ pub struct Buffer {
 impl Buffer {
     /// Returns whether that may make the next segment due sooner.
     pub fn push(&mut self, chain_before: Chain, revision: &Revision) -> bool {
-        let is_heartbeat = |key: &[u8]| HEARTBEATS.iter().any(|prefix| key.starts_with(prefix.as_bytes()));
-        let is_urgent = revision.is_late || !revision.changes.iter().all(|change| is_heartbeat(&change.key));
+        let is_urgent = revision.is_late || !is_heartbeat(revision);
         let name = Name { first: revision.number, last: revision.number, from: revision.time, to: revision.time };
         let batch = Batch { name, chain_before, bytes: revision.encode_length_delimited_to_vec() };
         self.bytes += batch.bytes.len() + OVERHEAD;
@@ -135,7 +138,7 @@ mod tests {
     async fn a_write_is_due_within_the_second_and_heartbeats_wait() {
         let (cadence, now) = (Cadence::of(false), Instant::now());
         for (writes, milliseconds, last) in [
-            (vec![("/registry/leases/a", 9), ("/controlplane-agent/streamer-progress/1", 9)], 30_000, 2),
+            (vec![("/registry/leases/a", 9), ("/controlplane-agent/streamer-progress/1", 9)], 15_000, 2),
             (vec![("/registry/leases/a", 9), ("/registry/events/a", 9)], 400, 2),
             (vec![("/registry/leases/a", SEGMENT_BYTES), ("/registry/pods/a", 9)], 0, 1),
         ] {

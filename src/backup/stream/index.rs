@@ -1,8 +1,11 @@
 //! Which revisions a stream's segments hold, by their names. Segments overlap after a takeover and during a merge.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use super::segment::Name;
+
+/// By the stream's ID.
+pub type Indexes = BTreeMap<String, Index>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Index(Vec<Name>);

@@ -8,6 +8,7 @@ mod buffer;
 pub mod drill;
 pub mod index;
 mod location;
+mod moment;
 mod objects;
 mod reader;
 pub mod retention;
@@ -15,14 +16,16 @@ pub mod segment;
 mod sftp;
 mod storage;
 mod streams;
+pub mod times;
 pub mod windows;
 mod writer;
 
+pub use buffer::{Cadence, is_heartbeat};
+pub use moment::{Goal, Moment};
 pub use reader::{Damage, Reader};
 #[cfg(test)]
 pub use storage::Listed;
-#[allow(unused_imports)]
 pub use storage::{Stamp, Storage};
 pub use streams::Streams;
-pub use windows::{Goal, Moment, Window};
+pub use windows::{Gap, Window};
 pub use writer::{Access, Writer};

@@ -7,9 +7,10 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 use super::{
-    Goal, Moment, Storage,
+    Moment, Storage,
     index::Index,
     segment::{self, Chain, Name, Segment},
+    times::{self, Crossing, Search},
 };
 use crate::{
     base::task,
@@ -101,25 +102,42 @@ impl Reader<'_> {
         })
     }
 
-    /// The moment that a replay on a base of that moment reaches.
-    pub async fn find(&mut self, base: Moment, goal: Goal) -> Result<Moment> {
-        let run = self.index.run_from(base.revision + 1);
-        let last = match goal {
-            Goal::Latest => run.last().map(|(name, _)| name.last),
-            Goal::Revision(number) => Some(number),
-            Goal::Time(time) => run.iter().rfind(|(name, _)| name.from <= time.as_millisecond()).map(|it| it.0.last),
-        };
+    /// That revision with its time. `base` is a moment that the stream leads there from.
+    pub async fn moment(&mut self, base: Moment, number: i64) -> Result<Moment> {
         let mut found = base;
         let visit = |revision: Revision| {
-            let time = Timestamp::from_millisecond(revision.time)?;
-            let is_too_new = matches!(goal, Goal::Time(limit) if time > limit);
-            if !is_too_new {
-                found = Moment { revision: revision.number, time };
-            }
-            Ok(is_too_new)
+            found = Moment::labelled(revision.number, revision.time);
+            Ok(false)
         };
-        self.read_backwards(base.revision + 1..=last.unwrap_or(base.revision), visit).await?;
+        self.read_backwards(base.revision + 1..=number, visit).await?;
         Ok(found)
+    }
+
+    /// The last moment that a replay on that base reaches.
+    pub async fn last_moment(&mut self, base: Moment) -> Result<Moment> {
+        self.moment(base, self.index.reach(base.revision).map_or(base.revision, |name| name.last)).await
+    }
+
+    /// Where the times of the revisions from `start` to `end` pass that time.
+    pub async fn crossings(&mut self, start: Moment, end: Moment, time: Timestamp) -> Result<Vec<Crossing>> {
+        let mut search = Search::new(time, end);
+        for revisions in times::to_read(&self.index, start, end.revision, time).into_iter().rev() {
+            let visit = |revision: Revision| {
+                search.see(Moment::labelled(revision.number, revision.time));
+                Ok(true)
+            };
+            self.read_backwards(revisions, visit).await?;
+        }
+        search.see(start);
+        Ok(search.finish())
+    }
+
+    /// Reads that many of the newest segments after a revision, and fails if one is damaged.
+    pub async fn check_newest(&mut self, after: i64, count: usize) -> Result<()> {
+        let run = self.index.run_from(after + 1);
+        let newest = &run[run.len().saturating_sub(count)..];
+        let Some(((_, first), (_, last))) = newest.first().zip(newest.last()) else { return Ok(()) };
+        self.read_backwards(*first.start()..=*last.end(), |_| Ok(true)).await
     }
 
     /// If it was stored late, so that its true time is unknown.

@@ -2,8 +2,21 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{segment::Name, windows::Indexes};
+use jiff::SignedDuration;
+
+use super::{
+    Moment,
+    index::{Index, Indexes},
+    segment::Name,
+    windows::index_of,
+};
 use crate::backup::{Entry, FORMAT};
+
+/// A merged segment covers 10 minutes, or 30 where restic writes it. A longer step is an outage or a jump of the clock.
+const LONGEST_STEP: SignedDuration = SignedDuration::from_mins(12);
+const LONGEST_BATCHED_STEP: SignedDuration = SignedDuration::from_mins(40);
+/// From one backup to the next, where nothing is streamed any more.
+const LONGEST_PLAIN_STEP: SignedDuration = SignedDuration::from_hours(26);
 
 /// Something deleted on a Friday evening can be brought back on Monday.
 pub const DEFAULT_WINDOW: Duration = Duration::from_hours(72);
@@ -16,41 +29,83 @@ pub struct Verdict {
     pub needed: BTreeSet<String>,
 }
 
-/// `newest` is the backup that has just been taken.
+/// The moments of the history of `newest`, the latest first, each with the longest step that can lead to it.
+fn history(entries: &[Entry], newest: &Entry, indexes: &Indexes) -> Vec<(Moment, SignedDuration)> {
+    let own = || entries.iter().filter(|it| !it.superseded && it.uid() == newest.uid());
+    let mut moments = Vec::new();
+    for stream in BTreeSet::from_iter(own().filter_map(|it| it.stream.as_ref())) {
+        let step = if stream.is_batched { LONGEST_BATCHED_STEP } else { LONGEST_STEP };
+        let names = indexes.get(&stream.id).map_or(&[][..], Index::names);
+        moments.extend(names.iter().flat_map(|name| [(Moment::at_start(name), step), (Moment::at_end(name), step)]));
+    }
+    let streamed = moments.iter().map(|(moment, _)| moment.revision).max();
+    let later = own().filter(|it| it.stream.is_none() && it.revision > streamed);
+    moments.extend(later.map(|it| (Moment::of(it), LONGEST_PLAIN_STEP)));
+    moments.retain(|(moment, _)| Some(moment.revision) <= newest.revision);
+    moments.sort_by_key(|(moment, _)| std::cmp::Reverse(moment.revision));
+    moments
+}
+
+/// The latest moment that is a whole window before `newest`. The time is added up step by step, and a step that is too
+/// long to be true counts as none. So neither an outage nor a jump of the clock shortens the window.
+fn window_start(entries: &[Entry], newest: &Entry, indexes: &Indexes, window: Duration) -> Option<Moment> {
+    let mut passed = SignedDuration::ZERO;
+    for pair in history(entries, newest, indexes).windows(2) {
+        let [(later, longest), (earlier, _)] = *pair else { continue };
+        let step = later.time.duration_since(earlier.time);
+        passed += if step.abs() <= longest { step } else { SignedDuration::ZERO };
+        if passed.as_secs_f64() >= window.as_secs_f64() {
+            return Some(earlier);
+        }
+    }
+    None
+}
+
+/// `newest` is the backup that has just been taken, and `superseded` is set by its timeline.
 pub fn judge(entries: &[Entry], newest: &Entry, indexes: &Indexes, window: Duration) -> Verdict {
-    let current = newest.stream.as_ref().map(|stream| &stream.id);
-    // Two clocks must agree that the time has passed, where there are two.
-    let streamed = current.and_then(|id| indexes.get(id)?.newest()).map_or(i64::MAX, |name| name.to);
-    let start = newest.time.as_millisecond().min(streamed).saturating_sub_unsigned(window.as_millis() as u64);
-    let mut verdict = Verdict::default();
+    let (start, mut verdict) = (window_start(entries, newest, indexes, window), Verdict::default());
     for (id, index) in indexes {
-        let mut bases = Vec::from_iter(entries.iter().filter(|it| it.stream.as_ref().is_some_and(|of| of.id == *id)));
+        let bases = Vec::from_iter(entries.iter().filter(|it| it.stream.as_ref().is_some_and(|of| of.id == *id)));
         if bases.iter().any(|base| base.uid() != newest.uid() || base.format > FORMAT) {
             continue;
         }
+        let is_current = newest.stream.as_ref().is_some_and(|stream| stream.id == *id);
+        let is_own = bases.iter().any(|base| !base.superseded);
+        let is_past = |name: &Name| match start {
+            Some(start) if is_own => name.last < start.revision,
+            // The revisions of a timeline that was given up say nothing of its age.
+            Some(start) => Moment::at_end(name).time < start.time,
+            None => false,
+        };
         let mut expired = index.names().to_vec();
-        if Some(id) == current || index.newest().is_some_and(|name| name.to >= start) {
-            bases.sort_by_key(|base| base.revision);
-            bases.retain(|base| index.names().first().is_none_or(|oldest| base.revision >= Some(oldest.first - 1)));
-            let anchor = bases.iter().rposition(|base| base.time.as_millisecond() <= start).unwrap_or(0);
-            let bases = &bases[anchor..];
-            expired.retain(|name| bases.first().is_some_and(|anchor| Some(name.last) < anchor.revision));
+        if is_current || !index.newest().is_some_and(is_past) {
+            let bases = from_anchor(bases, index, start.filter(|_| is_own));
             // Backups may overlap, so `entries` can lack a recent base that is older than the anchor.
-            expired.retain(|name| name.to < start);
-            // A later base is needed if it has other files, or if a gap lies before it.
-            let kind = |base: &Entry| {
-                let end = base.revision.and_then(|revision| index.reach(revision));
-                (base.kubernetes_version, base.keys.clone(), end)
-            };
-            let mut needed = bases.to_vec();
-            needed.dedup_by_key(|base| kind(base));
-            verdict.needed.extend(needed.into_iter().map(|base| base.id.clone()));
+            expired.retain(|name| is_past(name) && bases.first().is_some_and(|it| Some(name.last) < it.revision));
+            verdict.needed.extend(needed(bases, indexes).into_iter().map(|base| base.id.clone()));
         }
         if !expired.is_empty() {
             verdict.expired.push((id.clone(), expired));
         }
     }
     verdict
+}
+
+/// The last base before the window, and all after it.
+fn from_anchor<'a>(mut bases: Vec<&'a Entry>, index: &Index, start: Option<Moment>) -> Vec<&'a Entry> {
+    bases.sort_by_key(|base| base.revision);
+    bases.retain(|base| index.names().first().is_none_or(|oldest| base.revision >= Some(oldest.first - 1)));
+    let anchor = bases.iter().rposition(|base| base.revision <= start.map(|start| start.revision));
+    bases.split_off(anchor.unwrap_or(0))
+}
+
+/// A later base is needed if it has other files, or if a gap lies before it.
+fn needed<'a>(mut bases: Vec<&'a Entry>, indexes: &Indexes) -> Vec<&'a Entry> {
+    bases.dedup_by_key(|base| {
+        let end = base.revision.and_then(|revision| index_of(base, indexes)?.reach(revision));
+        (base.kubernetes_version, base.keys.clone(), end)
+    });
+    bases
 }
 
 #[cfg(test)]
@@ -110,7 +165,23 @@ mod tests {
             let verdict = judge(std::slice::from_ref(&newest), &newest, &indexes, Duration::from_secs(window));
             let removed = Vec::from_iter(verdict.expired.iter().flat_map(|(_, names)| names));
             assert!(removed.iter().all(|name| name.last <= unseen), "{removed:?}");
-            assert_eq!(!removed.is_empty(), 109 < unseen + later - window as i64);
+            assert!(!removed.is_empty() || unseen + later - (window as i64) < 130);
         });
+    }
+
+    #[test]
+    fn a_clock_that_jumps_does_not_shorten_the_window() {
+        let entries = [105, 205, 305, 399].map(|revision| base(revision, "e", "a"));
+        let verdict = |jump: i64| {
+            let shifted = |name: &Name| Name { from: name.from + jump, to: name.to + jump, ..*name };
+            let (before, after) = (index(&tens(100, 350)), index(&tens(350, 400)));
+            let index = Index::from_iter(before.names().iter().copied().chain(after.names().iter().map(shifted)));
+            let newest = Entry { time: entries[3].time + SignedDuration::from_millis(jump), ..entries[3].clone() };
+            judge(&entries, &newest, &[("a".into(), index)].into(), Duration::from_secs(150))
+        };
+        assert_eq!(verdict(0).expired[0].1.len(), 10);
+        for jump in [86_400_000 * 365, 3_600_000, -3_600_000] {
+            assert_eq!(verdict(jump), verdict(0), "{jump}");
+        }
     }
 }

@@ -1,14 +1,18 @@
 //! All the streams of one cluster in a repository.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 
-use super::{Reader, Storage, segment::Name, windows::Indexes};
+use super::{Reader, Storage, index::Indexes, segment::Name};
 use crate::{
-    backup::{Contents, Entry, Repository},
+    backup::{Contents, Entry, Repository, catalog},
+    base::{events, within},
     etcd::streams::Stream,
 };
+
+/// For streams that no backup names, which a cluster with plain backups must not wait for.
+const GLANCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Streams {
@@ -19,23 +23,35 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// `entries` are one cluster's. If none is a base, the repository is not asked.
+    /// `entries` are one cluster's. It fails only if the kind of stream that the newest base has cannot be listed.
     pub async fn list(repository: &Repository, entries: &[Entry]) -> Result<Self> {
-        let mut streams = Self::default();
-        let kinds = entries.iter().filter_map(|entry| Some((entry.stream.as_ref()?.is_batched, &entry.cluster)));
-        for (is_batched, cluster) in BTreeSet::from_iter(kinds) {
-            let list = async {
-                let storage = Storage::open(repository, cluster, is_batched).await?;
-                for id in storage.streams().await? {
-                    streams.indexes.insert(id.clone(), storage.index(&id).await?);
-                    streams.is_batched.insert(id, is_batched);
-                }
-                anyhow::Ok(storage)
-            };
-            let storage = list.await.context("cannot read the continuous backup")?;
-            streams.storages.insert(is_batched, storage);
+        let (mut streams, ranked) = (Self::default(), catalog::ranked(entries.iter().filter(|it| !it.superseded)));
+        let Some(cluster) = ranked.first().map(|entry| &entry.cluster) else { return Ok(streams) };
+        let needed = ranked.iter().find_map(|entry| Some(entry.stream.as_ref()?.is_batched));
+        for is_batched in [false, true] {
+            let has_base = entries.iter().any(|it| it.stream.is_some() && it.is_batched() == is_batched);
+            let adding = Box::pin(streams.add(repository, cluster, is_batched));
+            if needed == Some(is_batched) {
+                adding.await.context("cannot read the continuous backup")?;
+            } else if has_base {
+                adding.await.unwrap_or_else(|error| events::warn(format!("cannot read the older streams: {error:#}")));
+            } else if !is_batched && !repository.needs_batches() {
+                // Their bases may have been deleted.
+                _ = within(GLANCE, adding).await;
+            }
         }
         Ok(streams)
+    }
+
+    async fn add(&mut self, repository: &Repository, cluster: &str, is_batched: bool) -> Result<()> {
+        let (storage, mut indexes) = (Storage::open(repository, cluster, is_batched).await?, Indexes::new());
+        for id in storage.streams().await? {
+            indexes.insert(id.clone(), storage.index(&id).await?);
+        }
+        self.is_batched.extend(indexes.keys().map(|id| (id.clone(), is_batched)));
+        self.indexes.extend(indexes);
+        self.storages.insert(is_batched, storage);
+        Ok(())
     }
 
     /// For the stream that goes on from a fetched backup, if there is one.

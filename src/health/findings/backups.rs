@@ -5,7 +5,10 @@ use jiff::SignedDuration;
 use super::Findings;
 use crate::{
     etcd::streams::Progress,
-    health::facts::{Facts, RepositoryState},
+    health::{
+        facts::{Facts, RepositoryState},
+        restorable::{Lack, Shortfall},
+    },
 };
 
 /// A daily backup that runs late is not overdue yet.
@@ -44,12 +47,34 @@ impl Findings {
                 );
                 self.fault("stream", format!("the stream is {lag:.0} s behind"), remedy);
             }
-            (Some(_), progress, _) if progress.is_none_or(|it| !it.has_base) => {
-                let problem = "the stream cannot be restored until its first backup is stored";
-                self.warn("stream", problem, "the streamer takes one; if that lasts, run `agent backup` to see why");
-            }
             _ => {}
         }
+    }
+
+    pub(super) fn restorable(&mut self, facts: &Facts) {
+        let Some(Shortfall { lack, problem }) = facts.shortfall() else { return };
+        let is_streamed = facts.streaming().is_some();
+        let remedy = match lack {
+            // It has its own warning, and a cluster may be set up before its backups are.
+            Lack::Backup if !is_streamed && facts.has_never_been_backed_up() => return,
+            Lack::OwnTimeline => {
+                let remedy = "run `agent backup settle` if this is the cluster to keep. To take the other timeline, follow \
+                              \"A fork in the repository\" in docs/runbooks.md";
+                return self.fault("fork", problem, remedy);
+            }
+            Lack::Listing => "do that, then run `agent backup`",
+            Lack::OwnCluster => "give this cluster a repository of its own in the config, then run `agent backup`",
+            Lack::Backup if is_streamed => "the streamer takes one; if that lasts, run `agent backup`",
+            Lack::Backup => "run `agent backup`",
+            Lack::BackupData => {
+                "run `agent debug-shell -- restic repair index`, then `agent backup`, then `agent backup verify`"
+            }
+            Lack::Segments => "the streamer begins a new stream; if that lasts, run `agent backup`",
+            Lack::Unreadable => "correct that; `agent backup list --windows` shows whether it has helped",
+            Lack::RecentWrites => "if that lasts, read the log of the service agent-serve on the host that streams",
+            Lack::Unknown => "run `agent status` on a host that can open the repository, or `agent backup verify`",
+        };
+        self.fault("restorable", format!("this cluster cannot be restored as it is now: {problem}"), remedy);
     }
 
     pub(super) fn backups(&mut self, facts: &Facts) {
@@ -63,10 +88,16 @@ impl Findings {
             RepositoryState::Absent(why) if last.is_some() => self.fault("repository", why, CORRECT),
             RepositoryState::Slow => {
                 let remedy = "run `agent backup list`, which waits longer and says why";
-                self.warn("repository", "the repository has not opened within 4 s", remedy)
+                self.fault("repository", "the repository does not answer in time", remedy)
             }
-            RepositoryState::Unchecked(why) => self.unchecked.push(format!("whether the repository opens: {why}")),
+            RepositoryState::Unchecked(why) => {
+                self.unchecked.push(format!("whether the repository opens and can restore this cluster: {why}"))
+            }
             RepositoryState::Opens | RepositoryState::Absent(_) | RepositoryState::NotConfigured => {}
+        }
+        if facts.has_damaged_repository {
+            let remedy = "run `agent debug-shell -- restic check` and do what that says";
+            self.warn("repository", "restic finds errors in the repository, so older backups may be damaged", remedy);
         }
         if let Some(failed) = facts.failed_backup() {
             let problem = format!("the last backup failed on {}: {}", failed.node, failed.reason);

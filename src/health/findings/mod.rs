@@ -36,6 +36,7 @@ pub fn judge(facts: &Facts) -> Findings {
     }
     found.backups(facts);
     found.stream(facts);
+    found.restorable(facts);
     found
 }
 

@@ -5,16 +5,18 @@ mod password;
 mod pin;
 mod replay;
 mod retain;
+mod settle;
 mod verify;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::{
     backup::{
         Entry, Reason, Repository,
-        stream::{Streams, Window, windows::windows},
+        stream::{Window, windows::windows},
+        timeline::Extent,
     },
-    base::{events, refuse_unless},
+    base::{Refusal, events, refuse_unless},
     driver::{Plan, Proposal, Report, Work, drive},
     etcd::Cluster,
     fleet::{self, Catalog, Session},
@@ -24,7 +26,21 @@ use crate::{
 
 pub use password::rotate_password;
 pub use pin::set_pinned;
-pub use verify::{Verified, verify};
+pub use settle::settle;
+pub use verify::{Drilling, Verified, verify};
+
+const ELSEWHERE: &str =
+    "so its files may not fit the cluster's data; take backups on a member, or run `agent join` here";
+
+fn require_member(session: &Session, cluster: &Cluster) -> Result<(), Refusal> {
+    refuse_unless!(session.own_member(cluster).is_some(), "this host is not a member of etcd, {ELSEWHERE}");
+    Ok(())
+}
+
+/// The snapshot, and the parts of it that restic has packed and not sent yet.
+fn room_for_backup(cluster: &Cluster) -> u64 {
+    cluster.largest_database() + cluster.largest_database().min(128 << 20)
+}
 
 pub async fn run(agent: &Agent, label: Option<String>) -> Result<Report> {
     drive(agent, Command::Backup, async |_| propose(agent, label.clone()).await).await
@@ -41,13 +57,12 @@ async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
     }
     opened?.ok_or_else(fleet::no_repository)?;
     let local = session.local()?;
-    let elsewhere = "so its files may not fit the cluster's data; take backups on a member, or run `agent join` here";
-    refuse_unless!(local.started || local.parked, "this host has no control plane, {elsewhere}");
+    refuse_unless!(local.started || local.parked, "this host has no control plane, {ELSEWHERE}");
     if let Some(
         intent @ (Intent::Bootstrap { .. }
         | Intent::Join
         | Intent::Restore { stage: Stage::Placing | Stage::Starting, .. }
-        | Intent::Recover { stage: Stage::Placing | Stage::Starting }),
+        | Intent::Recover { stage: Stage::Placing | Stage::Starting, .. }),
     ) = local.intent()
     {
         let is_proven = steps::is_control_plane_ready(&session).await;
@@ -60,7 +75,7 @@ async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
     let quorum = session.quorum().await?;
     let answers = |cluster: &&Cluster| cluster.voters().any(|member| member.status.is_some());
     let cluster = quorum.cluster().filter(answers).map_or_else(|| quorum.held(), Ok)?.clone();
-    refuse_unless!(session.own_member(&cluster).is_some(), "this host is not a member of etcd, {elsewhere}");
+    require_member(&session, &cluster)?;
     session.commit_to(&cluster);
     if !cluster.has_quorum() {
         events::warn("etcd has no quorum, so this backup is of one member and may lack the last writes");
@@ -70,8 +85,7 @@ async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
     let plan = Plan::new("backup")
         .then([steps::take_labelled_backup(Reason::Regular, label)])
         .then(is_sound.then(retain::retain));
-    // The snapshot, and the parts of it that restic has packed and not sent yet.
-    let work = Work::with_room(session, cluster.largest_database() + cluster.largest_database().min(128 << 20))?;
+    let work = Work::with_room(session, room_for_backup(&cluster))?;
     Ok(Proposal::unjournalled(plan, work).concluding(async move |work, result| {
         if let Err(error) = &result {
             steps::note_failed_backup(&work.session, error).await;
@@ -83,6 +97,9 @@ async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
             events::warn(format!("the backup is good, but defragmenting failed: {error:#}"));
         }
         let id = report.backup.clone().unwrap_or_default();
+        if let Some(rivalry) = work.catalog.borrow().as_ref().and_then(steps::rivalry) {
+            bail!("backup {id:.8} is stored, but {rivalry}");
+        }
         Ok(report.saying(format!("Backup {id:.8} is stored."), ""))
     }))
 }
@@ -98,11 +115,28 @@ pub async fn init(agent: &Agent) -> Result<Report> {
     Ok(Report { changed, ..Report::idle("backup init", summary) })
 }
 
-/// The backups can be listed also when the windows cannot.
-pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<(Vec<Entry>, Result<Vec<Window>>)> {
-    let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
-    catalog.gap.into_iter().for_each(events::warn);
-    let streams = Streams::list(&catalog.repository, &catalog.entries).await;
-    let windows = streams.map(|streams| windows(&catalog.entries, &streams.indexes));
-    Ok((catalog.entries, windows))
+pub struct Listed {
+    pub backups: Vec<Entry>,
+    /// The backups can be listed also when the streams cannot.
+    pub streamed: Result<Streamed>,
+}
+
+#[derive(Default)]
+pub struct Streamed {
+    pub windows: Vec<Window>,
+    /// The latest first.
+    pub timelines: Vec<Extent>,
+}
+
+pub async fn list(agent: &Agent, cluster: Option<&str>) -> Result<Listed> {
+    let mut catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
+    catalog.gap.iter().for_each(events::warn);
+    let streamed = catalog.list_streams().await.map(|()| Streamed {
+        windows: windows(&catalog.entries, &catalog.streams.indexes),
+        timelines: catalog.timelines.all.iter().rev().cloned().collect(),
+    });
+    if let Err(fork) = catalog.timelines.only_current() {
+        events::warn(Refusal::from(fork).to_string());
+    }
+    Ok(Listed { backups: catalog.entries, streamed })
 }

@@ -9,12 +9,11 @@ use crate::{
     backup::{
         Contents, Entry, SNAPSHOT_FILE, drill,
         stream::{
-            Damage, Goal, Moment, Streams,
+            Damage, Gap, Moment,
             drill::{Mismatch, compare},
-            windows,
         },
     },
-    base::{Refusal, clock},
+    base::clock,
     fleet::Catalog,
 };
 
@@ -33,10 +32,6 @@ pub fn is_damage(error: &anyhow::Error) -> bool {
     error.is::<Damage>() || error.is::<Mismatch>() || error.is::<Gap>()
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-struct Gap(Refusal);
-
 /// `scratch` has the backup's snapshot. `None` if the backup is no base, or retention has removed what followed it.
 pub async fn check(
     catalog: &Catalog,
@@ -45,8 +40,7 @@ pub async fn check(
     is_newest: bool,
 ) -> Result<Option<Replayed>> {
     let Some(revision) = entry.revision.filter(|_| entry.stream.is_some()) else { return Ok(None) };
-    let streams = Streams::list(&catalog.repository, &catalog.entries).await?;
-    let Some(mut reader) = streams.reader(contents) else { return Ok(None) };
+    let Some(mut reader) = catalog.streams.reader(contents) else { return Ok(None) };
     let (Some(oldest), Some(newest)) = (reader.index.names().first().copied(), reader.index.newest().copied()) else {
         return Ok(None);
     };
@@ -69,8 +63,7 @@ pub async fn check(
         replayed.compared_with = Some(earlier.id.clone());
     }
     if is_newest {
-        windows::bases(&catalog.entries, entry, &streams.indexes, Goal::Latest).map_err(Gap)?;
-        let last = reader.find(Moment::of(entry), Goal::Latest).await?;
+        let last = reader.last_moment(Moment::of(entry)).await?;
         reader.replay(&snapshot, last.revision).await?;
         drill::run(scratch, contents, clock::now()).await.context("the replayed stream does not restore")?;
         replayed.reached = Some(last);

@@ -32,7 +32,7 @@ pub struct Difference {
 
 /// One object if it is named, and else a List. Without a moment, an object that is gone is shown as it last was.
 pub async fn show(agent: &Agent, request: Request, at: Option<Goal>, shows_secrets: bool) -> Result<Value> {
-    let archive = Archive::open(agent, request.cluster.as_deref()).await?;
+    let archive = Archive::open(agent, &request.which).await?;
     let scope = archive.scope(&request.asked).await?;
     let named = scope.object();
     let select = |state: &State| {
@@ -63,7 +63,7 @@ pub async fn show(agent: &Agent, request: Request, at: Option<Goal>, shows_secre
 }
 
 pub async fn diff(agent: &Agent, request: Request, moments: [Goal; 2], shows_secrets: bool) -> Result<Comparison> {
-    let archive = Archive::open(agent, request.cluster.as_deref()).await?;
+    let archive = Archive::open(agent, &request.which).await?;
     let mut scope = archive.scope(&request.asked).await?;
     scope.namespace = scope.object().and_then(|id| id.home()).map(|home| home.name).or(scope.namespace);
     let (from, to) = (archive.place(moments[0]).await?, archive.place(moments[1]).await?);

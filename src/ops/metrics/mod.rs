@@ -121,6 +121,11 @@ fn render(Status { facts, faults, unchecked, .. }: &Status) -> String {
         one(facts.repository.opens().map(Into::into)),
     );
 
+    let help = "Whether a blank host would restore this cluster from the repository, within the bound.";
+    gauge("restorable", help, one(facts.is_restorable().map(Into::into)));
+    let reached = facts.restorable.as_ref().and_then(|it| it.reached.as_ref()).map(|it| it.moment.time.as_second());
+    gauge("restorable_timestamp_seconds", "The moment that a blank host would restore.", one(reached));
+
     let (streaming, progress) = (facts.streaming(), facts.streaming().and_then(|it| it.progress.as_ref()));
     let is_restorable = streaming.map(|it| it.streamer.is_some() && progress.is_some_and(|it| it.has_base));
     gauge("stream_active", "Whether a host streams the backup, and it has a base.", one(is_restorable.map(Into::into)));
@@ -219,6 +224,7 @@ mod tests {
             "last_backup_failed 0",
             "last_drill_failed 0",
             "repository_opens 1",
+            "restorable 1",
             r#"component_healthy{node="cp1",component="kubelet"} 1"#,
             r#"certificate_expiry_timestamp_seconds{path="/a\"b\\c\n",ca="false"} 1825920000"#,
             r#"certificate_expiry_timestamp_seconds{path="/etc/kubernetes/pki/ca.crt",ca="true"} 1800000000"#,

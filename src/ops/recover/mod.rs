@@ -1,5 +1,7 @@
 //! `etcd recover`: turn the survivor of a lost quorum into a cluster of one, from its own data.
 
+mod repository;
+
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -25,15 +27,16 @@ use crate::{
 const QUESTION: &str = "The other members will be excluded permanently, and any write that only they have will be lost. \
     Make sure that they are down: a broken network looks the same from here.";
 
-pub async fn run(agent: &Agent) -> Result<Report> {
-    drive(agent, Command::Recover, async |_| propose(agent).await).await
+/// `lose_data` lets it go on although the repository has newer data.
+pub async fn run(agent: &Agent, lose_data: bool) -> Result<Report> {
+    drive(agent, Command::Recover, async |_| propose(agent, lose_data).await).await
 }
 
-async fn propose(agent: &Agent) -> Result<Proposal> {
+async fn propose(agent: &Agent, lose_data: bool) -> Result<Proposal> {
     let (host, mut session) = (&agent.host, Session::on_control_plane(agent, "etcd recover")?);
     let local = session.local()?;
     local.require_data_in_sight()?;
-    let stage = if let Some(Intent::Recover { stage }) = local.intent() { Some(*stage) } else { None };
+    let stage = if let Some(Intent::Recover { stage, .. }) = local.intent() { Some(*stage) } else { None };
     let is_placed = stage.is_some() && local.has_placed_data();
     let is_aside = stage >= Some(Stage::SettingAside) && local.data == Data::None;
     // If the applied config has just failed to start, the operator must be able to correct it.
@@ -52,13 +55,16 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         }
     }
     let (settings, mut origin) = (session.settings.clone(), Origin::Placed);
+    let (mut timeline, mut warning) = (local.intent().and_then(Intent::timeline).cloned(), None);
     if is_placed {
         steps::check_placed_data(&session).await?;
     } else {
         let aside = data::last_aside(host, &settings.etcd.data_dir)?.filter(|_| is_aside);
         data::require_movable(host, (&settings.etcd).into())?;
-        check_survivor(&session, source(&session, &aside)).await?;
-        origin = Origin::OwnData(replay(aside));
+        let owner = check_survivor(&session, source(&session, &aside)).await?;
+        let compared = Box::pin(repository::compare(&session, source(&session, &aside), owner, lose_data)).await?;
+        origin = Origin::OwnData { replay: replay(aside), highest_revision: compared.highest_revision };
+        (timeline, warning) = (Some(compared.timeline), compared.warning);
     }
     let staging = host.stage()?;
     let etcd = running::pod(host, ETCD)?;
@@ -77,11 +83,16 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         &local,
         install,
         origin,
+        timeline.clone(),
         is_placed || uploaded != fixed::uploads(&target.files),
     );
     let question = (!is_placed && !is_aside).then(|| QUESTION.into());
     let done = format!("{} runs again, on this host alone. Other hosts can `agent join` now.", settings.cluster_name);
-    Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).asking(question, None).saying(done, ""))
+    let change = Proposal::journalled(plan, Work::toward(session, staging, target));
+    Ok(change
+        .intending(Intent::Recover { stage: Stage::Preparing, timeline })
+        .asking(question, warning)
+        .saying(done, ""))
 }
 
 /// The data to go on from: what an interrupted run has set aside, or else the host's own.
@@ -89,7 +100,7 @@ fn source<'a>(session: &'a Session, aside: &'a Option<PathBuf>) -> Dirs<'a> {
     aside.as_deref().map_or((&session.settings.etcd).into(), Dirs::from)
 }
 
-async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<()> {
+async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<data::Owner> {
     let (host, dir) = (session.host(), dirs.data);
     let Data::Of(owner) = data::inspect(host, dirs)? else {
         refuse!(
@@ -113,7 +124,8 @@ async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<()> {
     // A copy with its log, the snapshot of that, and the new data.
     let size = std::fs::metadata(host.locate(data::database(dir))?)?.len();
     require_room(host, paths::STATE, size * 2 + (400 << 20))?;
-    require_room(host, &session.settings.etcd.data_dir, size)
+    require_room(host, &session.settings.etcd.data_dir, size)?;
+    Ok(owner)
 }
 
 fn check(clusters: &[Cluster], owner: data::Owner) -> Result<(), Refusal> {

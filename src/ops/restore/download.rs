@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::{Request, decide::Resume, keys::Keys, moment::Chosen};
+use super::{
+    Request,
+    decide::Resume,
+    keys::Keys,
+    moment::{self, Chosen},
+};
 use crate::{
-    backup::{
-        Contents, Entry, SNAPSHOT_FILE,
-        stream::{Goal, Moment},
-    },
+    backup::{Contents, Entry, SNAPSHOT_FILE, stream::Moment},
     config::paths,
     fleet::Catalog,
     host::{Host, Staging},
@@ -21,7 +23,7 @@ pub struct Download {
     pub staging: Staging,
     pub entry: Entry,
     pub contents: Contents,
-    /// `None` for a backup as it is, and for data that is in place already.
+    /// `None` for a backup as it is.
     pub moment: Option<Moment>,
     pub keys: Keys,
     pub restoring: Restoring,
@@ -47,28 +49,16 @@ pub async fn download(
 ) -> Result<Download> {
     let staging = host.stage()?;
     // A replay writes a second snapshot beside the first.
-    let copies = if chosen.goal.is_some() { 2 } else { 1 };
+    let copies = if chosen.replay == Replay::Nothing { 1 } else { 2 };
     require_room(host, paths::STATE, chosen.backups.first().and_then(|entry| entry.bytes).unwrap_or(0) * copies)?;
     let (entry, contents) = chosen.fetch(catalog, &staging).await?;
-    let moment = Box::pin(chosen.announce(entry, &contents)).await?;
+    let moment = Box::pin(chosen.announce(catalog, entry, &contents)).await?;
     let keys = Keys::find(resume.keys(&entry.id, request), catalog, entry, &contents, &staging).await?;
-    let restoring = Restoring {
-        backup: entry.id.clone(),
-        replay: replay(chosen.goal, moment),
-        keeps_keys: keys.of_today().is_some(),
-    };
+    let restoring =
+        Restoring { backup: entry.id.clone(), replay: chosen.replay, keeps_keys: keys.of_today().is_some() };
     let is_in_place = matches!(resume, Resume::Finish(earlier) if *earlier == restoring);
     if let Some(moment) = moment.filter(|_| !is_in_place) {
-        Box::pin(chosen.replay(&contents, staging.path(), moment)).await?;
+        Box::pin(moment::replay(catalog, &contents, staging.path(), moment)).await?;
     }
     Ok(Download { staging, entry: entry.clone(), contents, moment, keys, restoring })
-}
-
-/// The goal in a form that means the same to a rerun.
-fn replay(goal: Option<Goal>, reached: Option<Moment>) -> Replay {
-    match (goal, reached) {
-        (None, _) => Replay::Nothing,
-        (Some(Goal::Latest), _) | (Some(Goal::Time(_)), None) => Replay::ToEnd,
-        (_, Some(Moment { revision, .. })) | (Some(Goal::Revision(revision)), None) => Replay::ToRevision(revision),
-    }
 }

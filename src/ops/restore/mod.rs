@@ -10,14 +10,20 @@ mod plan;
 mod prepare;
 mod rehearse;
 mod source;
+mod succession;
 mod target;
 
 use anyhow::Result;
 
-use self::decide::Decision;
 pub use self::rehearse::rehearse;
+use self::{
+    decide::{Decision, Resume},
+    observe::Observed,
+    plan::Prepared,
+};
 use crate::{
     backup::{Choice, stream::Goal},
+    base::events,
     driver::{Proposal, Report, drive},
     node::{Admission, Agent, Command},
 };
@@ -27,7 +33,10 @@ pub struct Request {
     pub choice: Choice,
     pub goal: Option<Goal>,
     pub cluster: Option<String>,
+    pub timeline: Option<String>,
     pub replace: bool,
+    /// Go on although the cluster still lives.
+    pub take_over: bool,
     pub keep_keys: bool,
     /// Somebody is there to answer a question.
     pub can_ask: bool,
@@ -37,7 +46,16 @@ pub struct Request {
 impl Default for Request {
     fn default() -> Self {
         let (choice, goal) = (Choice::Newest, Some(Goal::Latest));
-        Self { choice, goal, cluster: None, replace: false, keep_keys: false, can_ask: false }
+        Self {
+            choice,
+            goal,
+            cluster: None,
+            timeline: None,
+            replace: false,
+            take_over: false,
+            keep_keys: false,
+            can_ask: false,
+        }
     }
 }
 
@@ -48,8 +66,21 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
 async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Result<Proposal> {
     let observed = observe::observe(agent, request, admission).await?;
     let prepared = match decide::decide(&observed.facts, request) {
-        Decision::FromBackup(resume) => Box::pin(prepare::from_backup(agent, request, &observed, &resume)).await?,
+        Decision::FromBackup(resume) => Box::pin(from_backup(agent, request, observed, &resume)).await?,
         Decision::FromHost(restoring) => Box::pin(prepare::from_host(agent, &observed, restoring)).await?,
     };
     Ok(plan::plan(prepared, request))
+}
+
+/// The repository is watched for signs of life meanwhile, so that this costs little time.
+async fn from_backup(agent: &Agent, request: &Request, mut observed: Observed, resume: &Resume) -> Result<Prepared> {
+    let (prepared, grown) = tokio::try_join!(
+        Box::pin(prepare::from_backup(agent, request, &observed, resume)),
+        Box::pin(succession::require_loss(agent, request, &observed, resume))
+    )?;
+    let Some(streams) = grown else { return Ok(prepared) };
+    drop(prepared);
+    events::note("the stream has got its last segment only now, so the restore begins again");
+    observed.catalog.set_streams(streams);
+    Box::pin(prepare::from_backup(agent, request, &observed, resume)).await
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
-use super::{Request, decide::Resume, source};
+use super::{Request, decide::Resume, observe::Observed, source};
 use crate::{
     backup::{
         Choice, Contents, Entry, Fault, Reason, SNAPSHOT_FILE,
-        stream::{Damage, Goal, Moment, Streams, windows},
+        stream::{Damage, Gap, Goal, Moment, windows},
     },
     base::{Refusal, clock, events, refuse},
     fleet::Catalog,
@@ -18,45 +18,113 @@ use crate::{
 };
 
 pub struct Chosen {
-    /// Best first. With a goal, each of them leads to it.
+    /// Best first. With a replay, each of them leads to the same data.
     pub backups: Vec<Entry>,
-    /// `None` for the backup as it is.
-    pub goal: Option<Goal>,
-    streams: Streams,
+    pub replay: Replay,
+    /// The time that was asked for, if one was.
+    time: Option<Timestamp>,
 }
 
-/// Going on with an interrupted restore unasked would be wrong if the cluster has run since and the repository has newer
-/// data.
-pub async fn choose(catalog: &Catalog, request: &Request, resume: &Resume) -> Result<Chosen> {
-    let (interrupted, only_finishes) = (resume.interrupted(), matches!(resume, Resume::Finish(_)));
-    let as_it_is =
-        |choice: &Choice| Ok(Chosen { backups: catalog.choose(choice)?, goal: None, streams: Streams::default() });
-    let Some(mut goal) = request.goal else { return as_it_is(&request.choice) };
-    let own = interrupted.and_then(|it| Some((catalog.entries.iter().find(|entry| entry.id == it.backup)?, it)));
-    let own = own.filter(|(_, it)| goal == Goal::Latest && (only_finishes || it.replay != Replay::ToEnd));
-    if let Some((entry, interrupted)) = own.filter(|_| only_finishes) {
-        return Ok(Chosen { goal: interrupted.goal(), ..as_it_is(&Choice::Id(entry.id.clone()))? });
+impl Chosen {
+    fn new(backups: Vec<Entry>, replay: Replay) -> Self {
+        let has_stream = backups.first().is_some_and(|best| best.stream.is_some());
+        Self { backups, replay: if has_stream { replay } else { Replay::Nothing }, time: None }
     }
-    let streams = Streams::list(&catalog.repository, &catalog.entries).await.with_context(|| {
-        let newest = catalog.readable().ok().and_then(|all| Some(all.first()?.short_id().to_owned()));
-        format!("to restore the newest backup without the stream, pass --snapshot {}", newest.unwrap_or("ID".into()))
-    })?;
-    if let Some((entry, interrupted)) = own {
-        refuse_if_newer(catalog, &streams, entry, interrupted)?;
-        let Some(earlier) = interrupted.goal() else { return as_it_is(&Choice::Id(entry.id.clone())) };
-        goal = earlier;
-    }
-    let backups = windows::bases(&catalog.entries, &catalog.choose(&Choice::Newest)?[0], &streams.indexes, goal)?;
-    if goal == Goal::Latest {
-        warn_of_streams_without_base(catalog, &streams, windows::reach(&backups[0], &streams.indexes).time);
-    }
-    Ok(Chosen { goal: backups[0].stream.as_ref().map(|_| goal), backups, streams })
 }
 
-fn refuse_if_newer(catalog: &Catalog, streams: &Streams, own: &Entry, interrupted: &Restoring) -> Result<()> {
+pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> Result<Chosen> {
+    let catalog = &observed.catalog;
+    let Some(goal) = request.goal else {
+        if !matches!(request.choice, Choice::Id(_)) {
+            require_one_timeline(catalog)?;
+        }
+        return Ok(Chosen::new(catalog.choose(&request.choice)?, Replay::Nothing));
+    };
+    if let Some(interrupted) = interrupted_choice(observed, resume).filter(|_| goal == Goal::Latest) {
+        return interrupted;
+    }
+    require_streams(observed)?;
+    // It refuses a list that is empty or incomplete.
+    catalog.choose(&Choice::Newest)?;
+    match goal {
+        Goal::Latest => Ok(Chosen::new(latest(observed)?, Replay::ToEnd)),
+        Goal::Revision(number) => at_revision(catalog, number),
+        Goal::Time(time) => Box::pin(at_time(catalog, time)).await,
+    }
+}
+
+fn require_one_timeline(catalog: &Catalog) -> Result<(), Refusal> {
+    match catalog.followed() {
+        Some(_) => Ok(()),
+        None => Ok(catalog.timelines.only_current().map(drop)?),
+    }
+}
+
+fn require_streams(observed: &Observed) -> Result<()> {
+    let Some(error) = &observed.streams_error else { return Ok(()) };
+    let newest = observed.catalog.readable().ok().and_then(|all| Some(all.first()?.short_id().to_owned()));
+    bail!(
+        "to restore the newest backup without the stream, pass --snapshot {}: {error:#}",
+        newest.unwrap_or("ID".into())
+    )
+}
+
+fn latest(observed: &Observed) -> Result<Vec<Entry>, Refusal> {
+    let catalog = &observed.catalog;
+    require_one_timeline(catalog)?;
+    let backups = catalog.latest()?;
+    let Some((best, streamed)) = backups.first().zip(observed.streamed.as_ref()) else { return Ok(backups) };
+    let reached = windows::reach(best, &catalog.streams.indexes);
+    if best.timeline.as_ref() == Some(&streamed.timeline) && reached.revision < streamed.revision {
+        let problem = format!(
+            "the end of the stream is missing from the repository: it ends at revision {}, and this host has seen it \
+             stored up to {}",
+            reached.revision, streamed.revision
+        );
+        return Err(Gap { problem, reached, backup: best.clone().into(), without_base: None }.into());
+    }
+    Ok(backups)
+}
+
+fn at_revision(catalog: &Catalog, number: i64) -> Result<Chosen> {
+    Ok(Chosen::new(
+        windows::leading_to(&catalog.entries, &catalog.streams.indexes, number)?,
+        Replay::ToRevision(number),
+    ))
+}
+
+async fn at_time(catalog: &Catalog, time: Timestamp) -> Result<Chosen> {
+    require_one_timeline(catalog)?;
+    let stream_of = async |base: &Entry| catalog.stream_of(base).await;
+    match catalog.moment_at(time, "--revision", stream_of).await.map_err(with_remedy)? {
+        Some(moment) => Ok(Chosen { time: Some(time), ..at_revision(catalog, moment.revision)? }),
+        None => refuse!(windows::outside_time(&catalog.entries, &catalog.streams.indexes, time)),
+    }
+}
+
+/// What a plain `restore` goes on with after an interrupted one. `None` if it simply takes the latest moment.
+fn interrupted_choice(observed: &Observed, resume: &Resume) -> Option<Result<Chosen>> {
+    let (catalog, interrupted) = (&observed.catalog, resume.interrupted()?);
+    let backup = catalog.entries.iter().find(|entry| entry.id == interrupted.backup)?;
+    let same = || Chosen::new(vec![backup.clone()], interrupted.replay);
+    match (resume, interrupted.replay) {
+        (Resume::Finish(_), _) => Some(Ok(same())),
+        (_, Replay::ToEnd) => None,
+        (_, Replay::Nothing) => Some(refuse_if_newer(observed, backup, interrupted).map(|()| same())),
+        (_, Replay::ToRevision(number)) => {
+            Some(refuse_if_newer(observed, backup, interrupted).and_then(|()| at_revision(catalog, number)))
+        }
+    }
+}
+
+/// Going on with an interrupted restore unasked would be wrong if the cluster has run since.
+fn refuse_if_newer(observed: &Observed, own: &Entry, interrupted: &Restoring) -> Result<()> {
+    require_streams(observed)?;
+    let catalog = &observed.catalog;
     let wanted = if let Replay::ToRevision(number) = interrupted.replay { Some(number) } else { own.revision };
-    let others = catalog.entries.iter().filter(|it| it.reason != Some(Reason::AfterRestore) || it.stream.is_some());
-    let ends = others.map(|entry| (entry, windows::reach(entry, &streams.indexes).revision));
+    let has_data = |it: &&Entry| !it.superseded && (it.reason != Some(Reason::AfterRestore) || it.stream.is_some());
+    let ends =
+        catalog.entries.iter().filter(has_data).map(|it| (it, windows::reach(it, &catalog.streams.indexes).revision));
     let Some((entry, end)) =
         ends.max_by_key(|(_, end)| *end).filter(|(it, end)| it.revision.is_some() && Some(*end) > wanted)
     else {
@@ -72,30 +140,11 @@ fn refuse_if_newer(catalog: &Catalog, streams: &Streams, own: &Entry, interrupte
     )
 }
 
-/// Its key was only in etcd.
-fn warn_of_streams_without_base(catalog: &Catalog, streams: &Streams, reached: Timestamp) {
-    let has_base = |id: &String| catalog.entries.iter().any(|it| it.stream.as_ref().is_some_and(|of| of.id == *id));
-    let ends = streams.indexes.iter().filter(|(id, _)| !has_base(id)).filter_map(|(_, index)| index.newest());
-    if let Some(end) =
-        ends.filter_map(|name| Timestamp::from_millisecond(name.to).ok()).max().filter(|end| *end > reached)
-    {
-        events::warn(format!(
-            "the stream has a gap after {reached:.3}. The cluster ran until at least {end:.3}, but no backup was taken \
-             after the gap, so those writes cannot be restored"
-        ));
-    }
-}
-
 impl Chosen {
-    pub fn highest_revision(&self, catalog: &Catalog) -> i64 {
-        let streamed = self.streams.indexes.values().filter_map(|index| Some(index.newest()?.last));
-        catalog.entries.iter().filter_map(|entry| entry.revision).chain(streamed).max().unwrap_or(0)
-    }
-
     /// A damaged base gives way to an earlier one, since the stream leads from there to the same data.
     pub async fn fetch(&self, catalog: &Catalog, staging: &Staging) -> Result<(&Entry, Contents)> {
         let (last, better) = match self.backups.split_last() {
-            Some(split) if self.goal.is_some() => split,
+            Some(split) if self.replay != Replay::Nothing => split,
             _ => (&self.backups[0], &[][..]),
         };
         for entry in better {
@@ -109,15 +158,17 @@ impl Chosen {
         Ok((last, source::fetch(catalog, last, staging).await?))
     }
 
-    /// Says which moment will be reached. `None` for a backup as it is, and for data that is in place already.
-    pub async fn announce(&self, base: &Entry, contents: &Contents) -> Result<Option<Moment>> {
-        let Some((goal, mut reader)) = self.goal.zip(self.streams.reader(contents)) else { return Ok(None) };
-        if reader.index.names().is_empty() {
-            events::warn("the repository has no segment of this backup's stream, so only the backup is restored");
-        }
-        let moment = reader.find(Moment::of(base), goal).await.map_err(with_remedy)?;
+    /// Says which moment will be reached. `None` for a backup as it is.
+    pub async fn announce(&self, catalog: &Catalog, base: &Entry, contents: &Contents) -> Result<Option<Moment>> {
+        let Some(mut reader) = catalog.streams.reader(contents) else { return Ok(None) };
+        let found = match self.replay {
+            Replay::Nothing => return Ok(None),
+            Replay::ToEnd => reader.last_moment(Moment::of(base)).await,
+            Replay::ToRevision(number) => reader.moment(Moment::of(base), number).await,
+        };
+        let moment = found.map_err(with_remedy)?;
         events::note(format!("the cluster goes back to {moment}, which is {} ago", clock::age(moment.time)));
-        if let Goal::Time(time) = goal
+        if let Some(time) = self.time
             && let Some(stored) = reader.late_revision(moment.revision + 1).await.ok().flatten()
         {
             events::warn(format!(
@@ -127,11 +178,11 @@ impl Chosen {
         }
         Ok(Some(moment))
     }
+}
 
-    pub async fn replay(&self, contents: &Contents, staging: &Path, moment: Moment) -> Result<()> {
-        let mut reader = self.streams.reader(contents).context("the backup names no stream")?;
-        reader.replay(&staging.join(SNAPSHOT_FILE), moment.revision).await.map_err(with_remedy)
-    }
+pub async fn replay(catalog: &Catalog, contents: &Contents, staging: &Path, moment: Moment) -> Result<()> {
+    let mut reader = catalog.streams.reader(contents).context("the backup names no stream")?;
+    reader.replay(&staging.join(SNAPSHOT_FILE), moment.revision).await.map_err(with_remedy)
 }
 
 fn with_remedy(error: anyhow::Error) -> anyhow::Error {

@@ -4,12 +4,12 @@ use jiff::Timestamp;
 
 use super::{Request, keys};
 use crate::{
-    backup::stream::Moment,
+    backup::{stream::Moment, timeline::Timeline},
     base::clock,
     driver::{Proposal, Report, Work},
     fleet::Session,
     host::Staging,
-    node::{Intent, Local, Restoring, Wanted, target::Target},
+    node::{Intent, Local, Restoring, Stage, Wanted, target::Target},
     steps::{self, Install, Origin},
 };
 
@@ -24,6 +24,8 @@ pub struct Prepared {
     pub restoring: Restoring,
     pub origin: Origin,
     pub source: Source,
+    /// The one that begins. `None` if version 0.1.0 has put the data in place.
+    pub timeline: Option<Timeline>,
     /// kubeadm's records in the data are of another config.
     pub is_other_config: bool,
     pub brings_retired_keys: bool,
@@ -40,8 +42,10 @@ pub enum Source {
 }
 
 pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
-    let Prepared { session, staging, target, install, local, config, restoring, origin, source, .. } = prepared;
-    let mut plan = steps::lone_member_plan("restore", &local, install, origin, prepared.is_other_config);
+    let Prepared { session, staging, target, install, local, config, restoring, origin, source, timeline, .. } =
+        prepared;
+    let mut plan =
+        steps::lone_member_plan("restore", &local, install, origin, timeline.clone(), prepared.is_other_config);
     if restoring.keeps_keys {
         plan = plan.before_last(keys::record_rotation());
     }
@@ -49,7 +53,7 @@ pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
     let question = (warning.is_some() && request.can_ask).then(|| "The retired keys would come back.".into());
     let cluster = session.settings.cluster_name.clone();
     let change = Proposal::journalled(plan, Work::toward(session, staging, target))
-        .intending(Intent::restore(restoring.clone()))
+        .intending(Intent::Restore { restoring: restoring.clone(), stage: Stage::Preparing, timeline })
         .applying(&config)
         .asking(question, warning);
     let Source::Backup { moment, time } = source else {
@@ -69,7 +73,7 @@ mod tests {
     #[test]
     fn the_new_data_is_ready_before_anything_stops() {
         let origin = Origin::Backup { highest_revision: 0 };
-        let plan = steps::lone_member_plan("restore", &Local::member(1, 1), Install::default(), origin, false);
+        let plan = steps::lone_member_plan("restore", &Local::member(1, 1), Install::default(), origin, None, false);
         assert!(plan.outline().contains("unpack-snapshot confirm-alone stop set-data-aside place-data swap"));
     }
 }

@@ -11,10 +11,10 @@ use super::{
     observe::Observed,
     others,
     plan::{Prepared, Source},
-    source, target,
+    source, succession, target,
 };
 use crate::{
-    backup::Choice,
+    backup::{Choice, timeline::Timeline},
     base::{Refusal, clock, events},
     etcd::{data, snapshot, tools::Job},
     fleet::{Session, refusals},
@@ -43,7 +43,7 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
         _ => {
             other_member.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
             check_new_data(&session, &download, request)?;
-            Origin::Backup { highest_revision: chosen.highest_revision(catalog) }
+            Origin::Backup { highest_revision: catalog.highest_revision() }
         }
     };
     let mut target = target?;
@@ -53,6 +53,10 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
     session.credentials = target.material.clone();
     Ok(Prepared {
         install: Install::observe(&session, &target).await?,
+        timeline: match origin {
+            Origin::Placed => interrupted_timeline(observed),
+            _ => Some(succession::new_timeline(&session, observed, &download)),
+        },
         is_other_config: fixed::uploads(&download.contents.files) != fixed::uploads(&target.files),
         brings_retired_keys: matches!(download.keys, Keys::Retired),
         source: Source::Backup { moment: download.moment, time: download.time() },
@@ -68,7 +72,7 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
 
 /// The host is checked before a download that may take minutes, and again after it.
 pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> Result<Chosen> {
-    let chosen = moment::choose(&observed.catalog, request, resume).await?;
+    let chosen = moment::choose(observed, request, resume).await?;
     let entry = chosen.backups.first().context("there is no backup")?;
     events::note(format!("backup {} of {} is {} old", entry.short_id(), entry.cluster, clock::age(entry.time)));
     if let Some(local) = &observed.facts.local {
@@ -76,6 +80,10 @@ pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> 
         decide::host_data(local, attempt, request)?;
     }
     Ok(chosen)
+}
+
+fn interrupted_timeline(observed: &Observed) -> Option<Timeline> {
+    observed.facts.interrupted.as_ref()?.timeline().cloned()
 }
 
 async fn keeps_placed_data(session: &Session, request: &Request) -> Result<bool> {
@@ -130,6 +138,7 @@ pub async fn from_host(agent: &Agent, observed: &Observed, restoring: Restoring)
         install: Install::observe(&session, &target).await?,
         local: session.local()?,
         origin: Origin::Placed,
+        timeline: interrupted_timeline(observed),
         is_other_config: true,
         brings_retired_keys: false,
         source: Source::Host,

@@ -19,7 +19,7 @@ use serde::Serialize;
 pub use self::item::{Action, Item};
 use self::{live::Live, write::Writer};
 use crate::{
-    archive::{Archive, Asked, Release},
+    archive::{Archive, Asked, Release, Which},
     backup::stream::{Goal, Moment},
     base::{Usage, clock, events, refuse, refuse_unless},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
@@ -56,7 +56,7 @@ async fn propose(agent: &Agent, request: &Request, result: Rc<RefCell<Vec<Item>>
     let session = Session::on_control_plane(agent, "undelete")?;
     let live = Live::connect(&session).await?;
     live.check_selector(request.selector.as_deref()).await?;
-    let archive = Box::pin(Archive::open(agent, None)).await?;
+    let archive = Box::pin(Archive::open(agent, &Which::default())).await?;
     let target = archive.scope(&request.asked).await?.object().context("no object is named")?;
     let state = match request.at {
         Some(goal) => archive.state(&archive.place(goal).await?).await?,

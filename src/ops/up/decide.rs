@@ -99,7 +99,7 @@ fn interrupted(Facts { local, clusters, .. }: &Facts) -> Result<Option<(&Intent,
         Intent::Addons { after } if is_member && !local.parked && after == "join" => Decision::Join,
         Intent::Addons { .. } if is_member && !local.parked => Decision::Bootstrap,
         Intent::Restore { .. } if local.has_placed_data() => Decision::Restore,
-        Intent::Recover { stage }
+        Intent::Recover { stage, .. }
             if local.has_placed_data() || (local.data == Data::None && *stage >= Stage::SettingAside) =>
         {
             Decision::Recover

@@ -25,6 +25,8 @@ pub struct Term {
     pub lease: i64,
     pub repository: Repository,
     pub has_base: Cell<bool>,
+    /// What the last audit has found, and the streamer cannot repair.
+    pub shortfall: RefCell<Option<String>>,
 }
 
 impl Term {

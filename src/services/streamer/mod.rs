@@ -1,6 +1,7 @@
 //! The continuous backup. Every control-plane host stands by, and the one that holds a lease in etcd streams.
 
 mod access;
+mod audit;
 mod bases;
 mod term;
 
@@ -21,7 +22,7 @@ use crate::{
     },
     fleet::{self, Session},
     host::process,
-    node::Agent,
+    node::{Agent, streamed::Streamed},
 };
 
 const POLL: Duration = Duration::from_millis(500);
@@ -70,6 +71,20 @@ impl Member {
         Ok(probe.await.is_ok())
     }
 
+    /// Leaves on this host's disk how far the stream is stored.
+    async fn note_progress(&self) -> Result<()> {
+        let (host, name) = (self.session.host(), timeline(self.cluster.id));
+        let Some(revision) = self.store.get::<Progress>(&name).await?.and_then(|it| it.stored_revision) else {
+            return Ok(());
+        };
+        let own = self.session.recorded_timeline(&self.cluster).await?.map_or(name, |own| own.id);
+        let streamed = Streamed::new(own, revision);
+        if Streamed::load(host).ok().flatten().as_ref() != Some(&streamed) {
+            streamed.save(host)?;
+        }
+        Ok(())
+    }
+
     /// Stands by for one round, and returns a lease if this host is to stream now. `is_fresh` says that a lease in this
     /// host's name is that of a process that has ended.
     async fn stand_by(&self, is_fresh: bool) -> Result<Option<i64>> {
@@ -102,6 +117,8 @@ pub async fn serve(agent: &Agent) -> Infallible {
                 sleep(ROUND / 4).await;
                 return Ok(());
             };
+            // The host may be read-only to this process.
+            _ = member.note_progress().await;
             let lease = member.stand_by(is_fresh).await?;
             is_fresh = false;
             if let Some(lease) = lease {

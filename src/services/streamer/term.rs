@@ -12,6 +12,7 @@ use crate::{
     etcd::{
         request::{Reply, Request},
         streams::{Progress, RENEW_EVERY, Stream, timeline},
+        watch::Broken,
     },
 };
 
@@ -25,18 +26,23 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
     let mut stream = store.get_or_put(&name, &Stream::new(member.cluster.revision(), is_batched)).await?;
     let earlier: Option<Progress> = store.get(&name).await?;
     let mut behind_since = earlier.map_or_else(clock::now, |it| it.behind_since.unwrap_or(it.time));
-    let mut term = Term { member: Rc::new(member).into(), lease, repository, has_base: false.into() };
+    let mut term =
+        Term { member: Rc::new(member).into(), lease, repository, has_base: false.into(), shortfall: None.into() };
     loop {
         if stream.is_batched == is_batched {
             events::note(format!("this host streams to {}", term.repository));
-            let writer = Writer::new(term, stream, cluster, behind_since);
+            let mut writer = Writer::new(term, stream, cluster, behind_since);
+            // Then a restore elsewhere sees within seconds that this cluster lives.
+            if !is_batched && !writer.access.repository.charges_for_requests() {
+                writer.cadence.heartbeat = writer.cadence.write;
+            }
             let ended = tokio::select! {
                 biased;
                 broken = Box::pin(writer.run()) => Err(broken),
                 why = Box::pin(renew(&writer.access)) => Ok(why),
                 why = Box::pin(follow_changes(&writer)) => Ok(why),
                 never = Box::pin(report(&writer)) => match never {},
-                never = Box::pin(bases::keep_fresh(&writer)) => match never {},
+                damage = Box::pin(bases::keep_fresh(&writer)) => Err(damage.into()),
             };
             let finishing = timeout(Duration::from_secs(30), writer.finish());
             tokio::select! {
@@ -46,6 +52,11 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
             }
             match ended {
                 Ok(why) => return Ok(why.into()),
+                Err(broken) if broken.downcast_ref() == Some(&Broken::Diverged) => {
+                    events::warn("etcd has gone back to older data than the repository has, so a new timeline begins");
+                    let member = writer.access.member();
+                    member.session.leave_timeline(&member.store.clone().for_streamer(lease), &member.cluster).await?;
+                }
                 Err(broken) => events::warn(format!("the stream has a gap, so a new one begins: {broken:#}")),
             }
             behind_since = writer.behind_since().unwrap_or_else(clock::now);
@@ -84,13 +95,14 @@ async fn follow_changes(writer: &Writer<Term>) -> &'static str {
         {
             return "a new stream has begun";
         }
+        _ = now.note_progress().await;
         writer.access.member.replace(now.into());
     }
 }
 
 /// At once when something changes for `status`, and else each round.
 async fn report(writer: &Writer<Term>) -> Infallible {
-    let mut last: Option<([bool; 4], Instant)> = None;
+    let mut last: Option<([bool; 5], Instant)> = None;
     loop {
         let (member, time, bound_seconds) = (writer.access.member(), clock::now(), writer.cadence.bound_seconds);
         let trouble = writer.trouble.borrow().clone();
@@ -102,9 +114,16 @@ async fn report(writer: &Writer<Term>) -> Infallible {
             bound_seconds,
             trouble: trouble.filter(|it| time.duration_since(it.0).as_secs() >= GRACE_SECONDS).map(|it| it.1),
             has_base: writer.access.has_base.get(),
+            shortfall: writer.access.shortfall.borrow().clone(),
         };
         let is_behind = progress.lag_seconds() > bound_seconds as f64;
-        let state = [progress.trouble.is_some(), progress.has_base, progress.stored_revision.is_some(), is_behind];
+        let state = [
+            progress.trouble.is_some(),
+            progress.has_base,
+            progress.stored_revision.is_some(),
+            is_behind,
+            progress.shortfall.is_some(),
+        ];
         if last.is_none_or(|(said, when)| said != state || when.elapsed() >= if is_behind { ROUND / 5 } else { ROUND })
         {
             if let Some(trouble) = progress.trouble.as_ref().filter(|_| last.is_none_or(|(said, _)| !said[0])) {
