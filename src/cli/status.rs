@@ -52,6 +52,7 @@ fn overview(facts: &Facts) -> String {
         Standing::Worker => "worker",
         Standing::Stopped => "stopped control plane",
         Standing::Left => "former member",
+        Standing::Rehearsal => "rehearsal",
     };
     let version = facts.version.map(|version| format!(" {version}")).unwrap_or_default();
     let components = |wanted| {

@@ -37,6 +37,8 @@ pub enum Standing {
     Stopped,
     /// By `agent leave`.
     Left,
+    /// A spare host, after `agent restore --rehearse`.
+    Rehearsal,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -164,7 +166,6 @@ pub struct Records {
 pub struct Facts {
     pub now: Timestamp,
     pub standing: Standing,
-    pub holds_rehearsal: bool,
     /// `None` also for one that has not finished.
     pub rehearsal: Option<Rehearsal>,
     pub node: String,

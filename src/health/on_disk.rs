@@ -38,7 +38,7 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
         errors.push(Lifecycle::refusal(journal).to_string());
     }
     let standing = noting(errors, standing(session, &lifecycle)).unwrap_or_default();
-    let installed = !matches!(standing, Standing::Blank | Standing::Left);
+    let installed = !matches!(standing, Standing::Blank | Standing::Left | Standing::Rehearsal);
     let wanted = config.as_ref().and_then(|config| {
         noting(errors, agent.settings(config, config.kubernetes_version().unwrap_or(settings.kubernetes_version)))
     });
@@ -68,7 +68,6 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
     Facts {
         now,
         standing,
-        holds_rehearsal: lifecycle == Lifecycle::Rehearsal,
         rehearsal: (lifecycle == Lifecycle::Rehearsal)
             .then(|| noting(errors, Rehearsal::load(host)))
             .flatten()
@@ -109,6 +108,8 @@ fn standing(session: &Session, lifecycle: &Lifecycle) -> Result<Standing> {
     let host = session.host();
     Ok(if *lifecycle == Lifecycle::Left {
         Standing::Left
+    } else if *lifecycle == Lifecycle::Rehearsal {
+        Standing::Rehearsal
     } else if running::is_parked(host)? {
         Standing::Stopped
     } else if running::is_started(host)? {

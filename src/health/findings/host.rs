@@ -55,7 +55,7 @@ impl Findings {
             return self.fault("fenced", fence.problem(), Fence::REMEDY);
         }
         match facts.standing {
-            Standing::Blank if facts.holds_rehearsal => self.rehearsal(facts),
+            Standing::Rehearsal => self.rehearsal(facts),
             Standing::Blank => self.fault("blank", "this host is not part of a cluster", "run `agent up`"),
             Standing::Stopped => self.fault("stopped", "this host's control plane is stopped", "run `agent up`"),
             Standing::Left => {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     base::events::{self, Event},
     fleet::Diagnosis,
-    health::Status,
+    health::{Standing, Status},
     node::{Agent, Wanted},
     remote,
 };
@@ -31,7 +31,8 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
         let running = status.facts.operation.as_ref().filter(|operation| operation.running);
         let obstacle = (running.map(|operation| format!("`agent {}` is running", operation.command)))
             .or(status.faults.first().map(|fault| fault.problem.clone()));
-        let Some(seen) = obstacle.filter(|_| is_patient) else {
+        // Only `reset` ends a rehearsal.
+        let Some(seen) = obstacle.filter(|_| is_patient && status.facts.standing != Standing::Rehearsal) else {
             return Ok(status);
         };
         if seen != said {

@@ -33,7 +33,7 @@ pub fn text(rehearsal: &Rehearsal) -> String {
     };
     format!(
         "The rehearsal has restored {cluster} as it was {} ago, at revision {revision}. The API server has read {} objects, \
-         of which {} are Secrets.{unread}\n\
+         with all Secrets ({}).{unread}\n\
          A real restore on this host would have a ready API server after about {total_seconds:.0} s.\n  \
          Measured, {measured_seconds:.1} s: download {download:.1}, keys and manifests {prepare:.1}, images {pull_images:.1} \
          while unpacking {unpack:.1}, etcd {start_etcd:.1}, API server {start_api_server:.1}.\n  \
