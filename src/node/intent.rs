@@ -20,12 +20,12 @@ pub enum Intent {
         restoring: Restoring,
         stage: Stage,
         /// The one that begins, without its ID. Version 0.1.0 has planned none.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
         timeline: Option<Timeline>,
     },
     Recover {
         stage: Stage,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
         timeline: Option<Timeline>,
     },
     /// `is_swapping`: the files are not proven yet, so the control plane may be down.

@@ -25,7 +25,9 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
         let diagnosis = Diagnosis::find(agent)?;
         let is_patient = began.elapsed() < diagnosis.session.settings.recovery.patience;
         let mut status = Status::glance(&diagnosis).await;
-        if !is_patient || (status.is_healthy() && status.facts.operation.is_none()) {
+        // A glance has only the streamer's last word on the repository, which may be minutes old.
+        let may_be_healthy = status.faults.iter().all(|fault| fault.kind == "restorable");
+        if !is_patient || (may_be_healthy && status.facts.operation.is_none()) {
             status = Status::look(&diagnosis).await;
         }
         let running = status.facts.operation.as_ref().filter(|operation| operation.running);

@@ -28,6 +28,8 @@ const LOOK_EVERY: Duration = Duration::from_hours(1);
 pub struct Audit {
     storage: Option<Storage>,
     listed: Option<Instant>,
+    /// The revision of the last base at that time.
+    base: i64,
     snapshots: Option<BTreeSet<String>>,
     segments: BTreeMap<Name, Stamp>,
     /// When the whole check last found nothing that the streamer can repair.
@@ -46,7 +48,7 @@ impl Audit {
             true => PAID_LIST_EVERY,
             false => LIST_EVERY,
         };
-        if self.passed.is_some() && !is_older(self.listed, every) {
+        if self.passed.is_some() && self.base == base && !is_older(self.listed, every) {
             return Ok(None);
         }
         if writer.stream.is_batched {
@@ -54,7 +56,7 @@ impl Audit {
         } else if let Some(damage) = self.list(writer, base).await? {
             return Ok(Some(damage));
         }
-        self.listed = Some(Instant::now());
+        (self.listed, self.base) = (Some(Instant::now()), base);
         if !is_older(self.passed, LOOK_EVERY) {
             return Ok(None);
         }
