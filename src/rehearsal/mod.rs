@@ -5,9 +5,6 @@ mod access;
 mod check;
 mod isolation;
 mod servers;
-#[cfg(test)]
-#[path = "../sim/rehearsal_edge.rs"]
-mod simulated;
 
 pub use access::{Access, with_access};
 #[cfg(test)]

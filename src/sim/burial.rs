@@ -61,9 +61,11 @@ impl World {
         let run = &self.runs[index];
         let is_rehearsal = self.machines[run.machine].is_rehearsing;
         let is_latest = !run.names_its_data() && !self.continues_a_choice(index);
+        // `etcd recover` must work without the repository. It then says that it could not compare.
+        let can_compare = self.reach_repository(run.machine).is_ok();
         let judged = match &self.asked_moment {
             Some(moment) => self.check_moment(moment, restored),
-            None if is_latest && !is_rehearsal => self.check_nothing_buried(run.began, restored),
+            None if is_latest && can_compare => self.check_nothing_buried(run.began, restored),
             None => Ok(()),
         };
         let broken_rule = judged.err().map(|error| format!("`agent {}` {error}", run.line));

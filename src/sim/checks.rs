@@ -43,6 +43,10 @@ impl Run {
         commands.iter().any(|command| self.line.starts_with(command))
     }
 
+    pub fn is_rehearsal(&self) -> bool {
+        self.line.contains("--rehearse")
+    }
+
     /// Whether the operator has agreed that the cluster's quorum ends.
     pub fn may_cost_quorum(&self) -> bool {
         self.line.contains("--lose-quorum") || self.is(&["restore", "etcd recover"])
@@ -164,6 +168,7 @@ impl World {
     pub fn check_run(&mut self, run: usize, before: &Before, code: Option<u8>) -> Result<()> {
         self.advance();
         self.runs[run].exit_code = code;
+        self.machines[self.runs[run].machine].is_rehearsing = false;
         let (earlier, run) = (&self.runs[..run], self.runs[run].clone());
         let has_accepted = earlier.iter().any(|it| it.machine == run.machine && it.line.contains("--lose-data"));
         let finishes_reset = before.is_resetting && run.is(&["reset"]);
@@ -202,9 +207,7 @@ impl World {
 
     fn note_success(&mut self, run: &Run) {
         self.note_promises(run);
-        let machine = &mut self.machines[run.machine];
-        machine.is_rehearsing &= !run.is(&["reset"]);
-        if let Some(own) = machine.member.filter(|_| run.is(&["backup settle"])) {
+        if let Some(own) = self.machines[run.machine].member.filter(|_| run.is(&["backup settle"])) {
             self.ledger.choose(self.clusters[&own.cluster].committed.last_write());
         }
     }
@@ -254,7 +257,7 @@ impl World {
         let has_left = Lifecycle::read(&machine.host)? == Lifecycle::Left;
         let has_worked = !run.steps.is_empty();
         let holds = match run.line.split(' ').next().unwrap_or_default() {
-            "restore" if machine.is_rehearsing => true,
+            "restore" if run.is_rehearsal() => true,
             "bootstrap" | "join" | "restore" => self.ready_api(run.machine).is_some(),
             "up" => has_left || self.ready_api(run.machine).is_some(),
             "upgrade" => !run.steps.contains(&"swap") || self.ready_api(run.machine).is_some(),

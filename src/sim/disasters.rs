@@ -222,7 +222,6 @@ impl Story {
 }
 
 #[test]
-#[ignore = "fails until the repository stores timelines"]
 fn healthy_means_restorable_and_nothing_is_buried() {
     /// Each is built when a history first needs it.
     type Worlds = Vec<(Start, OnceCell<World>)>;

@@ -118,7 +118,8 @@ pub fn search<C>(
             if done.fetch_add(1, Ordering::Relaxed) % 200 == 199 {
                 println!("{name}: at {number}, with {} failures", failures.lock().unwrap().len());
             }
-            if outcome_among(start, &history, &mut repaired).is_err() {
+            if let Err((violation, _)) = outcome_among(start, &history, &mut repaired) {
+                println!("{name} {number} fails: {violation}");
                 let history = shortest(start, history);
                 let (violation, transcript) = outcome(start, &history).err().unwrap_or_default();
                 let report = format!(

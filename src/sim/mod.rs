@@ -22,6 +22,7 @@ mod kubelet;
 mod ledger;
 mod losses;
 mod operator;
+mod rehearsal_edge;
 mod restic;
 mod restorable;
 mod rotation;
