@@ -186,7 +186,7 @@ def healthy_status(host: Host) -> Status | None:
 
 def promises_a_restore(status: Status) -> bool:
     """It does, unless it says itself that there is no backup yet or that it could not look."""
-    warned = {warning["kind"] for warning in status["warnings"]} & {"backup", "stream", "repository"}
+    warned = {warning["kind"] for warning in status["warnings"]} & {"backup", "stream"}
     return not warned and not any("repository" in line for line in status["unchecked"])
 
 
