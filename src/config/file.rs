@@ -22,7 +22,7 @@ const fn seconds(count: u64) -> Span {
 
 const STATUS_PORT: PortOrOff = PortOrOff(Some(9480));
 
-// Hosts of different releases compare a digest of these sections. So a key that is newer than c4009f9 is serialized only
+// Hosts of different releases compare a digest of these sections. So a key that is added to them is serialized only
 // when it is set.
 
 // Everything but `roles` and `nodes`, with a host's layers laid over it.

@@ -183,7 +183,6 @@ impl Config {
             hardening: file.hardening,
             status_port: file.status_port.0,
             retired: Retired::default(),
-            earlier_flags: EarlierFlags::default(),
             addons: resolve::addons(file)?,
             kube_proxy_config: file.kube_proxy.config.clone(),
             shared_kubelet_config: self.layers.cluster.kubelet.config.clone(),

@@ -46,7 +46,6 @@ pub struct Settings {
     pub hardening: Option<Hardening>,
     pub status_port: Option<u16>,
     pub retired: Retired,
-    pub earlier_flags: EarlierFlags,
     /// In the order in which they apply.
     pub addons: Vec<Addon>,
     pub kube_proxy_config: Object,
@@ -59,14 +58,6 @@ pub struct Settings {
 #[serde(rename_all = "lowercase")]
 pub enum Hardening {
     Cis,
-}
-
-/// Defaults that the host's manifests have from an earlier release, or from kubeadm. They stay until the next version of
-/// Kubernetes, so that a new agent alone restarts nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct EarlierFlags {
-    pub ends_watches_slowly: bool,
-    pub has_stock_burst: bool,
 }
 
 /// What the host's applied config has and these settings lack. Any other name that is in a certificate and not in the

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::{
-    config::{self, EarlierFlags, Version, paths},
+    config::{self, Version, paths},
     host::{Host, process},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
 };
@@ -21,16 +21,6 @@ pub fn pod(host: &Host, name: &str) -> Result<Option<StaticPod>> {
         }
     }
     Ok(None)
-}
-
-pub fn earlier_flags(host: &Host, wanted: Version) -> Result<EarlierFlags> {
-    let staying = |name| anyhow::Ok(pod(host, name)?.filter(|pod| pod.version().is_none_or(|own| own == wanted)));
-    let (api_server, controller_manager) = (staying(API_SERVER)?, staying(CONTROLLER_MANAGER)?);
-    Ok(EarlierFlags {
-        ends_watches_slowly: api_server
-            .is_some_and(|it| it.flag("shutdown-watch-termination-grace-period") == Some("3s")),
-        has_stock_burst: controller_manager.is_some_and(|it| it.flag("kube-api-burst").is_none()),
-    })
 }
 
 pub fn quota_of(etcd: &StaticPod) -> u64 {

@@ -68,7 +68,6 @@ impl Target {
         if let Ok(applied) = Applied::read(agent).and_then(|applied| applied.settings(agent)) {
             settings = settings.succeeding(&applied);
         }
-        settings.earlier_flags = running::earlier_flags(&agent.host, version)?;
         identity::pin_name(&agent.host, &mut settings)?;
         delivered::add_to(&mut settings, &agent.host)?;
         let has_key = credentials.contains_key(Path::new(paths::ENCRYPTION_CONFIG));

@@ -24,10 +24,6 @@ pub fn flags(settings: &Settings) -> Flags {
         flags.set("shutdown-delay-duration", go_duration(api.drain));
         // Without this the server waits for open watches until it is killed.
         flags.set("shutdown-send-retry-after", true);
-        // The server answers 429 for as long as it ends watches, and tells clients to reconnect only afterwards.
-        if settings.earlier_flags.ends_watches_slowly {
-            flags.set("shutdown-watch-termination-grace-period", "3s");
-        }
     }
     if api.encrypt_secrets {
         flags.set("encryption-provider-config", paths::ENCRYPTION_CONFIG);

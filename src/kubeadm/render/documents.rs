@@ -105,7 +105,7 @@ fn cluster(settings: &Settings, tuning: &Tuning, etcd_flags: Flags) -> Value {
     api_server["certSANs"] = json!(settings.api_server.extra_sans);
     let mut controller_flags = Flags::control_plane(settings);
     // A new leader asks for a token for each controller. With the stock burst of 30 that takes 5 s.
-    if settings.api_server.graceful_shutdown && !settings.earlier_flags.has_stock_burst {
+    if settings.api_server.graceful_shutdown {
         controller_flags.set("kube-api-burst", 150);
     }
     if settings.external_cloud_provider {
