@@ -5,21 +5,19 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 
 use super::{Entry, FORMAT, Reason, catalog};
-use crate::config::Keep;
+use crate::config::{GivenCounts, Keep};
 
 /// Each host backs up before its own upgrade, and only the first of those is from before all of them.
 const ONE_UPGRADE: SignedDuration = SignedDuration::from_hours(24);
 
-/// The config's counts, or else the default with `RESTIC_RETENTION` as its number of days.
-pub fn policy(configured: Option<Keep>, days: &str) -> anyhow::Result<Keep> {
-    match (configured, days.trim()) {
-        (Some(keep), _) => Ok(keep),
-        (None, "") => Ok(Keep::DEFAULT),
-        (None, days) => match days.parse() {
-            Ok(daily) => Ok(Keep { daily, ..Keep::DEFAULT }),
-            Err(_) => anyhow::bail!("RESTIC_RETENTION is `{days}`; set it to a number of days"),
-        },
+/// The config's counts, with the defaults for those that it leaves out. `days` is `RESTIC_RETENTION`, the default of `daily`.
+pub fn policy(configured: Option<GivenCounts>, days: &str) -> anyhow::Result<Keep> {
+    let (mut counts, days) = (configured.unwrap_or_default(), days.trim());
+    if counts.daily.is_none() && !days.is_empty() {
+        let Ok(daily) = days.parse() else { anyhow::bail!("RESTIC_RETENTION is `{days}`; set it to a number of days") };
+        counts.daily = Some(daily);
     }
+    Ok(counts.or(Keep::DEFAULT))
 }
 
 /// The IDs to forget, among one cluster's backups with `superseded` set. With no count set, all are kept.
@@ -95,7 +93,16 @@ mod tests {
     fn restic_retention_counts_days_unless_the_config_has_counts() {
         assert_eq!(policy(None, "").unwrap(), Keep { last: 3, hourly: 24, daily: 7, ..NONE });
         assert_eq!(policy(None, "14\n").unwrap(), Keep { last: 3, hourly: 24, daily: 14, ..NONE });
-        assert_eq!(policy(Some(Keep::DEFAULT), "14").unwrap(), Keep::DEFAULT);
+        for (given, days, expected) in [
+            ("{}", "", Keep::DEFAULT),
+            ("{monthly: 12}", "", Keep { monthly: 12, ..Keep::DEFAULT }),
+            ("{monthly: 12}", "30", Keep { monthly: 12, daily: 30, ..Keep::DEFAULT }),
+            ("{daily: 2, hourly: 0}", "30", Keep { last: 3, daily: 2, ..NONE }),
+        ] {
+            let config = format!("clusterName: a\nendpoint: a\nbackup: {{repository: r, keep: {given}}}");
+            let backup = crate::config::Settings::for_tests(&config, "cp1").backup.unwrap();
+            assert_eq!(policy(backup.keep, days).unwrap(), expected, "{given}");
+        }
         assert!(policy(None, "2w").is_err());
     }
 

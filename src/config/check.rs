@@ -271,7 +271,8 @@ fn backup(file: &File) -> Result<(), Fault> {
         require!(backup.password_file.is_none(), at, "takes the place of backup.passwordFile; keep one of them");
         require!(!resolve::command(command).is_empty(), at, "expected a program and its arguments, with quotes closed");
     }
-    require!(backup.keep != Some(Keep::default()), ["backup", "keep"], "would keep nothing; give a count above zero");
+    let keep = backup.keep.unwrap_or_default().or(Keep::DEFAULT);
+    require!(keep != Keep::default(), ["backup", "keep"], "would keep nothing; give a count above zero");
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Hardening, Keep, KeyAlgorithm, PullPolicy, Role, addons,
+    GivenCounts, Hardening, KeyAlgorithm, PullPolicy, Role, addons,
     parts::*,
     paths,
     remote::{Downloads, SshEntry},
@@ -245,8 +245,8 @@ section!(required Backup {
     password_command: Option<List<Text>>,
     /// NAME=value lines for restic's backend.
     environment_file: Option<HostPath>,
-    /// By default the last 3, 24 hourly and 7 daily.
-    keep: Option<Keep>,
+    /// By default the last 3, 24 hourly and 7 daily. A count that is left out keeps its default.
+    keep: Option<GivenCounts>,
     /// Whether every write goes to the repository as it happens, so that any moment can be restored.
     #[serde(skip_serializing_if = "Option::is_none")]
     continuous: Option<bool>,

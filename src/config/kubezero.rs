@@ -346,7 +346,7 @@ pub mod tests {
 
         let backup = read("k.yaml", text.as_bytes(), &Site::default()).unwrap().backup().unwrap();
         assert_eq!(backup.variables["RESTIC_PASSWORD"].0, "sample-only-not-a-secret");
-        assert_eq!(backup.keep, Some(Keep { daily: 14, ..Keep::DEFAULT }));
+        assert_eq!(backup.keep.unwrap().or(Keep::default()), Keep { daily: 14, ..Keep::DEFAULT });
     }
 
     #[test]

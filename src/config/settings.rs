@@ -280,7 +280,7 @@ pub struct Backup {
     pub environment_file: Option<PathBuf>,
     /// More such variables, from KubeZero's config.
     pub variables: BTreeMap<String, super::Content>,
-    pub keep: Option<Keep>,
+    pub keep: Option<GivenCounts>,
     pub is_continuous: bool,
     pub keep_stream: Option<Duration>,
 }
@@ -292,8 +292,37 @@ pub enum Password {
     Command(Vec<String>),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+/// A count that is left out has its default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+pub struct GivenCounts {
+    pub last: Option<u32>,
+    pub hourly: Option<u32>,
+    pub daily: Option<u32>,
+    pub weekly: Option<u32>,
+    pub monthly: Option<u32>,
+}
+
+impl GivenCounts {
+    pub fn or(self, defaults: Keep) -> Keep {
+        Keep {
+            last: self.last.unwrap_or(defaults.last),
+            hourly: self.hourly.unwrap_or(defaults.hourly),
+            daily: self.daily.unwrap_or(defaults.daily),
+            weekly: self.weekly.unwrap_or(defaults.weekly),
+            monthly: self.monthly.unwrap_or(defaults.monthly),
+        }
+    }
+}
+
+/// For the config's digest, which hosts of different releases compare. There a count that is left out is 0.
+impl Serialize for GivenCounts {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.or(Keep::default()).serialize(serializer)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Keep {
     pub last: u32,
     pub hourly: u32,

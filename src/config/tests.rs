@@ -78,7 +78,7 @@ fn a_mistake_is_named_with_its_line() {
         ("staticPods:\n  etcd: {}", ":4: staticPods.etcd: the agent makes this pod"),
         ("labels: {a: b c}", ":3: labels.a: expected up to 63"),
         ("kubelet:\n  config: {a: 1.30}", ":4: kubelet.config.a: `1.30` is ambiguous"),
-        ("backup: {repository: r, keep: {}}", ":3: backup.keep: would keep nothing"),
+        ("backup: {repository: r, keep: {last: 0, hourly: 0, daily: 0}}", ":3: backup.keep: would keep nothing"),
         ("konnectivity: {enabled: true, port: 443}", ":3: konnectivity.port: the server takes only"),
         ("domain:\u{a0}a\nprofiling: true", ":3: not valid YAML; this line has a non-breaking space"),
         ("clusterName: d", ":3: `clusterName` is given twice"),

@@ -99,7 +99,7 @@ def test_a_pinned_backup_outlasts_the_retention_with_its_label(cp1):
     [first] = [number for number, entry in listed().items() if entry.get("label") == "first, of two: 100% ü"]
     cp1.agent("backup", "pin", first[:8])
     assert not cp1.agent("backup", "pin", first[:8], "-o", "json").json()["changed"]
-    cp1.configure({"backup": {"keep": {"last": 1, "hourly": None, "daily": None}}})
+    cp1.configure({"backup": {"keep": {"last": 1, "hourly": 0, "daily": 0}}})
     cp1.agent("backup")
     assert listed()[first]["pinned"]
     cp1.agent("backup", "unpin", first)

@@ -112,7 +112,7 @@ def test_a_repository_that_is_away_is_reported_and_the_gap_ends_with_a_new_base(
 
 @pytest.mark.full
 def test_retention_keeps_the_base_of_its_window_and_a_backup_restores_alone(module_lab, cp1):
-    cp1.configure({"backup": {"keep": {"last": 1, "hourly": None, "daily": None}, "keepStream": "20s"}})
+    cp1.configure({"backup": {"keep": {"last": 1, "hourly": 0, "daily": 0}, "keepStream": "20s"}})
     old = write(cp1, "too old")
     write(cp1, "in the base")  # or the base itself could be of the old revision
     anchor = cp1.agent("backup", "--output", "json").json()["backup"]

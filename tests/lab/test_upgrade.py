@@ -178,7 +178,7 @@ def test_an_upgrade_from_a_container_killed_with_the_api_down_is_finished_by_a_r
 
 
 def test_the_backup_from_before_the_upgrade_outlives_later_ones(cp1):
-    cp1.configure({"backup": {"keep": {"last": 1, "hourly": None, "daily": None}}})
+    cp1.configure({"backup": {"keep": {"last": 1, "hourly": 0, "daily": 0}}})
     cp1.agent("backup")
     kept = [(entry["reason"], entry["kubernetesVersion"]) for entry in cp1.agent("backup", "list", "-o", "json").json()]
     assert kept[0] == ("regular", "v1.34.3")

@@ -57,9 +57,16 @@ fn drifts(hosts: &[Machine], config: &Config, version: Version) -> Vec<Drift> {
         Some((true, _)) => Drift::None,
         Some((_, Ok(own))) if own.kubernetes_version().is_some_and(|own| own.minor != version.minor) => Drift::Minor,
         Some((_, Ok(own)))
-            if own.kubernetes_version() == Some(version) && own.digest(version) == config.digest(version) =>
+            if own.kubernetes_version() == Some(version)
+                && own.digest(version) == config.digest(version)
+                // The digest does not tell a count of 0 under `keep` from one that is left out.
+                && own.backup() == config.backup() =>
         {
-            if own.has_addons_of(config) { Drift::None } else { Drift::Addons }
+            if own.has_addons_of(config) {
+                Drift::None
+            } else {
+                Drift::Addons
+            }
         }
         _ => Drift::Settings,
     };
