@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::{
     config::{paths, yaml},
     host::{FileSet, Host},
+    kubeadm::static_pod::StaticPod,
 };
 
 /// Their flags name only inputs, so a missing file is an error. Another pod's may name what it has yet to write.
@@ -111,6 +112,18 @@ pub fn named_by(manifest: &Value, flag: &str) -> Option<PathBuf> {
     containers(manifest).find_map(|container| container.on_host(&container.flagged(|name| name == flag).last()?))
 }
 
+impl StaticPod {
+    /// The files that its flags name, each with its path in the container and the one on the host that is mounted there.
+    pub fn mounted_inputs(&self) -> Vec<(PathBuf, PathBuf)> {
+        let of_container = |container: Container| {
+            Vec::from_iter(
+                container.flagged(is_input).filter_map(|path| Some((path.clone(), container.mounted_at(&path)?))),
+            )
+        };
+        containers(&self.0).flat_map(of_container).collect()
+    }
+}
+
 fn is_log(flag: &str) -> bool {
     flag.split(['-', '_']).any(|word| matches!(word, "log" | "logfile")) && !flag.contains("config")
 }
@@ -195,10 +208,15 @@ impl Container<'_> {
         })
     }
 
-    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+    fn mounted_at(&self, path: &Path) -> Option<PathBuf> {
         let covering = self.mounts().filter(|(point, ..)| path.starts_with(point));
         let (point, volume, sub_path) = covering.max_by_key(|(point, ..)| point.components().count())?;
-        let real = normalized(&Path::new(volume["path"].as_str()?).join(sub_path).join(path.strip_prefix(point).ok()?));
+        Some(normalized(&Path::new(volume["path"].as_str()?).join(sub_path).join(path.strip_prefix(point).ok()?)))
+    }
+
+    /// The same, with a file of the PKI by its usual path.
+    fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let real = self.mounted_at(path)?;
         let usual = self.pki.iter().find_map(|(folder, usual)| Some(usual.join(real.strip_prefix(folder).ok()?)));
         Some(usual.unwrap_or(real))
     }

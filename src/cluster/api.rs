@@ -204,6 +204,19 @@ impl Api {
         Ok(self.request(Method::GET, path, None).await?.map(|body| serde_json::from_slice(&body)).transpose()?)
     }
 
+    /// A server refuses some lists while it fills its cache, as it does after etcd has been replaced under it.
+    async fn get_from_cache<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let is_filling = |error: &anyhow::Error| complaint_in(error).is_some_and(|it| it.contains("(re)initializing"));
+        let began = tokio::time::Instant::now();
+        loop {
+            match self.get(path).await {
+                Err(error) if is_filling(&error) && began.elapsed() < self.limit => {}
+                answer => return answer,
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
+
     pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
         self.list_parts(path, |item| item).await
     }
@@ -218,7 +231,7 @@ impl Api {
         let (mut parts, mut next) = (Vec::new(), String::new());
         loop {
             let joint = if path.contains('?') { '&' } else { '?' };
-            let page: Option<Page<T>> = self.get(&format!("{path}{joint}limit={PAGE}{next}")).await?;
+            let page: Option<Page<T>> = self.get_from_cache(&format!("{path}{joint}limit={PAGE}{next}")).await?;
             let page = page.with_context(|| format!("{path} does not exist"))?;
             parts.extend(page.items.into_iter().flatten().map(&part));
             // The token is URL-safe base64.

@@ -55,7 +55,8 @@ pub fn ignored_checks(session: &Session, in_use: bool) -> Vec<String> {
     if settings.kubernetes_version.minor >= 35 && kubelet::has_cgroup_v1(session.host()).unwrap_or(false) {
         checks.push(SYSTEM_VERIFICATION.into());
     }
-    checks.push(named("DirAvailable", &settings.etcd.data_dir.to_string_lossy()));
+    // kubeadm looks at this path on the host, also where a volume maps it to another folder.
+    checks.push(named("DirAvailable", &settings.etcd.data_dir_in_pod.to_string_lossy()));
     if in_use {
         checks.extend([settings.api_server.port, 2379, 2380, 10250, 10257, 10259].map(|port| format!("Port-{port}")));
         let files = [paths::KUBELET_CONF, paths::CA_CERT, paths::BOOTSTRAP_KUBELET_CONF].map(String::from);

@@ -140,3 +140,30 @@ def test_three_stock_hosts_are_adopted_backed_up_upgraded_and_restored(lab):
     cp1.boot()
     cp1.agent("restore", "--kubeadm", NEW_KUBEADM)
     assert cp1.get("configmap", "kept", local=True)["metadata"]["name"] == "kept"
+
+
+@pytest.mark.full
+def test_a_restore_reaches_the_folder_that_a_volume_has_put_under_etcd(lab):
+    [cp1] = stock_cluster(lab, "cp1")
+    before, moved, url = cp1.sh("pidof etcd"), "/var/lib/etcd-restored", f"https://{cp1.address}:2380"
+    cp1.etcdctl("snapshot", "save", "/root/by-hand.db")
+    member = f"--name cp1 --initial-cluster cp1={url} --initial-advertise-peer-urls {url}"
+    bump = "--bump-revision 1000000 --mark-compacted"
+    cp1.sh(f"etcdutl snapshot restore /root/by-hand.db --data-dir {moved} {member} {bump}")
+
+    def move_data(pod):
+        [volume] = [volume for volume in pod["spec"]["volumes"] if volume["name"] == "etcd-data"]
+        volume["hostPath"]["path"] = moved
+
+    edit(cp1, manifest_path("etcd"), move_data)
+    eventually(lambda: cp1.sh("pidof etcd") != before and cp1.api_ready(), "etcd on its new folder", timeout=120)
+    cp1.agent("adopt")
+    give_config(cp1, config_of(cp1) | {"backup": BACKUP})
+    cp1.agent("backup")
+    eventually(lambda: cp1.kubectl("create", "configmap", "after-the-backup"), "a write")
+
+    cp1.agent("restore", "--replace", "--yes")
+    assert "after-the-backup" not in cp1.kubectl("get", "configmaps")
+    assert "aside-" in cp1.sh(f"ls {moved}")
+    assert cp1.sh("ls /var/lib/etcd") == "member"
+    cp1.agent("backup")

@@ -84,6 +84,9 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
             )));
         }
     }
+    for name in CORE {
+        StaticPod::on_host(host, name)?.map_or(Ok(()), |pod| observe::require_credentials_in_place(host, &pod))?;
+    }
     let credentials = pki::read(host)?;
     let records = observe::records(agent, &observe::connect(host, &credentials).await?, &credentials).await?;
     if records.kubeadm.is_null() {

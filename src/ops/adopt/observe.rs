@@ -66,6 +66,29 @@ fn without_bulk(mut node: Value) -> Value {
     node
 }
 
+/// With no selector: an API server refuses one while it fills its cache, as it does for a while after etcd was replaced.
+async fn control_plane_pods(api: &Api) -> Result<Vec<Value>> {
+    let if_in_tier = |pod: Value| (pod["metadata"]["labels"]["tier"] == "control-plane").then_some(pod);
+    Ok(api.list_parts(&format!("{SYSTEM}/pods"), if_in_tier).await?.into_iter().flatten().collect())
+}
+
+/// The agent would otherwise renew, rotate and restore a file that the pod does not read.
+pub fn require_credentials_in_place(host: &Host, pod: &StaticPod) -> Result<()> {
+    for (named, mounted) in pod.mounted_inputs() {
+        let is_kubeconfig =
+            named.parent() == Some(paths::KUBERNETES.as_ref()) && named.extension().is_some_and(|it| it == "conf");
+        if (named.starts_with(paths::PKI) || is_kubeconfig) && !host.is_same(&named, &mounted)? {
+            let (named, mounted) = (named.display(), mounted.display());
+            return Err(cannot_adopt(format!(
+                "a volume of the pod {} mounts {mounted} at {named}, and the agent would renew only the host's own {named}. \
+                 Move the file there, and correct the volume's hostPath",
+                pod.name()
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Without a `kubeadm-config`, that record is null.
 pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<Records> {
     let host = &agent.host;
@@ -77,7 +100,7 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
         exists("daemonsets/kube-proxy"),
         exists("deployments/coredns"),
         api.list_parts(crate::cluster::nodes::NODES, without_bulk),
-        async { api.list::<Value>(&format!("{SYSTEM}/pods?labelSelector=tier%3Dcontrol-plane")).await },
+        control_plane_pods(api),
     )?;
     let kubeadm = kubeadm.unwrap_or_default();
     let Some(etcd) = StaticPod::on_host(host, ETCD)? else {
@@ -118,4 +141,30 @@ pub async fn records(agent: &Agent, api: &Api, credentials: &FileSet) -> Result<
         members,
         own,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn credentials_must_be_mounted_from_where_the_agent_keeps_them() {
+        let root = tempfile::tempdir().unwrap();
+        let host = Host::open(root.path()).unwrap();
+        for (named, mount, on_host, is_accepted) in [
+            ("/etc/kubernetes/pki/etcd/server.crt", "/etc/kubernetes/pki/etcd", "/etc/kubernetes/pki/etcd", true),
+            ("/etc/kubernetes/pki/etcd/server.crt", "/etc/kubernetes/pki/etcd", "/srv/etcd-pki", false),
+            ("/etc/kubernetes/scheduler.conf", "/etc/kubernetes/scheduler.conf", "/srv/scheduler.conf", false),
+            ("/etc/kubernetes/audit/policy.yaml", "/etc/kubernetes/audit", "/srv/audit", true),
+        ] {
+            let pod = StaticPod(json!({"spec": {
+                "containers": [{"command": ["a", format!("--file={named}")], "volumeMounts": [{"name": "v", "mountPath": mount}]}],
+                "volumes": [{"name": "v", "hostPath": {"path": on_host}}],
+            }}));
+            let refusal = require_credentials_in_place(&host, &pod).err().map(|error| error.to_string());
+            assert_eq!(refusal.map(|text| text.contains(on_host)), (!is_accepted).then_some(true), "{on_host}");
+        }
+    }
 }
