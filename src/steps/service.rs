@@ -18,8 +18,6 @@ use crate::{
     pki,
 };
 
-/// The service of earlier releases, whose work `agent serve` does.
-const APPROVER: &str = "agent-approver";
 pub const SERVICE_PROGRAM: &str = "/opt/controlplane-agent/agent";
 
 pub fn approves(settings: &Settings) -> bool {
@@ -60,7 +58,6 @@ pub async fn is_service_due(host: &Host, settings: &Settings) -> Result<bool> {
 }
 
 pub async fn remove_service(host: &Host) -> Result<()> {
-    host.services()?.uninstall(APPROVER).await?;
     host.services()?.uninstall(SERVE).await
 }
 
@@ -80,7 +77,6 @@ async fn install(host: &Host) -> Result<()> {
         ));
         return remove_service(host).await;
     }
-    services.uninstall(APPROVER).await?;
     let description = "The long-running part of controlplane-agent";
     services.install(SERVE, description, &[SERVICE_PROGRAM, "serve"]).await?;
     // It may have started with another config, address or CA.
