@@ -159,6 +159,17 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
             let kind = if alarm.is_corruption { AlarmType::Corrupt } else { AlarmType::Nospace };
             client.alarm(AlarmAction::Deactivate, kind, Some(options)).await?;
         }
+        Request::AddRole(name) => done_already(client.role_add(name).await, "role name already exists")?,
+        Request::DeleteRole(name) => done_already(client.role_delete(name).await, "role name not found")?,
+        Request::ListRoles => return Ok(Reply::Roles(client.role_list().await?.roles().into())),
     }
     Ok(Reply::Done)
+}
+
+/// Takes the error with those words for a success.
+fn done_already<T>(result: Result<T, etcd_client::Error>, words: &str) -> Result<(), etcd_client::Error> {
+    match result {
+        Err(error) if !error.to_string().contains(words) => Err(error),
+        _ => Ok(()),
+    }
 }

@@ -1,4 +1,5 @@
 //! The cluster's one lock: a key on an etcd lease. It outlives any API server and ends with its holder.
+//! Under an alarm a [`Turn`] stands in for it.
 
 use std::{
     sync::{
@@ -14,6 +15,7 @@ use futures::future::join_all;
 use super::{
     Store,
     request::{Condition, Reply, Request, Stored},
+    turn::Turn,
 };
 use crate::base::{Hopeless, task, wait_for};
 
@@ -21,9 +23,14 @@ pub const KEY: &str = "/controlplane-agent/lock";
 /// etcd starts a lease's time afresh after an election, so a restart of the holder's own member does not end it.
 const TTL_SECONDS: i64 = 15;
 
+enum Claim {
+    Lease(i64),
+    Turn(Turn),
+}
+
 pub struct ClusterLock {
     store: Store,
-    lease: i64,
+    claim: Claim,
     lost: Arc<AtomicBool>,
     keeper: tokio::task::JoinHandle<()>,
 }
@@ -58,7 +65,26 @@ impl Store {
         .await?;
         let lost = Arc::<AtomicBool>::default();
         let keeper = task::spawn(keep_alive(self.clone(), lease, lost.clone()));
-        Ok(ClusterLock { store: self.clone(), lease, lost, keeper })
+        Ok(ClusterLock { store: self.clone(), claim: Claim::Lease(lease), lost, keeper })
+    }
+
+    /// The same while etcd has an alarm.
+    pub async fn lock_under_alarm(
+        &self,
+        holder: &str,
+        limit: Duration,
+        is_dead: impl Fn(&str) -> bool,
+    ) -> Result<ClusterLock> {
+        // A holder from before the alarm may still be at work. If the key cannot be read, it cannot confirm its lock either.
+        let is_free = async || match self.lock_holder().await {
+            Ok(Some(other)) if !is_dead(&other) => bail!("it is held by {other}"),
+            Err(error) if !format!("{error:#}").contains("corrupt cluster") => Err(error),
+            _ => Ok(()),
+        };
+        let turn = Turn::take(self, holder, limit, &is_dead, is_free).await?;
+        let (claim, lost) = (Claim::Turn(turn.clone()), Arc::<AtomicBool>::default());
+        let keeper = task::spawn(keep_turn(turn, lost.clone()));
+        Ok(ClusterLock { store: self.clone(), claim, lost, keeper })
     }
 }
 
@@ -75,7 +101,17 @@ async fn keep_alive(store: Store, lease: i64, lost: Arc<AtomicBool>) {
     }
 }
 
+async fn keep_turn(turn: Turn, lost: Arc<AtomicBool>) {
+    turn.keep().await;
+    lost.store(true, Ordering::Relaxed);
+}
+
 impl ClusterLock {
+    /// Whether it keeps other hosts out only while the alarm lasts.
+    pub fn is_for_alarm(&self) -> bool {
+        matches!(self.claim, Claim::Turn(_))
+    }
+
     /// Fails once the lease is known to have ended. It sends no request.
     pub fn check(&self) -> Result<(), Hopeless> {
         if self.lost.load(Ordering::Relaxed) { Err(lost()) } else { Ok(()) }
@@ -83,19 +119,32 @@ impl ClusterLock {
 
     /// Asks etcd: a process that was suspended has not heard of the loss yet.
     pub async fn confirm(&self) -> Result<()> {
-        let stored = self.store.value(KEY).await.context("cannot confirm the cluster lock")?;
-        self.lost.fetch_or(stored.is_none_or(|stored| stored.lease != self.lease), Ordering::Relaxed);
+        let is_held = match &self.claim {
+            Claim::Lease(lease) => {
+                let stored = self.store.value(KEY).await.context("cannot confirm the cluster lock")?;
+                stored.is_some_and(|stored| stored.lease == *lease)
+            }
+            Claim::Turn(turn) => turn.renew().await?,
+        };
+        self.lost.fetch_or(!is_held, Ordering::Relaxed);
         Ok(self.check()?)
     }
 
     /// The store, writing records only while this lock is held.
     pub fn fence(&self, store: Store) -> Store {
-        Store { fence: Some(Condition::Leased { key: KEY.into(), lease: self.lease }), ..store }
+        match self.claim {
+            Claim::Lease(lease) => Store { fence: Some(Condition::Leased { key: KEY.into(), lease }), ..store },
+            // A transaction cannot compare a role.
+            Claim::Turn(_) => store,
+        }
     }
 
     /// If this fails the lease runs out by itself.
     pub async fn release(&self) {
-        let _ = self.store.call(Request::RevokeLease(self.lease)).await;
+        match &self.claim {
+            Claim::Lease(lease) => _ = self.store.call(Request::RevokeLease(*lease)).await,
+            Claim::Turn(turn) => turn.release().await,
+        }
     }
 }
 

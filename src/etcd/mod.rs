@@ -13,6 +13,7 @@ pub mod streams;
 pub mod survey;
 pub mod throwaway;
 pub mod tools;
+mod turn;
 pub mod v2store;
 pub mod versions;
 pub mod wal;

@@ -38,6 +38,10 @@ pub enum Request {
     /// Blocks the member until it is done.
     Defragment,
     Disarm(Alarm),
+    /// Roles can be added and deleted under an alarm. Doing either twice is no error.
+    AddRole(String),
+    DeleteRole(String),
+    ListRoles,
 }
 
 #[derive(Clone, PartialEq)]
@@ -72,6 +76,7 @@ pub enum Reply {
     Values(Vec<Vec<u8>>),
     Page(Vec<(String, Vec<u8>)>),
     Lease(i64),
+    Roles(Vec<String>),
 }
 
 impl Request {

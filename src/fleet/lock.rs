@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Quorum, Session, refusals};
-use crate::etcd::Cluster;
+use crate::{base::Hopeless, etcd::Cluster};
 
 /// Long enough for every other host to upgrade, with slow image pulls.
 const QUEUE: Duration = Duration::from_secs(3600);
 
-/// Under an alarm etcd grants no lease, so nobody can take the lock. These may be the way out, and go on without it.
+/// These may be the way out of an alarm. All other operations refuse under one.
 const WORK_UNDER_ALARM: [&str; 8] = ["backup", "defrag", "etcd remove", "leave", "renew", "repair", "reset", "stop"];
 
 impl Session {
@@ -26,10 +26,14 @@ impl Session {
     }
 
     pub async fn lock_unless(&self, cluster: &Cluster, holder: &str, is_dead: impl Fn(&str) -> bool) -> Result<()> {
-        if self.agent.options.dry_run || self.holds_lock() || cluster.has_alarm() {
+        if self.agent.options.dry_run || self.holds_lock() {
             return Ok(());
         }
-        let lock = self.etcd()?.store(cluster).lock(holder, QUEUE, is_dead).await?;
+        let store = self.etcd()?.store(cluster);
+        let lock = match cluster.has_alarm() {
+            true => store.lock_under_alarm(holder, QUEUE, is_dead).await?,
+            false => store.lock(holder, QUEUE, is_dead).await?,
+        };
         self.agent.hold(lock);
         Ok(())
     }
@@ -47,9 +51,11 @@ impl Session {
         self.quorum().await
     }
 
-    /// The same, unless an alarm has kept this run from taking the lock.
+    /// A lock that was taken under an alarm ends with the alarm, since other hosts then take the usual one.
     pub async fn confirm_lock_in(&self, cluster: &Cluster) -> Result<()> {
-        if self.holds_lock() || !cluster.has_alarm() { self.confirm_lock().await } else { Ok(()) }
+        let has_ended = self.agent.cluster_lock().is_some_and(|lock| lock.is_for_alarm()) && !cluster.has_alarm();
+        ensure!(!has_ended, Hopeless("etcd's alarm has been cleared meanwhile; run the command again".into()));
+        self.confirm_lock().await
     }
 
     pub async fn confirm_lock(&self) -> Result<()> {

@@ -310,8 +310,11 @@ impl Edge {
         let member = self.await_member(url, request.limit().min(Duration::from_secs(10)), serving).await?;
         let reply = with(|world| world.serve(member, request))?;
         match request {
-            Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) => {}
-            Request::GrantLease { .. } | Request::RevokeLease(_) => self.effect(false),
+            Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) | Request::ListRoles => {
+            }
+            Request::GrantLease { .. } | Request::RevokeLease(_) | Request::AddRole(_) | Request::DeleteRole(_) => {
+                self.effect(false)
+            }
             Request::Put { key, .. } => self.effect(key != lock::KEY && reply == Reply::Done),
             _ => self.effect(true),
         }

@@ -271,6 +271,9 @@ impl World {
             Request::Compact(revision) => raft.compacted = raft.compacted.max(*revision),
             Request::Defragment => raft.defragment(member),
             Request::Disarm(alarm) => raft.disarm(alarm),
+            Request::AddRole(name) => drop(raft.roles.insert(name.clone())),
+            Request::DeleteRole(name) => drop(raft.roles.remove(name)),
+            Request::ListRoles => return Ok(Reply::Roles(raft.roles.iter().cloned().collect())),
         }
         self.replicate();
         Ok(Reply::Done)

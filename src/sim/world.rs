@@ -136,6 +136,7 @@ pub struct Raft {
     /// The members whose database is over the quota, and the revision whose history has filled it.
     pub oversized: BTreeSet<u64>,
     pub filled_at: i64,
+    pub roles: BTreeSet<String>,
     pub has_served: bool,
     /// Each revision, where the backup is continuous, and the oldest that can still be watched.
     pub history: BTreeMap<i64, Rc<Log>>,
