@@ -43,7 +43,9 @@ const PASSED_NAMES: &[&str] = &[
 ];
 /// Variables that hold a path, besides those that end in `_FILE`.
 const PATH_NAMES: &[&str] =
-    &["RESTIC_CACERT", "RESTIC_TLS_CLIENT_CERT", "RESTIC_CACHE_DIR", "GOOGLE_APPLICATION_CREDENTIALS", "RCLONE_CONFIG"];
+    &["RESTIC_TLS_CLIENT_CERT", "RESTIC_CACHE_DIR", "GOOGLE_APPLICATION_CREDENTIALS", "RCLONE_CONFIG"];
+/// Variables that hold a list of paths, each with its separator.
+const PATH_LISTS: [(&str, &str); 2] = [("RESTIC_CACERT", ","), ("SSL_CERT_DIR", ":")];
 
 #[derive(Debug, thiserror::Error)]
 #[error("the backup repository has no password; set backup.passwordFile, backup.passwordCommand or {PASSWORD}")]
@@ -104,6 +106,11 @@ impl Environment {
         Ok(Some(Self { variables, location, folder }))
     }
 
+    /// The value of the first of these variables that is set.
+    pub fn text(&self, names: &[&str]) -> Option<String> {
+        names.iter().find_map(|name| self.variables.get(*name)?.to_str().map(String::from))
+    }
+
     pub fn use_password(&mut self, file: &Path) {
         override_with(&mut self.variables, [(PASSWORD_FILE.into(), file.into())].into());
     }
@@ -126,8 +133,15 @@ impl Environment {
     }
 }
 
-fn holds_path(name: &str) -> bool {
-    name.ends_with("_FILE") || PATH_NAMES.contains(&name)
+/// The variable's value, with each path in it replaced by what `locate` makes of it.
+fn with_paths(name: &str, value: OsString, locate: impl Fn(&Path) -> Result<PathBuf>) -> Result<OsString> {
+    if let Some((_, separator)) = PATH_LISTS.iter().find(|(list, _)| *list == name) {
+        let text = value.to_string_lossy();
+        let paths = text.split(separator).filter(|path| !path.is_empty());
+        let located = paths.map(|path| Ok(locate(path.as_ref())?.into())).collect::<Result<Vec<OsString>>>()?;
+        return Ok(located.join(separator.as_ref()));
+    }
+    Ok(if name.ends_with("_FILE") || PATH_NAMES.contains(&name) { locate(value.as_ref())?.into() } else { value })
 }
 
 fn passed_through(inherited: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Variables> {
@@ -138,7 +152,7 @@ fn passed_through(inherited: impl IntoIterator<Item = (OsString, OsString)>) -> 
             || PASSED_NAMES.contains(&name.to_uppercase().as_str());
         if passed && !value.is_empty() {
             // restic runs in the staging folder.
-            let value = if holds_path(&name) { path::absolute(value)?.into() } else { value };
+            let value = with_paths(&name, value, |path| Ok(path::absolute(path)?))?;
             variables.insert(name, value);
         }
     }
@@ -190,7 +204,7 @@ fn read_file(host: &Host, path: &Path) -> Result<Variables> {
             Some(_) => value,
             None => continue,
         };
-        variables.insert(name.to_owned(), if holds_path(name) { host.locate(value)?.into() } else { value.into() });
+        variables.insert(name.to_owned(), with_paths(name, value.into(), |path| host.locate(path))?);
     }
     Ok(variables)
 }
@@ -227,7 +241,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let host = Host::open(root.path()).unwrap();
         host.write("/password", &File::private("secret\n")).unwrap();
-        let lines = "\u{feff}# keys\r\nexport AWS_ACCESS_KEY_ID = \"a=$b\"\r\n\r\nRESTIC_CACERT='/ca.pem'\r\n";
+        let lines = "\u{feff}# keys\r\nexport AWS_ACCESS_KEY_ID = \"a=$b\"\r\n\r\nRESTIC_CACERT='/ca.pem,b.pem'\r\n";
         host.write("/env", &File::private(lines)).unwrap();
         let config = config("local:/repo", Some(Password::File("/password".into())), Some("/env"));
         let inherited = [
@@ -241,7 +255,7 @@ mod tests {
         let expected = [
             ("AWS_ACCESS_KEY_ID", "a=$b".into()),
             ("B2_ACCOUNT_ID", "b2".into()),
-            ("RESTIC_CACERT", host.root().join("ca.pem").into()),
+            ("RESTIC_CACERT", format!("{0}/ca.pem,{0}/b.pem", host.root().display()).into()),
             ("RESTIC_PASSWORD_FILE", host.root().join("password").into()),
             ("RESTIC_REPOSITORY", host.root().join("repo").into()),
         ];

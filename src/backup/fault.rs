@@ -29,6 +29,38 @@ pub enum Fault {
     NewerFormat,
 }
 
+/// Why a repository that works may grow without end.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Growth {
+    #[error("old segments cannot be deleted, so the repository grows without end: {0}")]
+    DeleteFails(String),
+    #[error(
+        "the bucket keeps old versions of deleted segments, and no lifecycle rule expires them, so it grows without end"
+    )]
+    OldVersionsStay,
+    #[error(
+        "the bucket keeps old versions of deleted segments, and the agent may not read whether a rule expires them"
+    )]
+    OldVersionsMayStay,
+}
+
+impl Growth {
+    pub fn remedy(&self) -> &'static str {
+        match self {
+            Self::DeleteFails(_) => {
+                "allow the credentials to delete files; for protection use a versioned bucket instead"
+            }
+            Self::OldVersionsStay => {
+                "add a lifecycle rule that expires noncurrent versions under the repository's stream/"
+            }
+            Self::OldVersionsMayStay => {
+                "allow the credentials s3:GetLifecycleConfiguration, and have a rule expire noncurrent versions under the \
+                 repository's stream/"
+            }
+        }
+    }
+}
+
 /// The first row that matches decides.
 const SIGNS: &[(Fault, &[&str])] = &[
     (Fault::NoBucket, &["bucket does not exist", "nosuchbucket", "containernotfound"]),

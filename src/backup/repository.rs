@@ -6,7 +6,6 @@
 use std::{
     ffi::OsString,
     fmt, fs,
-    os::unix::fs::DirBuilderExt,
     path::Path,
     time::{Duration, Instant},
 };
@@ -68,32 +67,6 @@ impl Repository {
     /// What makes a plain `restic` use this repository. It may hold the password.
     pub fn environment(&self) -> Vec<(OsString, OsString)> {
         self.restic.environment.variables.iter().map(|(name, value)| (name.into(), value.clone())).collect()
-    }
-
-    /// Creates the repository unless it is there, and proves that it opens. Returns whether this call created it.
-    ///
-    /// Two overlapping `restic init` both succeed and leave two keys for one config. A folder is locked against that.
-    /// Other backends offer nothing to lock, so there the caller must keep hosts apart; an overlap is then reported.
-    pub async fn init(&self) -> Result<bool> {
-        let _guard = match &self.restic.environment.folder {
-            Some(folder) => Some(lock_folder(folder).await?),
-            None => None,
-        };
-        let created = self.restic.run(&["init"], Work::Quick).await;
-        if created.as_ref().is_err_and(|error| error.is::<Fault>()) {
-            return created.map(|_| false);
-        }
-        match (created, self.list().await) {
-            (created, Ok(_)) => Ok(created.is_ok()),
-            (Err(error), Err(opening))
-                if matches!(opening.downcast_ref(), Some(Fault::NoRepository | Fault::NoBucket)) =>
-            {
-                Err(error)
-            }
-            (Ok(_), Err(opening)) if opening.downcast_ref() == Some(&Fault::Damaged) => Err(opening
-                .context("two hosts created the repository at once; empty it and run `agent backup init` on one")),
-            (_, Err(opening)) => Err(opening),
-        }
     }
 
     /// What restic would find out only after a second of retries.
@@ -253,25 +226,6 @@ impl Repository {
         self.restic.run(&arguments, Work::Download).await?;
         Ok(folder)
     }
-}
-
-async fn lock_folder(folder: &Path) -> Result<fs::File> {
-    let path = folder.to_owned();
-    let open = || fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).and_then(|()| fs::File::open(&path));
-    let file = open().map_err(|error| {
-        let error = Error::from(error).context(format!("cannot create {}", folder.display()));
-        match Fault::from_message(&format!("{error:#}")) {
-            Some(fault) => error.context(fault),
-            None => error,
-        }
-    })?;
-    let start = Instant::now();
-    // A file system without locks is no worse off than any other backend.
-    while matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-        ensure!(start.elapsed() < UPLOAD_LOCK_PATIENCE, Fault::Locked);
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    Ok(file)
 }
 
 fn snapshot_file(entry: &Entry) -> &'static str {

@@ -1,5 +1,6 @@
 //! etcd: who its members are, what a change of them would cost, and the calls that make it.
 
+pub mod backlog;
 mod client;
 pub mod data;
 pub mod lock;

@@ -88,6 +88,15 @@ pub struct Progress {
     /// Why a blank host would not restore this cluster, as the streamer last saw it. For hosts that cannot look themselves.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shortfall: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caveats: Vec<Caveat>,
+}
+
+/// Something about the storage that the owner should correct, although the stream works.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Caveat {
+    pub problem: String,
+    pub remedy: String,
 }
 
 impl Progress {

@@ -50,11 +50,20 @@ pub enum Broken {
     Diverged,
 }
 
+/// A watch has not begun, since it would have to catch up on more revisions than it may.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the watch would begin {revisions} revisions behind")]
+pub struct FarBehind {
+    pub revisions: i64,
+    pub database_bytes: u64,
+}
+
 pub struct Watch {
     feed: Feed,
     cluster: u64,
     /// The revision that comes next.
     next: i64,
+    most_behind: i64,
     /// The cluster's revision when the watch began.
     began_at: Option<i64>,
     /// The last one so far, while its other fragments are on their way.
@@ -66,11 +75,24 @@ impl Etcd {
     /// `first` must exist already.
     pub fn watch(&self, url: &str, cluster: u64, first: i64) -> Watch {
         let feed = Feed::new(self, url);
-        Watch { feed, cluster, next: first, began_at: None, unfinished: None, lease_seconds: HashMap::new() }
+        Watch {
+            feed,
+            cluster,
+            next: first,
+            most_behind: i64::MAX,
+            began_at: None,
+            unfinished: None,
+            lease_seconds: HashMap::new(),
+        }
     }
 }
 
 impl Watch {
+    /// It then fails with [`FarBehind`] instead of catching up on more revisions than that.
+    pub fn at_most_behind(self, most_behind: i64) -> Self {
+        Self { most_behind, ..self }
+    }
+
     /// At least one revision. After an error, make a new watch.
     pub async fn next(&mut self) -> Result<Vec<Revision>> {
         if self.began_at.is_none() {
@@ -90,6 +112,11 @@ impl Watch {
         let (cluster, began_at) = self.feed.latest().await?;
         ensure!(cluster == self.cluster, "{} is a member of another cluster now", self.feed.url);
         ensure!(began_at >= self.next, Broken::Diverged);
+        let revisions = began_at - self.next;
+        if revisions > self.most_behind {
+            ensure!(!self.feed.is_compacted(self.next).await?, Broken::Compacted);
+            bail!(FarBehind { revisions, database_bytes: self.feed.database_bytes().await? });
+        }
         self.feed.start(self.next).await?;
         self.began_at = Some(began_at);
         Ok(())

@@ -15,6 +15,7 @@ pub mod rivals;
 mod rollout;
 pub mod rotation;
 mod session;
+mod stream;
 mod timeline;
 
 pub use catalog::{BackupState, Catalog, no_repository, repository};

@@ -133,6 +133,7 @@ impl Facts {
             trouble: None,
             has_base: true,
             shortfall: None,
+            caveats: Vec::new(),
         };
         edit(&mut progress);
         let streamer = has_lease.then(|| "cp2".into());
@@ -233,6 +234,17 @@ fn each_fault_is_named_with_its_remedy() {
         (|f| f.has_damaged_repository = true, "", "repository", "restic check"),
         (|f| f.only_hear_of_the_stream(|it| it.has_base = false), "restorable", "", "agent backup"),
         (|f| f.only_hear_of_the_stream(|it| it.shortfall = Some("a fork".into())), "restorable", "", "can open"),
+        (
+            |f| {
+                f.stream(true, 0, |it| {
+                    it.caveats
+                        .push(crate::etcd::streams::Caveat { problem: "it grows".into(), remedy: "add a rule".into() })
+                })
+            },
+            "",
+            "storage",
+            "add a rule",
+        ),
         (|f| f.stream(false, 8, |_| {}), "", "stream", "if that lasts"),
         (|f| f.stream(false, 40, |_| {}), "stream", "", "agent up"),
         (|f| f.stream(true, 90, |_| {}), "stream", "", "on cp2: check the speed"),

@@ -86,8 +86,7 @@ async fn files(session: &Session) -> Result<FileSet> {
 async fn current_stream(session: &Session, cluster: &Cluster) -> Option<Stream> {
     let begin = async {
         let repository = Repository::open(session.host(), session.settings.backup.as_ref()).await?;
-        let new = Stream::new(cluster.revision(), repository.is_some_and(|it| it.needs_batches()));
-        session.etcd()?.store(cluster).get_or_put(&timeline(cluster.id), &new).await
+        session.current_stream(cluster, &repository.context("there is no repository")?).await
     };
     begin.await.inspect_err(|error| events::warn(format!("no stream will go on from this backup: {error:#}"))).ok()
 }

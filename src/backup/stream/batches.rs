@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::BTreeSet, fs};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::storage::{Listed, Stamp};
+use super::objects::{Listed, Stamp};
 use crate::backup::{Repository, entry::Snapshot, restic::Work};
 
 const TAG: &str = "controlplane-agent-segment";

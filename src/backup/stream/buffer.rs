@@ -10,7 +10,7 @@ use crate::etcd::{streams::STREAMER, watch::Revision};
 
 /// Before compression.
 pub const SEGMENT_BYTES: usize = 2 << 20;
-/// Past this nothing more is received. The rest waits in etcd's own history.
+/// Past this the oldest revisions move to the disk.
 const LIMIT_BYTES: usize = 12 << 20;
 /// What an entry takes besides its bytes.
 const OVERHEAD: usize = 96;

@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 
+/// A file that every restic repository has.
+pub const CONFIG: &str = "config";
+
 #[derive(Debug, PartialEq)]
 pub enum Location {
     Folder(PathBuf),
@@ -35,7 +38,14 @@ fn s3(text: &str) -> Option<Location> {
     };
     let mut parts = rest.split('/').filter(|part| !["", "."].contains(part));
     let (endpoint, bucket) = (format!("{scheme}://{}", parts.next()?), parts.next()?.into());
-    Some(Location::S3 { endpoint, bucket, prefix: Vec::from_iter(parts).join("/") })
+    let mut folders = Vec::new();
+    for part in parts {
+        match part {
+            ".." => _ = folders.pop(),
+            _ => folders.push(part),
+        }
+    }
+    Some(Location::S3 { endpoint, bucket, prefix: folders.join("/") })
 }
 
 fn sftp(text: &str) -> Option<Location> {
@@ -57,7 +67,7 @@ mod tests {
     fn locations_mean_what_they_mean_to_restic() {
         for (text, expected) in [
             ("s3:s3.amazonaws.com/bucket", "https://s3.amazonaws.com bucket "),
-            ("s3://s3.test/bucket/a//b/", "https://s3.test bucket a/b"),
+            ("s3://s3.test/bucket/a//c/../b/", "https://s3.test bucket a/b"),
             ("s3:http://[::1]:9000/bucket/a%20b", "http://[::1]:9000 bucket a b"),
             ("s3:https://s3.test", "other"),
             ("sftp:me@host:/srv/a:b", "me host - /srv/a:b"),

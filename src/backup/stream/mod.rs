@@ -28,4 +28,4 @@ pub use storage::Listed;
 pub use storage::{Stamp, Storage};
 pub use streams::Streams;
 pub use windows::{Gap, Window};
-pub use writer::{Access, Writer};
+pub use writer::{Access, ETCD_ROOM, Writer};

@@ -6,15 +6,24 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use openssh_sftp_client::{Error, SftpOptions, error::SftpErrorKind, metadata::MetaData};
 use tokio::{io::AsyncReadExt, process::Child, time::timeout};
 
-use super::storage::{Listed, Stamp};
-use crate::{backup::environment::Environment, host::process};
+use super::{
+    location::CONFIG,
+    objects::{Listed, Stamp},
+};
+use crate::{
+    backup::{Fault, environment::Environment},
+    base::within,
+    host::process,
+};
 
-const OPTIONS: [&str; 4] = ["BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=2"];
+const OPTIONS: [&str; 3] = ["ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=2"];
+/// For the next names of a listing. A listing as a whole may take any time.
+const NEXT_NAMES: Duration = Duration::from_secs(120);
 
 pub struct Sftp {
     session: openssh_sftp_client::Sftp,
@@ -38,16 +47,25 @@ fn stamp(file: MetaData) -> Stamp {
 }
 
 impl Sftp {
-    /// `login` has ssh's options for the user and the port.
+    /// `login` has ssh's options for the user and the port. Fails unless there is a repository.
     pub async fn connect(environment: &Environment, login: Vec<String>, host: &str, root: PathBuf) -> Result<Self> {
-        let mut ssh = process::command("ssh")?;
-        ssh.envs(environment.variables.iter().filter(|(name, _)| ["HOME", "SSH_AUTH_SOCK"].contains(&name.as_str())));
+        let on_restics_path = which::which_in("ssh", environment.variables.get("PATH"), "/");
+        let mut ssh = process::command(on_restics_path.unwrap_or("ssh".into()))?;
+        // An agent, a ProxyCommand or a program that gives the password may need any of them.
+        ssh.envs(environment.variables.iter().filter(|(name, _)| !name.starts_with("RESTIC_")));
+        if !environment.variables.contains_key("SSH_ASKPASS") {
+            ssh.arg("-oBatchMode=yes");
+        }
         ssh.args(OPTIONS.map(|option| format!("-o{option}"))).args(login).args(["-s", "--", host, "sftp"]);
         process::trace(ssh.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()));
         let mut ssh = ssh.spawn().context("cannot start ssh")?;
         let (input, output) = ssh.stdin.take().zip(ssh.stdout.take()).context("ssh has no pipes")?;
         match openssh_sftp_client::Sftp::new(input, output, SftpOptions::new()).await {
-            Ok(session) => Ok(Self { session, root, _ssh: ssh }),
+            Ok(session) => {
+                let sftp = Self { session, root, _ssh: ssh };
+                ensure!(sftp.exists(CONFIG).await?, Fault::NoRepository);
+                Ok(sftp)
+            }
             Err(error) => {
                 let (mut said, mut errors) = (Vec::new(), ssh.stderr.take().context("ssh has no pipes")?);
                 _ = timeout(Duration::from_secs(1), errors.read_to_end(&mut said)).await;
@@ -56,7 +74,7 @@ impl Sftp {
         }
     }
 
-    pub async fn exists(&self, path: &str) -> Result<bool> {
+    async fn exists(&self, path: &str) -> Result<bool> {
         Ok(if_found(self.session.fs().metadata(self.root.join(path)).await)?.is_some())
     }
 
@@ -85,6 +103,10 @@ impl Sftp {
         let written = write.await;
         if written.is_err() {
             _ = fs.remove_file(&draft).await;
+            // Such a server replaces no file. One of that name has the same revisions, from an earlier attempt.
+            if !self.session.support_posix_rename() && self.exists(path).await? {
+                return Ok(());
+            }
         }
         Ok(written?)
     }
@@ -94,13 +116,15 @@ impl Sftp {
     }
 
     pub async fn list(&self, folder: &str) -> Result<Listed> {
-        let Some(folder) = if_found(self.session.fs().open_dir(self.root.join(folder)).await)? else {
-            return Ok(Listed::new());
-        };
-        let names = folder
-            .read_dir()
-            .map_ok(|entry| (entry.filename().to_string_lossy().into_owned(), stamp(entry.metadata())));
-        Ok(names.try_filter(|(name, _)| std::future::ready(!name.starts_with('.'))).try_collect().await?)
+        let opened = within(NEXT_NAMES, async { if_found(self.session.fs().open_dir(self.root.join(folder)).await) });
+        let mut listed = Listed::new();
+        let Some(folder) = opened.await? else { return Ok(listed) };
+        let mut entries = Box::pin(folder.read_dir());
+        while let Some(entry) = within(NEXT_NAMES, entries.try_next()).await? {
+            listed.insert(entry.filename().to_string_lossy().into_owned(), stamp(entry.metadata()));
+        }
+        listed.retain(|name, _| !name.starts_with('.'));
+        Ok(listed)
     }
 
     pub async fn delete(&self, paths: &[String]) -> Result<()> {

@@ -5,44 +5,30 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail};
 
+pub use super::objects::{Listed, Stamp};
 use super::{
     batches::Batches,
     index::Index,
     location::Location,
-    objects::{Objects, can_log_in_to_s3},
+    objects::{self, Bucket, Folder, OldVersions},
     segment::Name,
     sftp::Sftp,
 };
 use crate::{
-    backup::{Fault, Repository},
+    backup::{Fault, Repository, fault::Growth},
     base::{secrets, simulated, within},
 };
 
 const REQUEST: Duration = Duration::from_secs(30);
 /// For a run of restic, which may wait out a prune, and for deleting many files.
 const LONG_REQUEST: Duration = Duration::from_secs(600);
-/// A file that every restic repository has.
-const CONFIG: &str = "config";
 /// The folder with one file for each of restic's snapshots.
 const SNAPSHOTS: &str = "snapshots";
 
-/// What a listing tells of a file's content. It changes when the file is altered.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stamp {
-    /// `modified` is in nanoseconds, though most servers tell only the second.
-    File {
-        size: u64,
-        modified: i64,
-    },
-    /// The ID of the restic snapshot that holds it.
-    Snapshot(String),
-    Folder,
-}
-
-/// The files and folders in a folder, by name.
-pub type Listed = BTreeMap<String, Stamp>;
+/// How many revisions before the present one are listed first, in the search for the newest segment.
+const RECENT_REVISIONS: [i64; 2] = [2_000, 100_000];
 
 pub struct Storage {
     backend: Backend,
@@ -50,7 +36,8 @@ pub struct Storage {
 }
 
 enum Backend {
-    Objects(Objects),
+    Folder(Folder),
+    S3(Box<Bucket>),
     Sftp(Box<Sftp>),
     Batches(Box<Batches>),
 }
@@ -58,7 +45,8 @@ enum Backend {
 macro_rules! on_backend {
     ($storage:expr, $limit:expr, $($call:tt)+) => {
         match &$storage.backend {
-            Backend::Objects(backend) => within($limit, Box::pin(backend.$($call)+)).await,
+            Backend::Folder(backend) => within($limit, Box::pin(backend.$($call)+)).await,
+            Backend::S3(backend) => within($limit, Box::pin(backend.$($call)+)).await,
             Backend::Sftp(backend) => within($limit, Box::pin(backend.$($call)+)).await,
             Backend::Batches(backend) => within(LONG_REQUEST, Box::pin(backend.$($call)+)).await,
         }
@@ -86,16 +74,40 @@ fn is_id(name: &str) -> bool {
 impl Repository {
     fn location(&self) -> Location {
         let environment = &self.restic.environment;
-        match environment.folder.clone().map_or_else(|| Location::parse(&environment.location), Location::Folder) {
-            Location::S3 { .. } if !can_log_in_to_s3(environment) => Location::Other,
-            location => location,
+        environment.folder.clone().map_or_else(|| Location::parse(&environment.location), Location::Folder)
+    }
+
+    /// Whether its location or its credentials leave the writing of segments to restic.
+    pub fn needs_batches(&self) -> bool {
+        simulated!(needs_batches());
+        match self.location() {
+            Location::Folder(_) | Location::Sftp { .. } => false,
+            Location::S3 { .. } => objects::is_left_to_restic(&self.restic.environment),
+            Location::Other => true,
         }
     }
 
-    /// Whether segments can reach it only through restic.
-    pub fn needs_batches(&self) -> bool {
+    /// Whether this host can store segments that way.
+    pub async fn probe(&self, cluster: &str, is_batched: bool) -> Result<()> {
+        Storage::open(self, cluster, is_batched).await?.probe().await
+    }
+
+    /// How the agent's own client fails, if restic can store a segment and that client cannot.
+    ///
+    /// The client is tried before and after restic, so an outage that begins or ends meanwhile does not count.
+    pub async fn failure_that_restic_avoids(&self, cluster: &str) -> Option<Error> {
+        let first = self.probe(cluster, false).await.err()?;
+        if matches!(first.downcast_ref(), Some(Fault::Full)) || self.is_missing_folder() {
+            return None;
+        }
+        self.probe(cluster, true).await.ok()?;
+        self.probe(cluster, false).await.err()
+    }
+
+    /// For a stream that begins now.
+    pub async fn starts_in_batches(&self, cluster: &str) -> bool {
         simulated!(needs_batches());
-        self.location() == Location::Other
+        self.needs_batches() || Box::pin(self.failure_that_restic_avoids(cluster)).await.is_some()
     }
 
     /// Where this process finds it, if it is a folder.
@@ -112,10 +124,10 @@ impl Storage {
         }
         let environment = &repository.restic.environment;
         let connect = async {
-            let backend = match repository.location() {
-                Location::Folder(folder) => Backend::Objects(Objects::folder(&folder)?),
+            Ok(match repository.location() {
+                Location::Folder(folder) => Backend::Folder(Folder::open(&folder).await?),
                 Location::S3 { endpoint, bucket, prefix } => {
-                    Backend::Objects(Objects::s3(environment, endpoint, &bucket, prefix).await?)
+                    Backend::S3(Bucket::open(environment, endpoint, bucket, &prefix).await?.into())
                 }
                 Location::Sftp { user, host, port, folder } => {
                     let login =
@@ -125,17 +137,9 @@ impl Storage {
                     )
                 }
                 Location::Other => bail!(
-                    "its segments are files beside restic's own, so name the repository as a folder, by sftp:, or by s3: \
-                     with AWS_ACCESS_KEY_ID"
+                    "its segments are files beside restic's own, so name the repository as a folder, by sftp: or by s3:"
                 ),
-            };
-            let is_there = match &backend {
-                Backend::Objects(objects) => objects.exists(CONFIG).await?,
-                Backend::Sftp(sftp) => sftp.exists(CONFIG).await?,
-                Backend::Batches(_) => true,
-            };
-            ensure!(is_there, Fault::NoRepository);
-            Ok(backend)
+            })
         };
         let backend = within(REQUEST, Box::pin(connect)).await.map_err(explained)?;
         Ok(Self { backend, ..Self::in_batches(repository, cluster) })
@@ -161,20 +165,38 @@ impl Storage {
 
     async fn write(&self, path: &str, content: Vec<u8>) -> Result<()> {
         simulated!(put_file(path, content).await);
-        if let Backend::Objects(objects @ Objects { is_folder: true, .. }) = &self.backend {
-            // Once a mount is gone, its folder is on the host's own disk.
-            ensure!(within(REQUEST, objects.exists(CONFIG)).await?, Fault::NoRepository);
-        }
         on_backend!(self, REQUEST, put(path, content))
     }
 
-    /// Whether this host can write there.
+    fn probe_path(&self) -> String {
+        format!("{}/probe.tmp", self.folder)
+    }
+
+    /// Whether this host can write and list there.
     pub async fn probe(&self) -> Result<()> {
-        let path = format!("{}/probe.tmp", self.folder);
-        self.write(&path, vec![0; 64 << 10]).await?;
+        self.write(&self.probe_path(), vec![0; 64 << 10]).await?;
+        let listed = self.streams().await;
         // Credentials that may not delete can still stream.
-        _ = self.remove(&[path]).await;
-        Ok(())
+        _ = self.remove(&[self.probe_path()]).await;
+        listed.map(drop)
+    }
+
+    /// Writes a file and deletes it, to see whether that frees its space. Fails if it cannot be written.
+    pub async fn growth(&self) -> Result<Option<Growth>> {
+        let path = self.probe_path();
+        let old_versions = match &self.backend {
+            Backend::S3(bucket) => within(REQUEST, Box::pin(bucket.old_versions(&path))).await.map_err(explained)?,
+            Backend::Folder(_) | Backend::Sftp(_) => self.write(&path, vec![0]).await.map(|()| OldVersions::NotKept)?,
+            // restic locks every other host out while it deletes, so only the merges of segments tell.
+            Backend::Batches(_) => return Ok(None),
+        };
+        Ok(match (self.remove(&[path]).await, old_versions) {
+            (Err(error), _) if matches!(error.downcast_ref(), Some(Fault::Unreachable)) => return Err(error),
+            (Err(error), _) => Some(Growth::DeleteFails(error.root_cause().to_string())),
+            (Ok(()), OldVersions::Stay) => Some(Growth::OldVersionsStay),
+            (Ok(()), OldVersions::RulesUnreadable) => Some(Growth::OldVersionsMayStay),
+            (Ok(()), OldVersions::NotKept | OldVersions::Expire) => None,
+        })
     }
 
     pub async fn get(&self, stream: &str, name: &Name) -> Result<Option<Vec<u8>>> {
@@ -183,14 +205,21 @@ impl Storage {
         on_backend!(self, REQUEST, get(&path)).with_context(|| format!("cannot read {path}"))
     }
 
-    async fn list(&self, folder: &str) -> Result<Listed> {
+    /// With `after`, the names that sort before it may be left out. It takes as long as the server keeps answering.
+    async fn list(&self, folder: &str, after: Option<&str>) -> Result<Listed> {
         simulated!(list_files(folder).await);
-        on_backend!(self, REQUEST * 4, list(folder)).with_context(|| format!("cannot list {folder}"))
+        let listed = match &self.backend {
+            Backend::Folder(backend) => Box::pin(backend.list(folder)).await,
+            Backend::S3(backend) => Box::pin(backend.list(folder, after)).await,
+            Backend::Sftp(backend) => Box::pin(backend.list(folder)).await,
+            Backend::Batches(backend) => Box::pin(backend.list(folder)).await,
+        };
+        listed.map_err(explained).with_context(|| format!("cannot list {folder}"))
     }
 
     /// Their IDs.
     pub async fn streams(&self) -> Result<Vec<String>> {
-        Ok(self.list(&self.folder).await?.into_keys().filter(|name| is_id(name)).collect())
+        Ok(self.list(&self.folder, None).await?.into_keys().filter(|name| is_id(name)).collect())
     }
 
     pub async fn index(&self, stream: &str) -> Result<Index> {
@@ -199,19 +228,41 @@ impl Storage {
 
     /// The stream's segments, from one listing.
     pub async fn stamps(&self, stream: &str) -> Result<BTreeMap<Name, Stamp>> {
-        let files = self.list(&format!("{}/{stream}", self.folder)).await?;
+        self.stamps_from(stream, 0).await
+    }
+
+    /// At least the segments that begin at `revision` or later. On S3 the others cost no request.
+    pub async fn stamps_from(&self, stream: &str, revision: i64) -> Result<BTreeMap<Name, Stamp>> {
+        let after = (revision > 0).then(|| format!("{revision:019}"));
+        let files = self.list(&format!("{}/{stream}", self.folder), after.as_deref()).await?;
         Ok(files.into_iter().filter_map(|(name, stamp)| Some((name.parse().ok()?, stamp))).collect())
+    }
+
+    /// The segment from which a writer goes on. If it is close to the revision `near`, few names are listed.
+    pub async fn newest(&self, stream: &str, near: i64) -> Result<Option<Name>> {
+        let recent = RECENT_REVISIONS.iter().map(|count| near - count).filter(|revision| *revision > 0);
+        for revision in recent.chain([0]) {
+            if let Some(name) = self.stamps_from(stream, revision).await?.into_keys().max_by_key(|name| name.last) {
+                return Ok(Some(name));
+            }
+        }
+        Ok(None)
     }
 
     /// The IDs of all restic snapshots in the repository, without a run of restic. `None` for batches.
     #[allow(dead_code)]
     pub async fn snapshot_files(&self) -> Result<Option<BTreeSet<String>>> {
         simulated!(snapshot_files().await);
+        self.restic_files(SNAPSHOTS).await
+    }
+
+    /// The IDs of the files in one of restic's own folders. `None` for batches.
+    pub async fn restic_files(&self, folder: &str) -> Result<Option<BTreeSet<String>>> {
         if matches!(self.backend, Backend::Batches(_)) {
             return Ok(None);
         }
         // A file that restic is still writing has a suffix.
-        Ok(Some(self.list(SNAPSHOTS).await?.into_keys().filter(|name| is_id(name)).collect()))
+        Ok(Some(self.list(folder, None).await?.into_keys().filter(|name| is_id(name)).collect()))
     }
 
     pub async fn delete(&self, stream: &str, names: &[Name]) -> Result<()> {

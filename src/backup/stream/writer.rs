@@ -3,9 +3,12 @@
 //! Only committed revisions arrive, and a segment never changes. So two writers at once store some revisions twice, and
 //! do no harm.
 
+mod spool;
+
 use std::{
     cell::{Cell, RefCell},
     convert::Infallible,
+    path::Path,
     rc::Rc,
     time::Duration,
 };
@@ -18,6 +21,8 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
+pub use self::spool::ETCD_ROOM;
+use self::spool::{Spool, Waiting};
 use super::{
     Damage, Reader, Storage,
     buffer::{Batch, Buffer, Cadence, SEGMENT_BYTES},
@@ -26,21 +31,28 @@ use super::{
 use crate::{
     base::{clock, first_line},
     etcd::{
-        Etcd,
+        Etcd, backlog,
         streams::Stream,
-        watch::{Broken, Revision},
+        watch::{Broken, FarBehind, Revision},
     },
+    host::{Disk, Host, Staging},
 };
 
 const RETRY: Duration = Duration::from_millis(250);
-/// etcd holds the events of a watcher that does not read, so a full buffer ends the watch after this long.
+/// etcd holds the events of a watcher that does not read, so a full spool ends the watch after this long.
 const BACKPRESSURE: Duration = Duration::from_secs(1);
+/// A longer backlog is read from a snapshot, since a watch that catches up on it would slow etcd.
+const LONG_BACKLOG: i64 = 20_000;
 
 /// How a writer reaches both ends. It asks again after each failure, since members and credentials change.
 pub trait Access {
     /// With their client URLs, the best first.
     fn members(&self) -> (Etcd, Vec<String>);
-    async fn storage(&self) -> Result<Storage>;
+    /// The cluster's revision, roughly.
+    fn revision(&self) -> i64;
+    /// On whose disk segments may wait.
+    fn host(&self) -> Host;
+    async fn storage(&self, is_batched: bool) -> Result<Storage>;
     /// Before each write.
     fn check_room(&self) -> Result<()>;
 }
@@ -53,6 +65,13 @@ struct Head {
     chain: Option<(Chain, Chain)>,
 }
 
+impl Head {
+    /// The last revision comes once more, to prove that etcd's history is still the stored one.
+    fn next_wanted(&self) -> i64 {
+        self.number + i64::from(self.chain.is_none())
+    }
+}
+
 pub struct Writer<A> {
     pub access: A,
     pub stream: Stream,
@@ -60,6 +79,8 @@ pub struct Writer<A> {
     cluster: u64,
     storage: Mutex<Option<Rc<Storage>>>,
     buffer: RefCell<Buffer>,
+    /// What the buffer had no room for. It is older than all that the buffer holds.
+    spool: RefCell<Spool>,
     more_is_due: Notify,
     has_room: Notify,
     /// Whether revisions arrive as they are written, and since when they last did not.
@@ -70,6 +91,9 @@ pub struct Writer<A> {
     pub stored_revision: Cell<Option<i64>>,
     /// Before compression.
     pub stored_bytes: Cell<u64>,
+    /// How the last merge failed to delete its parts.
+    pub delete_trouble: RefCell<Option<String>>,
+    pub long_backlog: i64,
 }
 
 impl<A: Access> Writer<A> {
@@ -82,6 +106,7 @@ impl<A: Access> Writer<A> {
             cluster,
             storage: Mutex::default(),
             buffer: RefCell::default(),
+            spool: RefCell::default(),
             more_is_due: Notify::new(),
             has_room: Notify::new(),
             is_live: false.into(),
@@ -89,15 +114,23 @@ impl<A: Access> Writer<A> {
             trouble: RefCell::default(),
             stored_revision: Cell::default(),
             stored_bytes: Cell::default(),
+            delete_trouble: RefCell::default(),
+            long_backlog: LONG_BACKLOG,
         }
     }
 
     /// Writes since then may be missing from the repository.
     pub fn behind_since(&self) -> Option<Timestamp> {
+        let failing = self.trouble.borrow().as_ref().map(|(since, _)| *since);
+        [self.spool.borrow().behind_since(), self.buffer_behind_since(), failing].into_iter().flatten().min()
+    }
+
+    /// The same for the revisions that are in the buffer or have not arrived.
+    fn buffer_behind_since(&self) -> Option<Timestamp> {
         let buffer = self.buffer.borrow();
         let unwatched = (!self.is_live.get() || buffer.has_late()).then(|| self.not_live_since.get());
         let waiting = buffer.oldest_urgent().and_then(|time| Timestamp::from_millisecond(time).ok());
-        unwatched.into_iter().chain(waiting).chain(self.trouble.borrow().as_ref().map(|(since, _)| *since)).min()
+        unwatched.into_iter().chain(waiting).min()
     }
 
     /// Ends only when this stream cannot be continued. Call [`Self::finish`] then, and after dropping it.
@@ -118,16 +151,16 @@ impl<A: Access> Writer<A> {
         }
     }
 
-    /// Stores what is still in the buffer, unless that fails.
+    /// Stores what is still in the spool and the buffer, unless that fails.
     pub async fn finish(&self) {
-        while !self.buffer.borrow().is_empty() && self.store_next().await.is_ok() {}
+        while !(self.spool.borrow().is_empty() && self.buffer.borrow().is_empty()) && self.store_next().await.is_ok() {}
     }
 
     async fn storage(&self) -> Result<Rc<Storage>> {
         let mut open = self.storage.lock().await;
         let storage = match open.take() {
             Some(storage) => storage,
-            None => self.access.storage().await?.into(),
+            None => self.access.storage(self.stream.is_batched).await?.into(),
         };
         Ok(open.insert(storage).clone())
     }
@@ -151,9 +184,9 @@ impl<A: Access> Writer<A> {
     }
 
     async fn resume(&self, storage: &Storage) -> Result<Head> {
-        let index = storage.index(&self.stream.id).await?;
-        let Some(name) = index.newest().copied() else { return Ok(Head { number: self.stream.after, chain: None }) };
-        let reader = Reader { storage, stream: self.stream.clone(), index };
+        let newest = storage.newest(&self.stream.id, self.access.revision()).await?;
+        let Some(name) = newest else { return Ok(Head { number: self.stream.after, chain: None }) };
+        let reader = Reader { storage, stream: self.stream.clone(), index: Default::default() };
         let segment = reader.segment(&name).await?.context("the newest segment has just been merged")?;
         self.stored_revision.set(Some(name.last));
         Ok(Head {
@@ -163,22 +196,27 @@ impl<A: Access> Writer<A> {
     }
 
     async fn receive(&self, mut head: Head) -> Broken {
-        let mut failures = 0;
+        let (mut failures, mut last_backlog) = (0, None);
         loop {
             self.await_room().await;
             let ((etcd, urls), before) = (self.access.members(), head.number);
-            // The last revision comes once more, to prove that etcd's history is still the stored one.
-            let first = head.number + i64::from(head.chain.is_none());
-            let mut watch = etcd.watch(&urls[failures % urls.len()], self.cluster, first);
-            let following = async {
-                while timeout(BACKPRESSURE, self.await_room()).await.is_ok() {
-                    watch.next().await?.into_iter().try_for_each(|revision| self.accept(&mut head, revision))?;
-                }
-                anyhow::Ok(())
-            };
-            let ended = following.await;
-            if self.is_live.replace(false) && !self.buffer.borrow().has_late() {
+            let url = &urls[failures % urls.len()];
+            let mut ended = self.follow(&etcd, url, &mut head, self.long_backlog).await;
+            if let Some(behind) = ended.as_ref().err().and_then(|error| error.downcast_ref::<FarBehind>().copied()) {
+                // On a very busy cluster, as much may be written as each snapshot makes up for.
+                let is_gaining = last_backlog.replace(behind.revisions).is_none_or(|last| behind.revisions < last / 2);
+                ended = match self.room_for_snapshot(behind).filter(|_| is_gaining) {
+                    Some(folder) => self.catch_up(&etcd, url, &mut head, folder.path()).await,
+                    None => self.follow(&etcd, url, &mut head, i64::MAX).await,
+                };
+            }
+            let was_live = self.is_live.replace(false);
+            if was_live && !self.buffer.borrow().has_late() {
                 self.not_live_since.set(clock::now());
+            }
+            // The next backlog is then not due to the last snapshot's own duration.
+            if was_live || self.trouble.borrow().is_some() {
+                last_backlog = None;
             }
             let Err(error) = ended else { continue };
             tracing::debug!("the watch has ended: {error:#}");
@@ -192,10 +230,49 @@ impl<A: Access> Writer<A> {
         }
     }
 
+    /// Watches until there is no room for more.
+    async fn follow(&self, etcd: &Etcd, url: &str, head: &mut Head, most_behind: i64) -> Result<()> {
+        let mut watch = etcd.watch(url, self.cluster, head.next_wanted()).at_most_behind(most_behind);
+        while timeout(BACKPRESSURE, self.await_room()).await.is_ok() {
+            watch.next().await?.into_iter().try_for_each(|revision| self.accept(head, revision))?;
+        }
+        Ok(())
+    }
+
+    fn room_for_snapshot(&self, behind: FarBehind) -> Option<Staging> {
+        let needed = behind.database_bytes + ETCD_ROOM;
+        let folder = self.access.host().stage_with_room(needed).ok()?;
+        (Disk::at(folder.path()).ok()?.usable_bytes() > needed).then_some(folder)
+    }
+
+    async fn catch_up(&self, etcd: &Etcd, url: &str, head: &mut Head, folder: &Path) -> Result<()> {
+        let snapshot = folder.join("snapshot");
+        Box::pin(etcd.save_snapshot(url, &snapshot)).await?;
+        let first = head.next_wanted();
+        let accept = async |revision| {
+            self.await_room().await;
+            Ok(self.accept(head, revision)?)
+        };
+        backlog::read(snapshot, first, accept).await
+    }
+
     async fn await_room(&self) {
         while self.buffer.borrow().is_full() {
-            self.has_room.notified().await;
+            if let Err(error) = self.move_to_spool() {
+                tracing::debug!("revisions wait in etcd: {error:#}");
+                self.has_room.notified().await;
+            }
         }
+    }
+
+    /// The buffer's oldest segment. That keeps the watch going, so etcd has nothing to catch up on later.
+    fn move_to_spool(&self) -> Result<()> {
+        let batch = self.buffer.borrow().next_batch().context("there is nothing to store")?;
+        let waiting =
+            Waiting { name: batch.name, plain_bytes: batch.bytes.len(), behind_since: self.buffer_behind_since() };
+        self.spool.borrow_mut().push(&self.access.host(), waiting, || self.seal(&batch))?;
+        self.buffer.borrow_mut().drop_stored(batch.name.last);
+        Ok(())
     }
 
     fn accept(&self, head: &mut Head, mut revision: Revision) -> Result<(), Broken> {
@@ -216,7 +293,8 @@ impl<A: Access> Writer<A> {
     async fn store(&self, mut stored: mpsc::Sender<Batch>) -> Infallible {
         let mut last = None;
         loop {
-            let due = self.buffer.borrow().due(last, &self.cadence);
+            let spooled = (!self.spool.borrow().is_empty()).then(Instant::now);
+            let due = spooled.or_else(|| self.buffer.borrow().due(last, &self.cadence));
             match due {
                 None => self.more_is_due.notified().await,
                 Some(due) if due > Instant::now() => drop(timeout_at(due, self.more_is_due.notified()).await),
@@ -224,7 +302,7 @@ impl<A: Access> Writer<A> {
                     last = Some(Instant::now());
                     match self.store_next().await {
                         // A merge that is slow leaves some segments as they are.
-                        Ok(batch) if batch.bytes.len() < SEGMENT_BYTES / 4 => drop(stored.try_send(batch)),
+                        Ok(Some(batch)) if batch.bytes.len() < SEGMENT_BYTES / 4 => drop(stored.try_send(batch)),
                         Ok(_) => {}
                         Err(_) => self.pause().await,
                     }
@@ -233,20 +311,39 @@ impl<A: Access> Writer<A> {
         }
     }
 
-    async fn store_next(&self) -> Result<Batch> {
-        let batch = self.buffer.borrow().next_batch().context("there is nothing to store")?;
-        self.with_storage(async |storage| self.put(storage, &batch).await).await?;
-        self.buffer.borrow_mut().drop_stored(batch.name.last);
-        self.has_room.notify_one();
-        self.stored_revision.set(Some(batch.name.last));
-        self.stored_bytes.update(|bytes| bytes + batch.bytes.len() as u64);
-        Ok(batch)
+    /// Returns the segment if it came from the buffer.
+    async fn store_next(&self) -> Result<Option<Batch>> {
+        self.with_storage(async |storage| {
+            let spooled = self.spool.borrow().oldest()?;
+            if let Some((waiting, sealed)) = spooled {
+                self.put(storage, &waiting.name, sealed).await?;
+                self.note_stored(&waiting.name, waiting.plain_bytes);
+                return Ok(None);
+            }
+            let batch = self.buffer.borrow().next_batch().context("there is nothing to store")?;
+            self.put(storage, &batch.name, self.seal(&batch)?).await?;
+            self.note_stored(&batch.name, batch.bytes.len());
+            Ok(Some(batch))
+        })
+        .await
     }
 
-    async fn put(&self, storage: &Storage, batch: &Batch) -> Result<()> {
+    fn note_stored(&self, name: &Name, plain_bytes: usize) {
+        // Its revisions may have moved to the spool while it was written.
+        self.spool.borrow_mut().drop_stored(name.last);
+        self.buffer.borrow_mut().drop_stored(name.last);
+        self.has_room.notify_one();
+        self.stored_revision.set(Some(name.last));
+        self.stored_bytes.update(|bytes| bytes + plain_bytes as u64);
+    }
+
+    fn seal(&self, batch: &Batch) -> Result<Vec<u8>> {
+        segment::seal(&self.stream, &batch.name, &batch.chain_before, &batch.bytes)
+    }
+
+    async fn put(&self, storage: &Storage, name: &Name, sealed: Vec<u8>) -> Result<()> {
         self.access.check_room()?;
-        let file = segment::seal(&self.stream, &batch.name, &batch.chain_before, &batch.bytes)?;
-        storage.put(&self.stream.id, &batch.name, file).await
+        storage.put(&self.stream.id, name, sealed).await
     }
 
     /// Without this a busy day would leave 200,000 files to list and to fetch.
@@ -274,9 +371,11 @@ impl<A: Access> Writer<A> {
 
     async fn replace(&self, parts: &[Name], whole: &Batch) -> Result<()> {
         let storage = &*self.storage().await?;
-        self.put(storage, whole).await?;
+        self.put(storage, &whole.name, self.seal(whole)?).await?;
         let reader = Reader { storage, stream: self.stream.clone(), index: Default::default() };
         ensure!(reader.segment(&whole.name).await?.is_some(), "the merged segment cannot be read back");
-        storage.delete(&self.stream.id, parts).await
+        let deleted = storage.delete(&self.stream.id, parts).await;
+        self.delete_trouble.replace(deleted.as_ref().err().map(|error| error.root_cause().to_string()));
+        deleted
     }
 }

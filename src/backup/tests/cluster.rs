@@ -68,9 +68,23 @@ impl Cluster {
         path
     }
 
+    /// By the first member's own count.
+    pub async fn snapshots_sent(&self) -> u32 {
+        let client =
+            reqwest::Client::builder().no_proxy().danger_accept_invalid_certs(true).http1_only().build().unwrap();
+        let metrics = client.get(format!("{}/metrics", self.urls[0])).send().await.unwrap().text().await.unwrap();
+        let count = metrics.lines().find(|line| line.starts_with("grpc_server_started_total{grpc_method=\"Snapshot\""));
+        count.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
+    pub fn store(&self, member: usize) -> crate::etcd::Store {
+        crate::etcd::Etcd::new(&self.identity).store_at(self.urls[member].clone())
+    }
+
     pub fn writer(&self, store: &Store, stream: &Stream) -> StreamWriter<Ends> {
         let (etcd, urls) = (crate::etcd::Etcd::new(&self.identity), self.urls.clone());
-        let ends = Ends { etcd, urls, repository: store.repository.clone(), is_batched: stream.is_batched };
+        let ends =
+            Ends { etcd, urls, repository: store.repository.clone(), host: Host::open(self.dir.path()).unwrap() };
         StreamWriter::new(ends, stream.clone(), self.id, Timestamp::now())
     }
 }
@@ -79,7 +93,7 @@ pub struct Ends {
     etcd: crate::etcd::Etcd,
     urls: Vec<String>,
     repository: Repository,
-    is_batched: bool,
+    host: Host,
 }
 
 impl Access for Ends {
@@ -87,8 +101,16 @@ impl Access for Ends {
         (self.etcd.clone(), self.urls.clone())
     }
 
-    async fn storage(&self) -> Result<Storage> {
-        Storage::open(&self.repository, "lab", self.is_batched).await
+    fn revision(&self) -> i64 {
+        0
+    }
+
+    fn host(&self) -> Host {
+        self.host.clone()
+    }
+
+    async fn storage(&self, is_batched: bool) -> Result<Storage> {
+        Storage::open(&self.repository, "lab", is_batched).await
     }
 
     fn check_room(&self) -> Result<()> {

@@ -1,8 +1,12 @@
 //! Against the real etcd, etcdutl and restic, on loopback and in temporary folders.
 
+mod alarm;
+mod backlog;
 mod cluster;
 mod etcd;
+mod minio;
 mod repository;
+mod s3;
 mod stream;
 mod stream_speed;
 

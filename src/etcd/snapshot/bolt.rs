@@ -28,6 +28,12 @@ struct Meta {
     transaction: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Forwards,
+    Backwards,
+}
+
 /// Where a key's value lies.
 struct Found {
     key: Vec<u8>,
@@ -65,7 +71,7 @@ impl Database {
     /// Their names, the greatest first.
     pub fn buckets(&self) -> Result<Vec<Vec<u8>>> {
         let mut names = Vec::new();
-        self.walk(self.root, |name, _| {
+        self.walk(self.root, Order::Backwards, |name, _| {
             names.push(name.to_vec());
             Ok(true)
         })?;
@@ -74,10 +80,15 @@ impl Database {
 
     /// Gives `visit` each key with its value, the greatest first, for as long as it returns true.
     pub fn read_backwards(&self, bucket: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
-        self.walk(self.bucket(bucket)?, visit)
+        self.walk(self.bucket(bucket)?, Order::Backwards, visit)
     }
 
-    fn walk(&self, root: u64, mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+    /// The same, the least first.
+    pub fn read_forwards(&self, bucket: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+        self.walk(self.bucket(bucket)?, Order::Forwards, visit)
+    }
+
+    fn walk(&self, root: u64, order: Order, mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
         let (mut pages, mut visited, length) = (vec![root], BTreeSet::new(), self.file.metadata()?.len());
         while let Some(page) = pages.pop() {
             let damaged = || format!("the page at byte {page} is damaged");
@@ -86,15 +97,19 @@ impl Database {
             ensure!((kind == BRANCH || kind == LEAF) && visited.insert(page), damaged());
             let mut elements = vec![0; usize::from(count) * HEADER as usize];
             self.file.read_exact_at(&mut elements, page + HEADER)?;
-            let elements = elements.as_chunks::<16>().0.iter();
+            // Each with its number, and the one that comes first at the end.
+            let mut elements = Vec::from_iter(elements.as_chunks::<16>().0.iter().zip(1..));
+            if order == Order::Forwards {
+                elements.reverse();
+            }
             if kind == BRANCH {
-                for element in elements {
+                for (element, _) in elements {
                     pages.push(self.page(u64::from_ne_bytes(std::array::from_fn(|byte| element[8 + byte])))?);
                 }
                 continue;
             }
             // Where each key starts, where its value starts, and where that ends, from the start of the page.
-            let places = Vec::from_iter(elements.zip(1..).map(|(element, index)| {
+            let places = Vec::from_iter(elements.into_iter().map(|(element, index): (_, u64)| {
                 let field = |at: usize| u64::from(u32::from_ne_bytes(std::array::from_fn(|byte| element[at + byte])));
                 let key = index * HEADER + field(4);
                 [key, key + field(8), key + field(8) + field(12)]

@@ -61,14 +61,50 @@ impl Seen {
 /// Gives `visit` each change that the snapshot still has, the newest first, with its key in the bucket. It stops at false.
 pub fn changes(path: &Path, mut visit: impl FnMut(&[u8], KeyValue) -> Result<bool>) -> Result<()> {
     Database::open(path)?.read_backwards(b"key", |position, bytes| {
-        let mut change = KeyValue::decode(bytes).context("a value in the database is damaged")?;
-        // The position of a deletion ends in a mark, and its value has nothing but the key.
-        if let Some(revision) = position.first_chunk().filter(|_| position.len() > 17) {
-            (change.mod_revision, change.version) = (i64::from_be_bytes(*revision), 0);
-        }
-        // A bump of the revision leaves an entry with no key.
-        if change.key.is_empty() { Ok(true) } else { visit(position, change) }
+        decode(position, bytes)?.map_or(Ok(true), |change| visit(position, change))
     })
+}
+
+fn revision_at(position: &[u8]) -> i64 {
+    position.first_chunk().map_or(0, |revision| i64::from_be_bytes(*revision))
+}
+
+/// `None` for the entry with no key that a bump of the revision leaves.
+fn decode(position: &[u8], bytes: &[u8]) -> Result<Option<KeyValue>> {
+    let mut change = KeyValue::decode(bytes).context("a value in the database is damaged")?;
+    // The position of a deletion ends in a mark, and its value has nothing but the key.
+    if position.len() > 17 {
+        (change.mod_revision, change.version) = (revision_at(position), 0);
+    }
+    Ok(Some(change).filter(|change| !change.key.is_empty()))
+}
+
+/// A snapshot's changes in the order in which they were made.
+pub struct History(Database);
+
+impl History {
+    pub fn open(path: &Path) -> Result<Self> {
+        Database::open(path).map(Self)
+    }
+
+    /// Changes before that revision may be missing.
+    pub fn compacted_at(&self) -> Result<i64> {
+        Ok(self.0.get(b"meta", b"scheduledCompactRev")?.map_or(0, |position| revision_at(&position)))
+    }
+
+    pub fn since(&self, first: i64, mut visit: impl FnMut(KeyValue) -> Result<()>) -> Result<()> {
+        self.0.read_forwards(b"key", |position, bytes| {
+            if revision_at(position) >= first {
+                decode(position, bytes)?.map(&mut visit).transpose()?;
+            }
+            Ok(true)
+        })
+    }
+
+    /// `None` if it has ended.
+    pub fn lease(&self, id: i64) -> Result<Option<Lease>> {
+        Ok(self.0.get(b"lease", &id.to_be_bytes())?.map(|bytes| Lease::decode(&*bytes)).transpose()?)
+    }
 }
 
 /// Gives `visit` each key that exists, the last written first. It stops at false.

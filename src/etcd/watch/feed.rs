@@ -60,6 +60,19 @@ impl Feed {
         answer.header().map(|header| (header.cluster_id(), header.revision())).context("etcd's answer has no header")
     }
 
+    pub async fn is_compacted(&mut self, revision: i64) -> Result<bool> {
+        let (client, options) = (self.client().await?, GetOptions::new().with_count_only().with_revision(revision));
+        match within(REQUEST, async { client.get("health", Some(options)).await.map_err(plain) }).await {
+            Err(error) if error.to_string().contains("has been compacted") => Ok(true),
+            read => read.map(|_| false),
+        }
+    }
+
+    pub async fn database_bytes(&mut self) -> Result<u64> {
+        let client = self.client().await?;
+        Ok(within(REQUEST, async { client.status().await.map_err(plain) }).await?.db_size().unsigned_abs())
+    }
+
     /// Asks for every change from that revision on.
     pub async fn start(&mut self, first: i64) -> Result<()> {
         simulated!(start_watch(&self.url, first).await);

@@ -23,6 +23,9 @@ impl Findings {
         let Some(streaming) = facts.streaming() else { return };
         let (progress, lag) = (streaming.progress.as_ref(), streaming.lag_seconds(facts.now).unwrap_or(0.0));
         let is_late = progress.is_some_and(|it| lag > it.bound_seconds as f64 + LAG_SECONDS);
+        for caveat in progress.iter().flat_map(|it| &it.caveats) {
+            self.warn("storage", &caveat.problem, &caveat.remedy);
+        }
         let failure = streaming.failure.as_ref().filter(|it| facts.now.duration_since(it.time).as_secs() < 60);
         match (&streaming.streamer, progress, failure) {
             (None, _, Some(failed)) => {

@@ -110,7 +110,15 @@ pub async fn init(agent: &Agent) -> Result<Report> {
         let summary = format!("Dry run: {repository} would be created unless it exists.");
         return Ok(Report { dry_run: true, ..Report::idle("backup init", summary) });
     }
-    let changed = repository.init().await?;
+    // Without a cluster, hosts that overlap put the repository right afterwards.
+    if let Ok(session) = Session::on_control_plane(agent, "backup init")
+        && let Ok(cluster) = session.quorate_cluster().await
+    {
+        session.lock(&cluster, "backup").await?;
+    }
+    let created = repository.init().await;
+    agent.unlock_cluster().await;
+    let changed = created?;
     let summary = format!("The repository {repository} {}.", if changed { "is created" } else { "exists already" });
     Ok(Report { changed, ..Report::idle("backup init", summary) })
 }

@@ -106,7 +106,8 @@ async fn record(session: &Session, catalog: &Catalog, result: Result<&Entry, &an
             store.put(FAILED_DRILL, &Failure::of(&session.settings, error)).await?;
             if replay::is_damage(error) && session.settings.has_continuous_backup() {
                 let cluster = session.quorate_cluster().await?;
-                let stream = Stream::new(cluster.revision(), catalog.repository.needs_batches());
+                let is_batched = catalog.repository.starts_in_batches(&session.settings.cluster_name).await;
+                let stream = Stream::new(cluster.revision(), is_batched);
                 store.put(&timeline(cluster.id), &stream).await?;
                 // Else it would add to the old stream for some seconds, which looks like a gap after the new base.
                 if let Some((_, lease)) = store.streamer().await? {

@@ -10,15 +10,12 @@ use anyhow::{Result, ensure};
 use super::Member;
 use crate::{
     backup::{
-        Fault, Repository,
-        stream::{Access, Storage},
+        Fault, Growth, Repository,
+        stream::{Access, ETCD_ROOM, Storage},
     },
-    etcd::Etcd,
-    host::Disk,
+    etcd::{Etcd, streams::Caveat},
+    host::{Disk, Host},
 };
-
-/// A repository on etcd's own disk must leave this much of it.
-const ETCD_ROOM: u64 = 512 << 20;
 
 pub struct Term {
     pub(super) member: RefCell<Rc<Member>>,
@@ -27,9 +24,24 @@ pub struct Term {
     pub has_base: Cell<bool>,
     /// What the last audit has found, and the streamer cannot repair.
     pub shortfall: RefCell<Option<String>>,
+    pub growth: RefCell<Option<Growth>>,
+    /// Why restic writes segments that the agent could be expected to write itself.
+    pub route_caveat: RefCell<Option<Caveat>>,
 }
 
 impl Term {
+    pub(super) fn new(member: Member, lease: i64, repository: Repository) -> Self {
+        Self {
+            member: Rc::new(member).into(),
+            lease,
+            repository,
+            has_base: Cell::default(),
+            shortfall: RefCell::default(),
+            growth: RefCell::default(),
+            route_caveat: RefCell::default(),
+        }
+    }
+
     pub(super) fn member(&self) -> Rc<Member> {
         self.member.borrow().clone()
     }
@@ -41,8 +53,16 @@ impl Access for Term {
         member.store.members_from(&member.session.settings.etcd_client_url())
     }
 
-    async fn storage(&self) -> Result<Storage> {
-        let (member, is_batched) = (self.member(), self.repository.needs_batches());
+    fn revision(&self) -> i64 {
+        self.member().cluster.revision()
+    }
+
+    fn host(&self) -> Host {
+        self.member().session.host().clone()
+    }
+
+    async fn storage(&self, is_batched: bool) -> Result<Storage> {
+        let member = self.member();
         Storage::open(&member.repository().await?, &member.session.settings.cluster_name, is_batched).await
     }
 

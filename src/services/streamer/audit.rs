@@ -74,7 +74,7 @@ impl Audit {
     async fn list(&mut self, writer: &Writer<Term>, base: i64) -> Result<Option<Shortfall>> {
         let storage = match self.storage.take() {
             Some(storage) => storage,
-            None => writer.access.storage().await?,
+            None => writer.access.storage(writer.stream.is_batched).await?,
         };
         let stored = writer.stored_revision.get();
         let (snapshots, segments) = tokio::try_join!(storage.snapshot_files(), storage.stamps(&writer.stream.id))?;

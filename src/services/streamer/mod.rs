@@ -4,6 +4,7 @@ mod access;
 mod audit;
 mod bases;
 mod term;
+mod upkeep;
 
 use std::{convert::Infallible, time::Duration};
 
@@ -12,13 +13,13 @@ use tokio::time::{Instant, sleep};
 
 use super::support::Trouble;
 use crate::{
-    backup::{Repository, stream::Storage},
+    backup::Repository,
     base::{clock, events},
     etcd::{
         Cluster, Store,
         records::{FAILED_STREAM, Failure},
         request::Request,
-        streams::{Progress, timeline},
+        streams::{Progress, Stream, timeline},
     },
     fleet::{self, Session},
     host::process,
@@ -67,8 +68,9 @@ impl Member {
             return Ok(false);
         }
         let (repository, cluster) = (self.repository().await?, &self.session.settings.cluster_name);
-        let probe = async { Storage::open(&repository, cluster, repository.needs_batches()).await?.probe().await };
-        Ok(probe.await.is_ok())
+        let stream: Option<Stream> = self.store.get(&timeline(self.cluster.id)).await?;
+        let is_batched = repository.needs_batches() || stream.is_some_and(|stream| stream.is_batched);
+        Ok(Box::pin(repository.probe(cluster, is_batched)).await.is_ok())
     }
 
     /// Leaves on this host's disk how far the stream is stored.

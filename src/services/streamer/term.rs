@@ -1,11 +1,11 @@
 //! One host's time as the streamer.
 
-use std::{convert::Infallible, rc::Rc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Member, POLL, ROUND, access::Term, bases};
+use super::{Member, POLL, ROUND, access::Term, bases, upkeep};
 use crate::{
     backup::stream::Writer,
     base::{clock, events},
@@ -19,15 +19,19 @@ use crate::{
 /// A failure that is over sooner is not reported.
 const GRACE_SECONDS: i64 = 5;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the segments must take another route")]
+struct OtherRoute;
+
 /// Returns why it has ended.
 pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
     let (store, cluster, repository) = (member.store.clone(), member.cluster.id, member.repository().await?);
-    let (name, is_batched) = (timeline(cluster), repository.needs_batches());
-    let mut stream = store.get_or_put(&name, &Stream::new(member.cluster.revision(), is_batched)).await?;
+    let name = timeline(cluster);
+    let mut stream = member.session.current_stream(&member.cluster, &repository).await?;
+    let mut is_batched = stream.is_batched || repository.needs_batches();
     let earlier: Option<Progress> = store.get(&name).await?;
     let mut behind_since = earlier.map_or_else(clock::now, |it| it.behind_since.unwrap_or(it.time));
-    let mut term =
-        Term { member: Rc::new(member).into(), lease, repository, has_base: false.into(), shortfall: None.into() };
+    let mut term = Term::new(member, lease, repository);
     loop {
         if stream.is_batched == is_batched {
             events::note(format!("this host streams to {}", term.repository));
@@ -41,6 +45,8 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
                 broken = Box::pin(writer.run()) => Err(broken),
                 why = Box::pin(renew(&writer.access)) => Ok(why),
                 why = Box::pin(follow_changes(&writer)) => Ok(why),
+                () = Box::pin(upkeep::await_better_route(&writer)) => Err(OtherRoute.into()),
+                never = Box::pin(upkeep::watch_growth(&writer)) => match never {},
                 never = Box::pin(report(&writer)) => match never {},
                 damage = Box::pin(bases::keep_fresh(&writer)) => Err(damage.into()),
             };
@@ -52,6 +58,11 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
             }
             match ended {
                 Ok(why) => return Ok(why.into()),
+                Err(ended) if ended.is::<OtherRoute>() => {
+                    is_batched = !is_batched;
+                    let by = if is_batched { "restic" } else { "the agent's own client" };
+                    events::warn(format!("a new stream begins, which {by} writes"));
+                }
                 Err(broken) if broken.downcast_ref() == Some(&Broken::Diverged) => {
                     events::warn("etcd has gone back to older data than the repository has, so a new timeline begins");
                     let member = writer.access.member();
@@ -60,7 +71,7 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
                 Err(broken) => events::warn(format!("the stream has a gap, so a new one begins: {broken:#}")),
             }
             behind_since = writer.behind_since().unwrap_or_else(clock::now);
-            term = Term { has_base: false.into(), ..writer.access };
+            term = Term { has_base: false.into(), route_caveat: None.into(), ..writer.access };
         }
         let member = term.member();
         stream = Stream::new(member.session.quorate_cluster().await?.revision(), is_batched);
@@ -115,6 +126,7 @@ async fn report(writer: &Writer<Term>) -> Infallible {
             trouble: trouble.filter(|it| time.duration_since(it.0).as_secs() >= GRACE_SECONDS).map(|it| it.1),
             has_base: writer.access.has_base.get(),
             shortfall: writer.access.shortfall.borrow().clone(),
+            caveats: upkeep::caveats(writer),
         };
         let is_behind = progress.lag_seconds() > bound_seconds as f64;
         let state = [
