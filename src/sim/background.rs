@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::{
     edge::{Edge, Killed},
     history::process,
-    world::{World, with},
+    world::{Edit, World, with},
 };
 use crate::config::paths;
 
@@ -50,7 +50,7 @@ pub async fn with_services<T>(work: impl Future<Output = T>) -> T {
 }
 
 /// Clients keep writing to every cluster that takes it, until `work` ends.
-pub async fn with_clients<T>(work: impl Future<Output = T>) -> T {
+async fn with_clients<T>(work: impl Future<Output = T>) -> T {
     let mut work = Box::pin(work);
     loop {
         tokio::select! {
@@ -58,5 +58,13 @@ pub async fn with_clients<T>(work: impl Future<Output = T>) -> T {
             result = &mut work => return result,
             () = sleep(WRITE_EVERY) => with(World::write),
         }
+    }
+}
+
+/// With clients, and with the services where they stream. They take most of a history's time.
+pub async fn in_operation<T>(work: impl Future<Output = T>) -> T {
+    match with(|world| world.edits.contains(&Edit::Continuous)) {
+        true => with_services(with_clients(work)).await,
+        false => with_clients(work).await,
     }
 }

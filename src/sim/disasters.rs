@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 use fastrand::Rng;
 
 use super::{
-    background::{with_clients, with_services},
+    background::in_operation,
     explore::{search, seeds},
     history::{
         Action::{self, *},
@@ -43,7 +43,7 @@ impl Start {
         world.has_clients = true;
         block_on(async {
             world.enter();
-            let warm_up = with_services(with_clients(play(&[Run(0, "backup"), Wait(15)]))).await;
+            let warm_up = in_operation(play(&[Run(0, "backup"), Wait(15)])).await;
             warm_up.unwrap_or_else(|error| panic!("{error:#}\n{}", transcript(true)));
             World::leave()
         })

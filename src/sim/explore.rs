@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 
 use super::{
-    background::{with_clients, with_services},
+    background::in_operation,
     history::{Action, block_on, cluster_of, play, transcript},
     operator::{end_rotation, heal},
     restorable::check_promises,
@@ -72,7 +72,7 @@ fn outcome_among(start: &World, history: &[Action], repaired: &mut Repaired) -> 
             }
             anyhow::Ok(())
         };
-        let played = if start.has_clients { with_services(with_clients(playing)).await } else { playing.await };
+        let played = if start.has_clients { in_operation(playing).await } else { playing.await };
         let result = async {
             played?;
             check_promises().await
