@@ -10,6 +10,7 @@ use super::{
     facts::{Facts, Health, HostReport, Peer, Records, Standing},
     on_disk::{self, noting},
     peers, repository,
+    restorable::{Lack, Restorable},
     streaming::Streaming,
 };
 use crate::{
@@ -87,12 +88,9 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
         when(has_member, etcd(session, of_data)),
         when(has_member, rivals::look(session)),
-        when(has_member, repository::observe(session, whole && opens_repository)),
+        when(has_member, repository::observe(session, whole && opens_repository, None)),
     );
-    let repository = repository.unwrap_or_default();
-    (facts.endpoint, facts.repository) = (endpoint.map(Health::of).unwrap_or_default(), repository.state);
-    (facts.restorable, facts.has_damaged_repository) = (repository.restorable, repository.has_errors);
-    facts.unchecked.extend(repository.unchecked);
+    facts.endpoint = endpoint.map(Health::of).unwrap_or_default();
     let mut unchecked = |what: &str, error: anyhow::Error| facts.unchecked.push(format!("{what}: {error:#}"));
     let outlook = outlook.and_then(|outlook| outlook.map_err(|error| unchecked("a second cluster", error)).ok());
     facts.rivalry = outlook.flatten().map(|outlook| outlook.verdict);
@@ -104,6 +102,7 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         facts.records = seen.records.map_err(|error| unchecked("the last backup and the hosts' configs", error)).ok();
         (facts.survey, facts.cluster_id, facts.peers) = (Some(seen.survey), seen.id, seen.peers);
     }
+    add_repository(session, &mut facts, repository.unwrap_or_default()).await;
     let unseen = "this host's disks and services: only a part of the host is mounted here";
     match own_report {
         Some(Ok(report)) => {
@@ -118,6 +117,18 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         facts.unchecked.push("the control plane and its backups: run `agent status` on a control-plane host".into());
     }
     facts
+}
+
+/// A cluster that has quorum is always compared with its repository, also if it was too slow for the first look.
+async fn add_repository(session: &Session, facts: &mut Facts, mut seen: repository::Seen) {
+    if let Some(cluster) = facts.cluster().filter(|cluster| cluster.has_quorum() && seen.lacks_cluster) {
+        seen = repository::observe(session, true, Some(cluster)).await;
+        if let Some(why) = seen.unchecked.take_if(|_| seen.lacks_cluster) {
+            seen.restorable = Some(Restorable::lacking(Lack::Unknown.shown_by(format!("cannot check {why}"))));
+        }
+    }
+    (facts.repository, facts.restorable, facts.has_damaged_repository) = (seen.state, seen.restorable, seen.has_errors);
+    facts.unchecked.extend(seen.unchecked);
 }
 
 /// Boxed, since these futures together are too large for a thread's stack.

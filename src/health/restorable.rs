@@ -64,7 +64,7 @@ pub enum Lack {
     Unreadable,
     /// The stream is whole, and ends too early.
     RecentWrites,
-    /// This host cannot look, and the streamer has reported it.
+    /// This host could not look for itself.
     Unknown,
 }
 
@@ -124,10 +124,13 @@ impl Restorable {
         catalog: &mut Catalog,
     ) -> Result<Option<Shortfall>> {
         catalog.follow_living(&expected.cluster, expected.timeline.clone());
-        match Box::pin(compare(session, expected, catalog)).await {
-            Ok(()) => Ok(None),
-            Err(error) => error.downcast().map(Some),
+        let first = shortfall(session, expected, catalog).await?;
+        if first.as_ref().is_none_or(|it| it.lack != Lack::Segments) {
+            return Ok(first);
         }
+        // A listing that runs during a merge can miss both the parts and the whole.
+        catalog.list_streams().await?;
+        shortfall(session, expected, catalog).await
     }
 
     /// For a repository in which `restic check` has found errors. They matter only if no base of the last moment is whole.
@@ -154,6 +157,13 @@ fn reached_by_a_blank_host(catalog: &Catalog) -> Option<Reached> {
     let best =
         windows::latest(&catalog.entries, indexes, &catalog.timelines, &extent.timeline).ok()?.into_iter().next()?;
     Some(Reached { moment: windows::reach(&best, indexes), timeline: best.timeline, backup: best.id })
+}
+
+async fn shortfall(session: &Session, expected: &Expected, catalog: &mut Catalog) -> Result<Option<Shortfall>> {
+    match Box::pin(compare(session, expected, catalog)).await {
+        Ok(()) => Ok(None),
+        Err(error) => error.downcast().map(Some),
+    }
 }
 
 /// Fails with a [`Shortfall`], or because something could not be read.

@@ -78,6 +78,7 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
 
     damaged = segments()[-1]
     write(cp1, "behind the damage")
+    cp1.sh("systemctl stop agent-serve")  # or it would repair the stream by itself
     damaged.write_bytes(damaged.read_bytes()[:-1])
     refusal = cp1.agent("restore", "--replace", code=3).stderr
     assert damaged.name in refusal
@@ -85,6 +86,7 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
     damaged.unlink()
     assert "has a gap" in cp1.agent("restore", "--replace", code=3).stderr
     assert "has a gap" in cp1.agent("backup", "verify", code=1).stderr
+    cp1.sh("systemctl start agent-serve")
     eventually(lambda: windows(cp1)[0]["stream"] != damaged.parent.name, "a new stream with its base")
     write(cp1, "in the new stream")
     cp1.agent("backup", "verify")

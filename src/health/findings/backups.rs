@@ -75,7 +75,9 @@ impl Findings {
             Lack::Segments => "the streamer begins a new stream; if that lasts, run `agent backup`",
             Lack::Unreadable => "correct that; `agent backup list --windows` shows whether it has helped",
             Lack::RecentWrites => "if that lasts, read the log of the service agent-serve on the host that streams",
-            Lack::Unknown => "run `agent status` on a host that can open the repository, or `agent backup verify`",
+            Lack::Unknown => {
+                "run `agent status` again on a host that can open the repository, or `agent backup verify`"
+            }
         };
         self.fault("restorable", format!("this cluster cannot be restored as it is now: {problem}"), remedy);
     }
