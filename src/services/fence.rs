@@ -32,6 +32,8 @@ const SHORT_INTERVAL: Duration = Duration::from_secs(1);
 const UNTIL_STOP: Duration = Duration::from_secs(90);
 /// How long the gate stays closed for a later cluster that answers without quorum. It may only be slow, or starting.
 const DOUBT: Duration = Duration::from_secs(20);
+/// After this long without quorum, the cluster may have been restored or recovered elsewhere.
+const OUTAGE: Duration = Duration::from_secs(10);
 
 /// Open while this host may hold the virtual IP and stream. It is closed until a first look has found no successor.
 #[derive(Default)]
@@ -60,6 +62,34 @@ impl Gate {
     }
 }
 
+/// A look that has found no successor.
+#[derive(Clone, Copy)]
+struct Seen {
+    /// If not, the network may have come back only after the other hosts were asked.
+    began_with_quorum: bool,
+    has_quorum: bool,
+    /// A later cluster has answered without quorum.
+    is_in_doubt: bool,
+}
+
+/// Decides on the gate while no successor is seen.
+#[derive(Default)]
+struct Keeper {
+    in_doubt_since: Option<Instant>,
+    without_quorum_since: Option<Instant>,
+}
+
+impl Keeper {
+    fn is_open_after(&mut self, was_open: bool, seen: Seen, now: Instant) -> bool {
+        self.in_doubt_since = seen.is_in_doubt.then(|| self.in_doubt_since.unwrap_or(now));
+        self.without_quorum_since = (!seen.has_quorum).then(|| self.without_quorum_since.unwrap_or(now));
+        if was_open {
+            return self.without_quorum_since.is_none_or(|since| now - since < OUTAGE);
+        }
+        seen.began_with_quorum && seen.has_quorum && self.in_doubt_since.is_none_or(|since| now - since >= DOUBT)
+    }
+}
+
 struct Sentry<'a> {
     agent: &'a Agent,
     gate: &'a Gate,
@@ -67,14 +97,14 @@ struct Sentry<'a> {
     acts_on_host: bool,
     /// When this process first saw the fence. The wall clock may jump.
     fenced_since: Option<Instant>,
-    doubting_since: Option<Instant>,
+    keeper: Keeper,
     /// A rule from before may be left, by a process that was killed.
     may_have_rule: bool,
 }
 
 pub async fn serve(agent: &Agent, gate: &Gate, acts_on_host: bool) -> Infallible {
     let mut sentry =
-        Sentry { agent, gate, acts_on_host, fenced_since: None, doubting_since: None, may_have_rule: true };
+        Sentry { agent, gate, acts_on_host, fenced_since: None, keeper: Keeper::default(), may_have_rule: true };
     let mut trouble = Trouble::default();
     loop {
         trouble.report("cannot check for a second cluster, or cannot fence this host", Box::pin(sentry.round()).await);
@@ -93,6 +123,7 @@ impl Sentry<'_> {
         if Fence::in_force(session.host(), &local)?.is_some() {
             return self.enforce(&session, &local).await;
         }
+        let began_with_quorum = self.gate.is_open() || rivals::is_own_member_serving(&session).await;
         let outlook = Box::pin(rivals::look(&session)).await;
         if let Ok(Some(Outlook { own, verdict: Verdict::Successor(successor), .. })) = &outlook {
             let fence = Fence::new(own.id, successor.names.clone(), successor.hosts.clone(), clock::now());
@@ -100,17 +131,10 @@ impl Sentry<'_> {
         }
         let forgotten = self.forget_ended_fence(&session, &local).await;
         let Some(outlook) = outlook? else { return forgotten };
-        if self.may_open(&outlook) {
-            self.gate.set_open(true);
-        }
-        forgotten.and(outlook.publish_address(&session).await)
-    }
-
-    /// A look from before this host's cluster had quorum does not count: the network may not have been up yet.
-    fn may_open(&mut self, outlook: &Outlook) -> bool {
         let is_in_doubt = matches!(outlook.verdict, Verdict::LaterWithoutQuorum(_));
-        self.doubting_since = is_in_doubt.then(|| self.doubting_since.unwrap_or_else(Instant::now));
-        outlook.own.has_quorum && self.doubting_since.is_none_or(|since| since.elapsed() >= DOUBT)
+        let seen = Seen { began_with_quorum, has_quorum: outlook.own.has_quorum, is_in_doubt };
+        self.gate.set_open(self.keeper.is_open_after(self.gate.is_open(), seen, Instant::now()));
+        forgotten.and(outlook.publish_address(&session).await)
     }
 
     async fn begin(&mut self, session: &Session, fence: &Fence) -> Result<()> {
@@ -184,4 +208,34 @@ async fn stop_control_plane(service: &Agent) -> Result<()> {
         events::note("this host is fenced, so its control plane has been stopped; its data is kept");
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One look every 6 s: `q` with quorum, `r` with a quorum that returns during the look, `n` with none, and `d` in doubt.
+    #[test]
+    fn the_gate_opens_after_a_whole_look_with_quorum_and_closes_after_a_long_outage() {
+        for (looks, expected) in [
+            ("q", "O"),
+            ("nrq", "--O"),
+            ("qnnq", "OOOO"),
+            ("qnnnrq", "OOO--O"),
+            ("ddddd", "----O"),
+            ("dq", "-O"),
+            ("qd", "OO"),
+        ] {
+            let (mut keeper, mut is_open, mut now, mut found) =
+                (Keeper::default(), false, Instant::now(), String::new());
+            for look in looks.chars() {
+                let seen =
+                    Seen { began_with_quorum: "qd".contains(look), has_quorum: look != 'n', is_in_doubt: look == 'd' };
+                is_open = keeper.is_open_after(is_open, seen, now);
+                found.push(if is_open { 'O' } else { '-' });
+                now += Duration::from_secs(6);
+            }
+            assert_eq!(found, expected, "{looks}");
+        }
+    }
 }

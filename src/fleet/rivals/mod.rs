@@ -115,11 +115,20 @@ async fn running_etcd(hosts: &BTreeSet<String>) -> BTreeSet<String> {
     join_all(hosts.iter().map(knock)).await.into_iter().flatten().collect()
 }
 
+/// Through this host's member, and so only while that is in touch with a quorum.
+async fn own_addresses(session: &Session) -> Result<Option<Addresses>> {
+    let store = session.etcd()?.store_at(session.settings.etcd_client_url());
+    within(RECORD / 2, Addresses::read(&store)).await
+}
+
+pub async fn is_own_member_serving(session: &Session) -> bool {
+    own_addresses(session).await.is_ok()
+}
+
 /// The hosts in this cluster's record that run etcd, without those that are asked anyway.
 async fn remembered_hosts(session: &Session, asked: &BTreeSet<String>) -> BTreeSet<String> {
     let settings = &session.settings;
-    let read = async { Addresses::read(&session.etcd()?.store_at(settings.etcd_client_url())).await };
-    let hosts = within(RECORD / 2, read).await.ok().flatten().map(|it| it.hosts_for(settings)).unwrap_or_default();
+    let hosts = own_addresses(session).await.ok().flatten().map(|it| it.hosts_for(settings)).unwrap_or_default();
     let is_new = |host: &String| !asked.contains(host) && *host != settings.node.etcd_host;
     running_etcd(&hosts.into_iter().filter(is_new).collect()).await
 }
