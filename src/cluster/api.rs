@@ -43,6 +43,9 @@ pub struct Api {
     /// Of each request.
     limit: Duration,
     headers: &'static [(&'static str, &'static str)],
+    /// What the simulator's servers see in place of a TLS handshake.
+    #[cfg(test)]
+    certificate: Option<Vec<u8>>,
 }
 
 impl fmt::Debug for Api {
@@ -130,7 +133,7 @@ impl Api {
     }
 
     async fn at(url: &str, server_name: Option<&str>, credentials: &Credentials<'_>) -> Result<Self> {
-        simulated!(api(url));
+        simulated!(api(url, credentials));
         let file = serde_json::from_value(kubeconfig(url, credentials))?;
         let mut config = Box::pin(kube::Config::from_custom_kubeconfig(file, &Default::default())).await?;
         config.tls_server_name = server_name.map(String::from);
@@ -140,14 +143,25 @@ impl Api {
         config.default_retry = false;
         // Else the system's CAs would be loaded, and a minimal host has none.
         config.root_cert.get_or_insert_default();
-        Ok(Self { client: config.try_into()?, url: url.into(), limit: REQUEST, headers: &[] })
+        Ok(Self::with_client(config.try_into()?, url))
+    }
+
+    fn with_client(client: kube::Client, url: &str) -> Self {
+        Self {
+            client,
+            url: url.into(),
+            limit: REQUEST,
+            headers: &[],
+            #[cfg(test)]
+            certificate: None,
+        }
     }
 
     /// One that connects to nothing, for the simulator.
     #[cfg(test)]
-    pub fn detached(url: &str) -> Self {
+    pub fn detached(url: &str, certificate: Option<Vec<u8>>) -> Self {
         let refuse = tower::service_fn(async |_| Err::<http::Response<kube::client::Body>, _>("not simulated"));
-        Self { client: kube::Client::new(refuse, "default"), url: url.into(), limit: REQUEST, headers: &[] }
+        Self { certificate, ..Self::with_client(kube::Client::new(refuse, "default"), url) }
     }
 
     pub fn with_limit(self, limit: Duration) -> Self {
@@ -164,7 +178,16 @@ impl Api {
 
     #[tracing::instrument(name = "api", level = "debug", skip(self, body), fields(server = self.url))]
     async fn send(&self, method: Method, path: &str, body: Option<(&str, &Value)>) -> Result<Answer> {
-        simulated!(api_request(&self.url, &method, path, body.map(|(_, body)| body)).await);
+        simulated!(
+            api_request(
+                &self.url,
+                (self.certificate.as_deref(), self.headers),
+                &method,
+                path,
+                body.map(|(_, body)| body)
+            )
+            .await
+        );
         let (content_type, body) =
             body.map_or(("application/json", Vec::new()), |(kind, v)| (kind, v.to_string().into()));
         let request = http::Request::builder().method(method).uri(path).header("content-type", content_type);

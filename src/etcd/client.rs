@@ -30,7 +30,7 @@ const STREAM_START: Duration = Duration::from_secs(5);
 /// Credentials for a cluster's members.
 #[derive(Clone)]
 pub struct Etcd {
-    pub(super) tls: TlsOptions,
+    pub(super) identity: Arc<pki::Identity>,
     /// For a caller that asks one member several times a second.
     pub(super) kept: Option<Arc<Mutex<Option<Client>>>>,
 }
@@ -48,10 +48,14 @@ pub(super) fn plain(error: etcd_client::Error) -> anyhow::Error {
 
 impl Etcd {
     pub fn new(identity: &pki::Identity) -> Self {
-        let tls = TlsOptions::new()
-            .ca_certificate(Certificate::from_pem(&identity.ca))
-            .identity(Identity::from_pem(&identity.cert, identity.key.expose_secret()));
-        Self { tls, kept: None }
+        Self { identity: identity.clone().into(), kept: None }
+    }
+
+    pub(super) fn tls(&self) -> TlsOptions {
+        let pki::Identity { ca, cert, key } = &*self.identity;
+        TlsOptions::new()
+            .ca_certificate(Certificate::from_pem(ca))
+            .identity(Identity::from_pem(cert, key.expose_secret()))
     }
 
     /// Runs `request` on a connection to the member at `url`.
@@ -61,7 +65,7 @@ impl Etcd {
         limit: Duration,
         request: impl FnOnce(Client) -> F,
     ) -> Result<T> {
-        let options = ConnectOptions::new().with_connect_timeout(Duration::from_secs(2)).with_tls(self.tls.clone());
+        let options = ConnectOptions::new().with_connect_timeout(Duration::from_secs(2)).with_tls(self.tls());
         // Boxed, or a caller that makes several requests at once would overflow its stack.
         let exchange = Box::pin(async {
             let kept = || self.kept.as_ref().and_then(|kept| kept.lock().ok());
@@ -95,7 +99,7 @@ impl Etcd {
     /// Sends a request to the member at `url`.
     #[tracing::instrument(name = "etcd", level = "debug", skip(self))]
     pub async fn call(&self, url: &str, request: &Request) -> Result<Reply> {
-        simulated!(etcd_call(url, request).await);
+        simulated!(etcd_call(url, &self.identity.cert, request).await);
         self.ask(url, request.limit(), |client| send(client, request)).await
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use etcd_client::{Certificate, Client, ConnectOptions, Identity, TlsOptions};
+use etcd_client::{Client, ConnectOptions};
 use tokio::process::Child;
 
 use super::data::{Dirs, member_dir};
@@ -34,7 +34,6 @@ pub struct Throwaway {
     ports: [u16; 2],
     /// Keep the ports from others until etcd starts.
     reservations: Vec<TcpListener>,
-    tls: TlsOptions,
     /// Its own CA, and also in the folder as `tls.crt` and `tls.key`.
     pub identity: pki::Identity,
     child: Option<Child>,
@@ -51,8 +50,6 @@ impl Throwaway {
 
         let own = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
         let (cert, key) = (own.cert.pem(), own.signing_key.serialize_pem());
-        let tls =
-            TlsOptions::new().ca_certificate(Certificate::from_pem(&cert)).identity(Identity::from_pem(&cert, &key));
         let identity = pki::Identity { ca: cert.clone().into(), cert: cert.clone().into(), key: key.clone().into() };
         let folder = Host::open(dir)?;
         folder.write("/tls.crt", &File::private(cert))?;
@@ -62,7 +59,6 @@ impl Throwaway {
             dir: folder.root().to_owned(),
             ports,
             reservations: vec![client, peer],
-            tls,
             identity,
             child: None,
         })
@@ -75,7 +71,7 @@ impl Throwaway {
     }
 
     pub fn credentials(&self) -> super::Etcd {
-        super::Etcd { tls: self.tls.clone(), kept: None }
+        super::Etcd::new(&self.identity)
     }
 
     pub fn data_dir(&self) -> PathBuf {
@@ -106,11 +102,11 @@ impl Throwaway {
             etcd.args(flags.map(|flag| format!("{side}{flag}")));
         }
         etcd.args(flags);
+        let options = ConnectOptions::new().with_tls(self.credentials().tls()).with_timeout(REQUEST_LIMIT);
         self.reservations.clear();
         process::trace(&etcd);
         let child = self.child.insert(etcd.spawn().context("cannot start etcd")?);
 
-        let options = ConnectOptions::new().with_tls(self.tls.clone()).with_timeout(REQUEST_LIMIT);
         let start = Instant::now();
         loop {
             let attempt = async {

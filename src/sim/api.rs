@@ -4,7 +4,7 @@ use anyhow::Result;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::{keys::SECRETS, world::World};
+use super::{clients::TOKEN_REVIEWS, keys::SECRETS, world::World};
 use crate::{cluster::nodes::NODES, etcd::request::Stored, kubeadm::static_pod::API_SERVER};
 
 const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/";
@@ -75,7 +75,8 @@ impl World {
                 self.store_secret(machine, &path[SECRETS.len()..]);
                 Some(Value::Null)
             }
-            (6443, Some(_)) if path.ends_with("/token") => Some(json!({"status": {"token": "simulated"}})),
+            (6443, Some(_)) if path.ends_with("/token") => Some(self.sign_token(machine)),
+            (6443, Some(_)) if path == TOKEN_REVIEWS => body.map(|review| self.review_token(machine, review)),
             (6443, Some(_)) if path.ends_with("/secrets") && method == Method::GET => Some(json!({"metadata": {}})),
             (6443, Some(cluster)) if method == Method::GET => self.get(cluster, path, query),
             (6443, Some(cluster)) => self.change(cluster, method, path, query, body.cloned().unwrap_or_default()),
@@ -86,7 +87,8 @@ impl World {
 
     /// Under an alarm, etcd refuses what the API server would store.
     fn admit_change(&mut self, machine: usize, method: &Method, path: &str, query: &str) -> Result<()> {
-        let stores = method != Method::GET && query != "dryRun=All" && !path.ends_with("/token");
+        let stores =
+            method != Method::GET && query != "dryRun=All" && !path.ends_with("/token") && path != TOKEN_REVIEWS;
         match self.ready_api(machine).filter(|_| stores).and_then(|cluster| self.clusters.get_mut(&cluster)) {
             Some(raft) if method == Method::DELETE => raft.admit_deletion(),
             Some(raft) => raft.admit_write(),
@@ -110,7 +112,7 @@ impl World {
             return Some(json!({"metadata": {}, "status": {"containerStatuses": [{"name": name, "state": state}]}}));
         }
         match path {
-            "/readyz" | "/livez" | "/api" => Some(Value::Null),
+            "/readyz" | "/livez" | "/api" | "/api/v1/namespaces/kube-system" => Some(Value::Null),
             "/api/v1" | "/apis/rbac.authorization.k8s.io/v1" => Some(json!({"resources": KINDS.map(resource)})),
             NODES | "/api/v1/pods" => {
                 let label = query.split('&').find_map(|part| part.strip_prefix("labelSelector="));

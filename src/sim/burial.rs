@@ -18,7 +18,6 @@ const CHOICES: [&str; 6] = ["--snapshot", "--before", "--at", "--revision", "--t
 pub struct Beginning {
     /// The operator has not named that data, and expects the latest.
     pub is_latest: bool,
-    pub is_rehearsal: bool,
     pub broken_rule: Option<String>,
 }
 
@@ -59,7 +58,6 @@ impl World {
     /// For the data that this run unpacks.
     pub fn judge_beginning(&self, index: usize, restored: WriteId) -> Beginning {
         let run = &self.runs[index];
-        let is_rehearsal = self.machines[run.machine].is_rehearsing;
         let is_latest = !run.names_its_data() && !self.continues_a_choice(index);
         // `etcd recover` must work without the repository. It then says that it could not compare.
         let can_compare = self.reach_repository(run.machine).is_ok();
@@ -69,7 +67,7 @@ impl World {
             None => Ok(()),
         };
         let broken_rule = judged.err().map(|error| format!("`agent {}` {error}", run.line));
-        Beginning { is_latest, is_rehearsal, broken_rule }
+        Beginning { is_latest, broken_rule }
     }
 
     /// Whether an earlier run on this host has named its data, and has been interrupted.
@@ -116,9 +114,6 @@ impl World {
     pub fn note_new_cluster(&mut self, cluster: u64) {
         let raft = &self.clusters[&cluster];
         let (restored, beginning) = (raft.restored_write, raft.beginning.clone());
-        if beginning.is_rehearsal {
-            return;
-        }
         if restored.is_none() && self.acknowledged.is_some() {
             self.violate("an empty cluster has taken the place of one that has data".into());
         }

@@ -168,7 +168,6 @@ impl World {
     pub fn check_run(&mut self, run: usize, before: &Before, code: Option<u8>) -> Result<()> {
         self.advance();
         self.runs[run].exit_code = code;
-        self.machines[self.runs[run].machine].is_rehearsing = false;
         let (earlier, run) = (&self.runs[..run], self.runs[run].clone());
         let has_accepted = earlier.iter().any(|it| it.machine == run.machine && it.line.contains("--lose-data"));
         let finishes_reset = before.is_resetting && run.is(&["reset"]);

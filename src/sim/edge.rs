@@ -10,13 +10,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
-use http::Method;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use http::{Method, StatusCode};
 use jiff::Timestamp;
 use serde_json::Value;
 use tokio::{task::JoinHandle, time::sleep};
 
 use super::{
+    clients::{Client, TOKEN_REVIEWS},
     disk,
     events::OTHER_ENDPOINT,
     world::{ENDPOINT, Fault, Happening, Phase, When, World, with},
@@ -27,7 +28,7 @@ use crate::{
         events::{Event, State},
         within,
     },
-    cluster::{Answer, Api},
+    cluster::{Answer, Api, Credentials},
     config::{Endpoint, paths},
     etcd::{
         data::{self, Data},
@@ -215,6 +216,9 @@ impl Edge {
     /// The endpoint leads to any API server that is ready.
     async fn connect(self, server: &Endpoint) -> Reached {
         self.request(|world, own| {
+            if world.runs[self.0].is_rehearsal() && server.host != world.machines[own].address {
+                world.violate(format!("a rehearsal has contacted {}", server.host));
+            }
             // Whoever restores to a new endpoint also moves the load balancer there.
             let is_moved = server.host == OTHER_ENDPOINT && world.has_applied(OTHER_ENDPOINT);
             if (server.host == ENDPOINT || is_moved) && !world.machines[own].is_cut {
@@ -305,9 +309,11 @@ impl Edge {
         }
     }
 
-    pub async fn etcd_call(self, url: &str, request: &Request) -> Result<Reply> {
-        let serving = |world: &World, machine| world.serving(machine).and(world.machines[machine].member);
-        let member = self.await_member(url, request.limit().min(Duration::from_secs(10)), serving).await?;
+    pub async fn etcd_call(self, url: &str, certificate: &[u8], request: &Request) -> Result<Reply> {
+        let serving =
+            |world: &World, machine| Some((machine, world.serving(machine).and(world.machines[machine].member)?));
+        let (machine, member) = self.await_member(url, request.limit().min(Duration::from_secs(10)), serving).await?;
+        ensure!(with(|world| world.etcd_accepts(machine, certificate)), "tls: unknown certificate authority");
         let reply = with(|world| world.serve(member, request))?;
         match request {
             Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) | Request::ListRoles => {
@@ -338,23 +344,30 @@ impl Edge {
 
     // Kubernetes
 
-    /// The fake servers have no TLS. `sim::keys` checks the files instead.
-    pub fn is_accepted(self) -> Result<Option<bool>> {
-        Ok(None)
+    pub fn api(self, url: &str, credentials: &Credentials) -> Result<Api> {
+        let certificate = if let Credentials::Certificate(own) = credentials { Some(own.cert.clone()) } else { None };
+        Ok(Api::detached(url, certificate))
     }
 
-    pub fn api(self, url: &str) -> Result<Api> {
-        Ok(Api::detached(url))
-    }
-
-    pub async fn api_request(self, url: &str, method: &Method, path: &str, body: Option<&Value>) -> Result<Answer> {
+    pub async fn api_request(
+        self,
+        url: &str,
+        client: Client<'_>,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Answer> {
         let (machine, port) = self.dial(url).await.map_err(|error| anyhow!("{url}: {error}"))?;
-        let (status, answer) = with(|world| world.answer(machine, port, method, path, body));
+        let (status, answer) = with(|world| match world.api_server_accepts(machine, client) {
+            true => world.answer(machine, port, method, path, body),
+            false => (StatusCode::UNAUTHORIZED, Value::Null),
+        });
         if method != Method::GET
             && status.is_success()
             && !path.ends_with("/events")
             && !path.ends_with("dryRun=All")
             && !path.ends_with("/token")
+            && path != TOKEN_REVIEWS
         {
             self.effect(true);
         }
@@ -470,8 +483,8 @@ impl Edge {
     }
 
     pub(super) fn changed_repository(self) {
-        self.with(|world, own| {
-            if world.machines[own].is_rehearsing {
+        with(|world| {
+            if world.runs[self.0].is_rehearsal() {
                 world.violate("a rehearsal has changed the repository".into());
             }
         });

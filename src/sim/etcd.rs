@@ -284,6 +284,12 @@ impl World {
         let flag = |name: &str| words.iter().find_map(|word| word.strip_prefix(name));
         let mut log = disk::read_snapshot(words.last().context("no snapshot")?.as_ref())?;
         let beginning = self.judge_beginning(run, log.last_write());
+        if self.runs[run].is_rehearsal() {
+            // Its servers have no network, so they are no part of the world. It must show the data of a real restore.
+            disk::write_member(words[3].as_ref(), Owner::default(), log.revision);
+            beginning.broken_rule.into_iter().for_each(|broken| self.violate(broken));
+            return Ok(());
+        }
         log.revision += flag("--bump-revision=").map_or(Ok(0), str::parse)?;
         let address = flag("--initial-advertise-peer-urls=").and_then(url_host).context("no peer URL")?;
         let owner = self.found(words[3].as_ref(), flag("--name=").context("no name")?, &address, Some(log));

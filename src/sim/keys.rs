@@ -20,11 +20,11 @@ use crate::{
 pub const SECRETS: &str = "/api/v1/namespaces/default/secrets/";
 const STORED: &str = "/registry/secrets/default/";
 
-fn content<'f>(files: &'f FileSet, name: &str) -> &'f [u8] {
+pub fn content<'f>(files: &'f FileSet, name: &str) -> &'f [u8] {
     files.get(&Path::new(paths::PKI).join(name)).map_or(&[], |file| &file.content)
 }
 
-fn verifies(cert: &[u8], bundle: &[u8]) -> bool {
+pub fn verifies(cert: &[u8], bundle: &[u8]) -> bool {
     let leaf = pem::parse(cert).unwrap();
     let (_, leaf) = x509_parser::parse_x509_certificate(leaf.contents()).unwrap();
     pem::parse_many(bundle).unwrap().iter().any(|ca| {
@@ -33,7 +33,7 @@ fn verifies(cert: &[u8], bundle: &[u8]) -> bool {
     })
 }
 
-fn token_keys(files: &FileSet, name: &str) -> Vec<String> {
+pub fn token_keys(files: &FileSet, name: &str) -> Vec<String> {
     let only = files.clone().into_iter().filter(|(path, _)| path.ends_with(name)).collect();
     KeySet::of_host(&[Key::ServiceAccount].into(), &only, None).token_keys()
 }

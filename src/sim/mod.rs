@@ -7,6 +7,7 @@ mod background;
 mod burial;
 mod cases;
 mod checks;
+mod clients;
 #[cfg(feature = "real-programs")]
 mod contracts;
 mod disasters;

@@ -57,10 +57,10 @@ impl World {
             || self.runs.iter().any(|run| run.has_changed && run.began >= earlier.time)
     }
 
-    /// `None` for a host that promises nothing: a rehearsal, or a new cluster that has not taken a backup yet.
+    /// `None` for a new cluster that has not taken a backup yet.
     fn promise_of(&self, status: &Run) -> Option<Promise> {
         let machine = &self.machines[status.machine];
-        let cluster = machine.member.filter(|_| !machine.is_rehearsing)?.cluster;
+        let cluster = machine.member?.cluster;
         let (raft, own_backups) = (&self.clusters[&cluster], self.present_backups());
         let latest = raft.committed.last_write();
         let stored = own_backups.filter(|(_, file)| file.cluster == cluster).map(|(_, file)| file.last_write);

@@ -129,3 +129,12 @@ fn an_older_backup_brings_its_keys_back_unless_todays_are_kept() {
         }
     }
 }
+
+#[test]
+fn the_end_of_a_rotation_sees_a_credential_of_each_dropped_key_refused() {
+    let (_, finished) = turns(with_secrets(1), &[(0, BEGIN), (0, FINISH)]);
+    let log = &finished.runs[0].log;
+    let refusals = log.iter().filter(|event| event.contains("a credential of the dropped"));
+    // The three CAs and the key for tokens.
+    assert_eq!(refusals.count(), 4, "{log:#?}");
+}

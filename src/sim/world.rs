@@ -44,6 +44,8 @@ pub struct World {
     pub has_secrets: bool,
     /// Those that ran when the keys were last compared.
     pub compared_pods: Vec<u64>,
+    /// Whether a pod trusts a certificate, by the pod, the file of its CAs and the certificate.
+    pub checked_clients: BTreeMap<(u64, String, Vec<u8>), bool>,
     pub runs: Vec<Run>,
     pub edits: BTreeSet<Edit>,
     /// The cluster that clients use, and the last write that it has acknowledged.
@@ -74,8 +76,6 @@ pub struct Machine {
     pub is_apart: bool,
     /// The operator leaves it alone while it is blank.
     pub is_spare: bool,
-    /// From `restore --rehearse` until `reset`.
-    pub is_rehearsing: bool,
     /// How far its clock is ahead.
     pub clock_error: SignedDuration,
     /// Other hosts get no answer there.
@@ -293,6 +293,7 @@ impl World {
             is_repository_down: false,
             has_secrets: false,
             compared_pods: Vec::new(),
+            checked_clients: BTreeMap::new(),
             runs: Vec::new(),
             edits: BTreeSet::new(),
             current: None,
@@ -348,7 +349,6 @@ impl World {
 
     /// Returns its place in `runs`.
     pub fn begin_run(&mut self, machine: usize, line: &str, fault: Option<(When, Fault)>) -> usize {
-        self.machines[machine].is_rehearsing |= line.contains("--rehearse");
         self.runs.push(Run { machine, line: line.into(), fault, began: self.now(), ..Run::default() });
         self.runs.len() - 1
     }
@@ -386,7 +386,6 @@ impl Machine {
             is_cut: false,
             is_apart: false,
             is_spare: false,
-            is_rehearsing: false,
             clock_error: SignedDuration::ZERO,
             blocked_port: None,
             is_disk_full: false,

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use http::StatusCode;
 
 use crate::{
-    base::{clock, events, retry, simulated},
+    base::{clock, events, retry},
     cluster::{Api, Credentials, answered},
     driver::{Recovery, Step, Work},
     etcd::{Etcd, lock, request::Request},
@@ -44,7 +44,6 @@ async fn is_accepted(
     identity: Option<&Identity>,
     token: Option<&str>,
 ) -> Result<Option<bool>> {
-    simulated!(is_accepted());
     let (settings, own) = (&session.settings, session.api().await?);
     match (identity, token) {
         (Some(identity), _) if key == Key::EtcdCa => {
