@@ -64,7 +64,8 @@ def test_two_hosts_that_stop_at_once_under_an_alarm_leave_the_quorum(lab):
     assert cp1.etcdctl("role", "list") == ""
 
     stopped = cp2 if results[0].code == 0 else cp3
-    stopped.agent("up", code=None)
+    starting = stopped.start_agent("up")  # its API server gets ready only once the alarm is gone
     eventually(lambda: stopped.etcdctl("get", "any") == "", "its member")
     cp1.agent("etcd", "defrag")
     assert cp1.etcdctl("alarm", "list") == ""
+    starting.wait(code=None)
