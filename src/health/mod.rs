@@ -16,5 +16,5 @@ mod tests;
 pub use components::failing_pods;
 pub use facts::{Component, Facts, Finding, Standing};
 pub use on_disk::damage;
-pub use restorable::{Expected, Lack, Restorable, Shortfall};
+pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};
 pub use status::{Status, report};

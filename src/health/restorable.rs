@@ -19,8 +19,8 @@ use crate::{
     fleet::{Catalog, Session},
 };
 
-/// How many of the newest segments each look reads. The streamer watches the others for changes.
-const SEGMENTS_TO_READ: usize = 64;
+/// How many of the newest segments each look reads. The streamer reads the others.
+pub const SEGMENTS_TO_READ: usize = 64;
 
 /// What a plain `restore` on a blank host would give now.
 #[derive(Clone, Debug, Default, PartialEq)]

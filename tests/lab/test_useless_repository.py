@@ -73,7 +73,7 @@ class Site:
 
 
 def segments(folder):
-    return sorted(folder.glob("*-*[0-9]"), key=lambda path: path.name)
+    return sorted(path for path in folder.iterdir() if re.fullmatch(r"[\d-]+", path.name))
 
 
 def copy(source, target):
@@ -244,7 +244,8 @@ def spoil_and_repair(site, way, must_reach):
 
 class TestStream:
     @pytest.fixture(scope="class")
-    def site(self, class_lab):
+    @classmethod
+    def site(cls, class_lab):
         site = Site(class_lab, continuous=True)
         site.cp1.await_stream()
         return site
@@ -292,7 +293,8 @@ class TestStream:
 
 class TestPlainBackups:
     @pytest.fixture(scope="class")
-    def site(self, class_lab):
+    @classmethod
+    def site(cls, class_lab):
         return Site(class_lab, continuous=False)
 
     @ways(

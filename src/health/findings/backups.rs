@@ -69,9 +69,7 @@ impl Findings {
             Lack::OwnCluster => "give this cluster a repository of its own in the config, then run `agent backup`",
             Lack::Backup if is_streamed => "the streamer takes one; if that lasts, run `agent backup`",
             Lack::Backup => "run `agent backup`",
-            Lack::BackupData => {
-                "run `agent debug-shell -- restic repair index`, then `agent backup`, then `agent backup verify`"
-            }
+            Lack::BackupData => "run `agent debug-shell -- restic repair index`, then `agent backup`",
             Lack::Segments => "the streamer begins a new stream; if that lasts, run `agent backup`",
             Lack::Unreadable => "correct that; `agent backup list --windows` shows whether it has helped",
             Lack::RecentWrites => "if that lasts, read the log of the service agent-serve on the host that streams",

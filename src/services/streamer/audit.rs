@@ -14,7 +14,7 @@ use crate::{
     backup::stream::{Access, Damage, Reader, Stamp, Storage, Writer, index::Index, segment::Name},
     base::first_line,
     fleet::Catalog,
-    health::{Expected, Lack, Restorable, Shortfall},
+    health::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall},
 };
 
 const LIST_EVERY: Duration = Duration::from_secs(10);
@@ -22,7 +22,9 @@ const LIST_EVERY: Duration = Duration::from_secs(10);
 const PAID_LIST_EVERY: Duration = Duration::from_secs(120);
 /// Each listing of batches is a run of restic.
 const BATCHES_EVERY: Duration = Duration::from_mins(10);
-const LOOK_EVERY: Duration = Duration::from_hours(1);
+const LOOK_EVERY: Duration = Duration::from_hours(4);
+/// In one round. After a takeover, the rest follows in the next rounds.
+const MOST_READS: usize = 400;
 
 #[derive(Default)]
 pub struct Audit {
@@ -31,6 +33,7 @@ pub struct Audit {
     /// The revision of the last base at that time.
     base: i64,
     snapshots: Option<BTreeSet<String>>,
+    /// Those that have been read and were authentic.
     segments: BTreeMap<Name, Stamp>,
     /// When the whole check last found nothing that the streamer can repair.
     passed: Option<Instant>,
@@ -70,7 +73,7 @@ impl Audit {
         Ok(curable)
     }
 
-    /// Clears `passed` if the whole check is due. Returns the damage of a segment that has been altered.
+    /// Clears `passed` if the whole check is due. Returns the damage of a segment that is not authentic.
     async fn list(&mut self, writer: &Writer<Term>, base: i64) -> Result<Option<Shortfall>> {
         let storage = match self.storage.take() {
             Some(storage) => storage,
@@ -84,17 +87,27 @@ impl Audit {
             self.passed = None;
         }
         let reader = Reader { storage: &storage, stream: writer.stream.clone(), index };
-        let is_altered = |(name, stamp): &(&Name, &Stamp)| self.segments.get(name).is_some_and(|known| known != *stamp);
-        for (name, _) in segments.iter().filter(is_altered).filter(|(name, _)| name.last >= base) {
-            match reader.segment(name).await {
+        self.segments.retain(|name, _| segments.contains_key(name));
+        for (name, stamp) in self.to_read(segments, base, writer.access.repository.charges_for_requests()) {
+            match reader.segment(&name).await {
                 Err(error) if error.is::<Damage>() => {
                     return Ok(Some(Shortfall { lack: Lack::Segments, problem: first_line(&error) }));
                 }
                 read => drop(read?),
             }
+            self.segments.insert(name, stamp);
         }
-        (self.snapshots, self.segments, self.storage) = (snapshots, segments, Some(storage));
+        (self.snapshots, self.storage) = (snapshots, Some(storage));
         Ok(None)
+    }
+
+    /// The segments after the base that have not been read as they are now, the newest first.
+    fn to_read(&self, listed: BTreeMap<Name, Stamp>, base: i64, is_paid: bool) -> Vec<(Name, Stamp)> {
+        let is_due = |(name, stamp): &(Name, Stamp)| name.last >= base && self.segments.get(name) != Some(stamp);
+        let due = listed.into_iter().rev().enumerate().filter(|(_, segment)| is_due(segment));
+        // `status` reads these. An idle cluster has merged them by the time that they are older, which saves the requests.
+        let left_to_status = if is_paid { SEGMENTS_TO_READ * 3 / 4 } else { 0 };
+        due.filter(|(age, _)| *age >= left_to_status).map(|(_, segment)| segment).take(MOST_READS).collect()
     }
 }
 

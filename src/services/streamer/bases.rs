@@ -28,7 +28,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 /// Why `last` no longer does, where `now` describes a backup that would be taken now.
 fn why_due(last: Option<&Base>, now: &Base, bytes_since: u64) -> Option<&'static str> {
-    let Some(last) = last else { return Some("the stream has no base") };
+    let Some(last) = last else { return Some("first base of a stream") };
     [
         (now.kubernetes_version > last.kubernetes_version, "Kubernetes was upgraded"),
         (now.keys != last.keys, "a CA or an encryption key has changed"),
