@@ -72,8 +72,7 @@ pub(super) fn spans(backups: &[Entry], indexes: &Indexes, share_of: impl Fn(&Ent
     };
     let mut spans = Vec::<Span>::new();
     for base in own.iter().filter(|it| !is_covered(it)) {
-        let mut reach = windows::reach(base, indexes);
-        reach.revision = reach.revision.min(share_of(base));
+        let reach = reach_within(base, indexes, share_of(base));
         let newer = spans.last().filter(|it| base.stream.is_some() && it.base.stream == base.stream).map(Span::start);
         let joint = newer.filter(|start| start.revision <= reach.revision);
         let mut span =
@@ -82,6 +81,16 @@ pub(super) fn spans(backups: &[Entry], indexes: &Indexes, share_of: impl Fn(&Ent
         spans.push(span);
     }
     spans
+}
+
+/// A timeline that has lived on counts only up to `share`, which was the end of one of its segments then.
+fn reach_within(base: &Entry, indexes: &Indexes, share: i64) -> Moment {
+    let reach = windows::reach(base, indexes);
+    let mut names = windows::index_of(base, indexes).into_iter().flat_map(|index| index.names());
+    match names.find(|name| (name.first..=name.last).contains(&share)).filter(|_| share < reach.revision) {
+        Some(name) => Moment::labelled(share, if name.last == share { name.to } else { name.from }),
+        None => Moment { revision: reach.revision.min(share), ..reach },
+    }
 }
 
 /// A base whose segments have expired is a plain backup, so nothing is missing after it.

@@ -59,6 +59,9 @@ pub enum Stage {
 pub struct Restoring {
     pub backup: String,
     pub replay: Replay,
+    /// The revision that the replay has reached. The end of a stream can move between two runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reached: Option<i64>,
     pub keeps_keys: bool,
 }
 
@@ -202,7 +205,7 @@ impl Intent {
 impl Restoring {
     /// That backup as it is, with its own keys.
     pub fn of(backup: &str) -> Self {
-        Self { backup: backup.into(), replay: Replay::Nothing, keeps_keys: false }
+        Self { backup: backup.into(), replay: Replay::Nothing, reached: None, keeps_keys: false }
     }
 }
 

@@ -142,9 +142,29 @@ def test_a_survivor_that_was_off_does_not_bury_what_the_repository_has(lab):
     assert "fork" not in faults(cp3)
 
 
+def test_a_rerun_says_which_moment_it_has_restored_although_the_stream_has_gone_on(lab):
+    cp1 = lab.one_host(config=STREAMED)
+    [spare] = lab.up("cp2", config=STREAMED)
+    cp1.await_stream()
+    spare.cut()
+
+    def interrupt(*options):
+        restoring = spare.start_agent("restore", "--take-over", "--output", "json", *options)
+        restoring.wait_step("place-data", "done")
+        restoring.kill()
+
+    interrupt()
+    first = stored(cp1, "after-the-first")
+    interrupt("--replace")
+    second = stored(cp1, "after-the-second")
+    assert first <= spare.agent("restore", "--output", "json").json()["moment"]["revision"] < second
+    assert values(spare) == {"after-the-first": "1"}
+
+
 class TestOneStream:
     @pytest.fixture(scope="class")
-    def cp1(self, class_lab):
+    @classmethod
+    def cp1(cls, class_lab):
         cp1 = class_lab.one_host(config=STREAMED)
         cp1.await_stream()
         return cp1

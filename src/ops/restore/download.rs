@@ -52,10 +52,22 @@ pub async fn download(
     let copies = if chosen.replay == Replay::Nothing { 1 } else { 2 };
     require_room(host, paths::STATE, chosen.backups.first().and_then(|entry| entry.bytes).unwrap_or(0) * copies)?;
     let (entry, contents) = chosen.fetch(catalog, &staging).await?;
-    let moment = Box::pin(chosen.announce(catalog, entry, &contents)).await?;
+    let placed = match resume {
+        Resume::Finish(earlier) if (&earlier.backup, earlier.replay) == (&entry.id, chosen.replay) => Some(earlier),
+        _ => None,
+    };
+    let moment = match placed {
+        // Only for the report, so a stream that has been damaged since does not keep the control plane down.
+        Some(earlier) => Box::pin(chosen.announce(catalog, entry, &contents, earlier.reached)).await.unwrap_or(None),
+        None => Box::pin(chosen.announce(catalog, entry, &contents, None)).await?,
+    };
     let keys = Keys::find(resume.keys(&entry.id, request), catalog, entry, &contents, &staging).await?;
-    let restoring =
-        Restoring { backup: entry.id.clone(), replay: chosen.replay, keeps_keys: keys.of_today().is_some() };
+    let restoring = Restoring {
+        backup: entry.id.clone(),
+        replay: chosen.replay,
+        reached: placed.map_or(moment.map(|it| it.revision), |it| it.reached),
+        keeps_keys: keys.of_today().is_some(),
+    };
     let is_in_place = matches!(resume, Resume::Finish(earlier) if *earlier == restoring);
     if let Some(moment) = moment.filter(|_| !is_in_place) {
         Box::pin(moment::replay(catalog, &contents, staging.path(), moment)).await?;

@@ -131,7 +131,7 @@ fn refuse_if_newer(observed: &Observed, own: &Entry, interrupted: &Restoring) ->
         return Ok(());
     };
     let replay = if entry.revision == Some(end) { Replay::Nothing } else { Replay::ToRevision(end) };
-    let newer = Restoring { backup: entry.id.clone(), replay, keeps_keys: false };
+    let newer = Restoring { backup: entry.id.clone(), replay, reached: None, keeps_keys: false };
     refuse!(
         "a restore of {} was interrupted here, and {} is newer. Say which one you mean: `agent restore --replace {}`",
         interrupted.describe(),
@@ -158,10 +158,17 @@ impl Chosen {
         Ok((last, source::fetch(catalog, last, staging).await?))
     }
 
-    /// Says which moment will be reached. `None` for a backup as it is.
-    pub async fn announce(&self, catalog: &Catalog, base: &Entry, contents: &Contents) -> Result<Option<Moment>> {
+    /// Says which moment will be reached. `None` for a backup as it is. `placed` is the revision of data that an
+    /// interrupted run has put in place.
+    pub async fn announce(
+        &self,
+        catalog: &Catalog,
+        base: &Entry,
+        contents: &Contents,
+        placed: Option<i64>,
+    ) -> Result<Option<Moment>> {
         let Some(mut reader) = catalog.streams.reader(contents) else { return Ok(None) };
-        let found = match self.replay {
+        let found = match placed.map_or(self.replay, Replay::ToRevision) {
             Replay::Nothing => return Ok(None),
             Replay::ToEnd => reader.last_moment(Moment::of(base)).await,
             Replay::ToRevision(number) => reader.moment(Moment::of(base), number).await,
