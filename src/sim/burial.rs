@@ -9,6 +9,7 @@ use super::{
     ledger::{StoredFile, WriteId, segment_numbers, stream_of},
     world::{Run, World},
 };
+use crate::etcd::data::Owner;
 
 /// With one of these the operator says which data to go on with, and accepts the loss of the rest.
 const CHOICES: [&str; 6] = ["--snapshot", "--before", "--at", "--revision", "--timeline", "--lose-data"];
@@ -18,6 +19,8 @@ const CHOICES: [&str; 6] = ["--snapshot", "--before", "--at", "--revision", "--t
 pub struct Beginning {
     /// The operator has not named that data, and expects the latest.
     pub is_latest: bool,
+    /// The member whose data `--replace` sets aside.
+    pub replaced: Option<Owner>,
     pub broken_rule: Option<String>,
 }
 
@@ -63,11 +66,13 @@ impl World {
         let can_compare = self.reach_repository(run.machine).is_ok();
         let judged = match &self.asked_moment {
             Some(moment) => self.check_moment(moment, restored),
-            None if is_latest && can_compare => self.check_nothing_buried(run.began, restored),
+            None if is_latest && can_compare => self.check_nothing_buried(run, restored),
             None => Ok(()),
         };
         let broken_rule = judged.err().map(|error| format!("`agent {}` {error}", run.line));
-        Beginning { is_latest, broken_rule }
+        let replaced =
+            self.machines[run.machine].owner("/var/lib/etcd".as_ref()).filter(|_| run.line.contains("--replace"));
+        Beginning { is_latest, replaced, broken_rule }
     }
 
     /// Whether an earlier run on this host has named its data, and has been interrupted.
@@ -90,9 +95,11 @@ impl World {
         Ok(())
     }
 
-    fn check_nothing_buried(&self, began: Timestamp, restored: WriteId) -> Result<()> {
-        let files = self.present_backups().chain(self.present_segments()).chain(self.segments_of_missing_streams());
-        for (name, file) in files.filter(|(_, file)| file.time <= began) {
+    fn check_nothing_buried(&self, run: &Run, restored: WriteId) -> Result<()> {
+        // A survivor's own data is the best there is of a stream that is missing.
+        let missing = self.segments_of_missing_streams().filter(|_| !run.line.starts_with("etcd recover"));
+        let files = self.present_backups().chain(self.present_segments()).chain(missing);
+        for (name, file) in files.filter(|(_, file)| file.time <= run.began) {
             ensure!(
                 self.ledger.includes(restored, file.last_write) || self.ledger.is_given_up(file.last_write),
                 "has gone on from {}, and has buried {}, which was stored in {name}",
@@ -122,6 +129,9 @@ impl World {
         }
         if !beginning.is_latest {
             self.ledger.choose(restored.unwrap_or_default());
+        }
+        if let Some((replaced, kept)) = beginning.replaced.zip(restored) {
+            self.ledger.set_aside(self.copy_of(replaced).last_write(), kept);
         }
         (self.current, self.acknowledged) = (Some(cluster), None);
     }

@@ -55,7 +55,7 @@ impl Run {
 
 impl Machine {
     /// Whose whole data is in that folder.
-    fn owner(&self, dir: &Path) -> Option<Owner> {
+    pub fn owner(&self, dir: &Path) -> Option<Owner> {
         let Data::Of(owner) = data::inspect(&self.host, dir).unwrap() else { return None };
         snapshot::revision(self.path(data::database(dir))).ok().map(|_| owner)
     }

@@ -7,10 +7,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    watch::Watched,
-    world::{Log, World},
-};
+use super::world::{Log, World};
 use crate::etcd::request::Stored;
 
 const KEY: &str = "/written";
@@ -47,6 +44,8 @@ struct Choice {
 pub struct Ledger {
     writes: Vec<Write>,
     choice: Choice,
+    /// Since then: for each `restore --replace`, the last write of the data that it has set aside, and of the new data.
+    set_aside: Vec<(WriteId, WriteId)>,
     /// All that were ever stored: backups by their ID, and segments by their path.
     pub backups: BTreeMap<String, StoredFile>,
     pub segments: BTreeMap<String, StoredFile>,
@@ -80,10 +79,17 @@ impl Ledger {
 
     pub fn choose(&mut self, kept: WriteId) {
         self.choice = Choice { kept, newest: WriteId(self.writes.len()) };
+        self.set_aside.clear();
+    }
+
+    pub fn set_aside(&mut self, replaced: WriteId, kept: WriteId) {
+        self.set_aside.push((replaced, kept));
     }
 
     pub fn is_given_up(&self, id: WriteId) -> bool {
-        id <= self.choice.newest && !self.includes(self.choice.kept, id)
+        let is_set_aside =
+            |(replaced, kept): &(WriteId, WriteId)| self.includes(*replaced, id) && !self.includes(*kept, id);
+        (id <= self.choice.newest && !self.includes(self.choice.kept, id)) || self.set_aside.iter().any(is_set_aside)
     }
 
     pub fn describe(&self, id: WriteId) -> String {
@@ -120,7 +126,7 @@ impl World {
 
     /// After a file has been written beside restic's own.
     pub fn note_segment(&mut self, run: usize, path: &str) {
-        let Some((Watched { cluster, .. }, [_, last, ..])) = self.runs[run].watched.zip(segment_numbers(path)) else {
+        let Some((cluster, [_, last, ..])) = self.runs[run].watched_cluster.zip(segment_numbers(path)) else {
             return;
         };
         if let Some((_, log)) = self.clusters[&cluster].history.range(..=last).next_back() {

@@ -10,6 +10,7 @@ mod checks;
 mod clients;
 #[cfg(feature = "real-programs")]
 mod contracts;
+mod disaster_cases;
 mod disasters;
 mod disk;
 mod edge;
@@ -33,3 +34,4 @@ mod watch;
 mod world;
 
 pub use edge::Edge;
+pub use watch::Watched;

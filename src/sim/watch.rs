@@ -18,10 +18,10 @@ const POLL: Duration = Duration::from_millis(100);
 /// The fake also makes revisions that change no key, which etcd does not. Each is sent as a deletion of this key.
 const NO_CHANGE: &str = "compact_rev_key";
 
-/// The one watch of a process.
+/// Where a watch is connected, and how far it has come.
 #[derive(Clone, Copy)]
 pub struct Watched {
-    pub cluster: u64,
+    cluster: u64,
     machine: usize,
     next: i64,
 }
@@ -47,13 +47,13 @@ impl Raft {
 
 impl World {
     /// `None` while there is nothing to send, or no packet gets through.
-    fn watch_response(&mut self, run: usize, url: &str) -> Result<Option<PbWatchResponse>> {
-        let Watched { cluster, machine, next } = self.runs[run].watched.context("the watch has not started")?;
+    fn watch_response(&self, run: usize, watched: &mut Watched) -> Result<Option<PbWatchResponse>> {
+        let Watched { cluster, machine, next } = *watched;
         if self.reach(self.runs[run].machine, &self.machines[machine].address).is_none() || self.is_stalled(machine) {
             return Ok(None);
         }
         let member = self.machines[machine].member.filter(|own| own.cluster == cluster);
-        let latest = self.copy_of(member.with_context(|| format!("{url} has closed the connection"))?).revision;
+        let latest = self.copy_of(member.context("the member has closed the connection")?).revision;
         let raft = &self.clusters[&cluster];
         if next < raft.compacted {
             return Ok(Some(PbWatchResponse {
@@ -63,7 +63,7 @@ impl World {
             }));
         }
         let events = Vec::from_iter((next..=latest).flat_map(|revision| raft.events_of(revision)));
-        self.runs[run].watched = Some(Watched { cluster, machine, next: next.max(latest + 1) });
+        watched.next = next.max(latest + 1);
         Ok((!events.is_empty()).then(|| PbWatchResponse { events, ..Default::default() }))
     }
 }
@@ -74,19 +74,21 @@ impl Edge {
         Ok((cluster, with(|world| world.clusters[&cluster].committed.revision)))
     }
 
-    pub async fn start_watch(self, url: &str, first: i64) -> Result<()> {
+    pub async fn start_watch(self, url: &str, first: i64, watched: &mut Option<Watched>) -> Result<()> {
         let (machine, _) = self.dial(url).await?;
         with(|world| {
             let cluster = world.machines[machine].member.context("no member runs there")?.cluster;
             ensure!(!world.clusters[&cluster].history.is_empty(), "the fake keeps no history without a stream");
-            world.runs[self.0].watched = Some(Watched { cluster, machine, next: first });
+            world.runs[self.0].watched_cluster = Some(cluster);
+            *watched = Some(Watched { cluster, machine, next: first });
             Ok(())
         })
     }
 
-    pub async fn watch_message(self, url: &str) -> Result<PbWatchResponse> {
+    pub async fn watch_message(self, watched: &mut Option<Watched>) -> Result<PbWatchResponse> {
+        let watched = watched.as_mut().context("the watch has not started")?;
         loop {
-            if let Some(response) = with(|world| world.watch_response(self.0, url))? {
+            if let Some(response) = with(|world| world.watch_response(self.0, watched))? {
                 return Ok(response);
             }
             tokio::time::sleep(POLL).await;

@@ -16,7 +16,6 @@ use super::{
     ledger::{Ledger, WriteId},
     losses::Loss,
     restorable::Promise,
-    watch::Watched,
 };
 use crate::{
     base::events::State,
@@ -188,7 +187,7 @@ pub struct Run {
     /// The cluster and the last write of the snapshot that it has saved, and then the ID of that backup.
     pub snapshot: Option<(u64, WriteId)>,
     pub stored_backup: Option<String>,
-    pub watched: Option<Watched>,
+    pub watched_cluster: Option<u64>,
     /// How many effects it has had, and the steps that it has started.
     pub effects: usize,
     pub steps: Vec<&'static str>,

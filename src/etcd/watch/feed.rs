@@ -20,6 +20,9 @@ pub struct Feed {
     /// The first request makes it.
     connection: Option<Connection>,
     stream: Option<WatchStream>,
+    /// In place of the stream, under the simulator.
+    #[cfg(test)]
+    watched: Option<crate::sim::Watched>,
 }
 
 struct Connection {
@@ -38,7 +41,14 @@ impl Connection {
 
 impl Feed {
     pub fn new(etcd: &Etcd, url: &str) -> Self {
-        Self { etcd: etcd.clone(), url: url.into(), connection: None, stream: None }
+        Self {
+            etcd: etcd.clone(),
+            url: url.into(),
+            connection: None,
+            stream: None,
+            #[cfg(test)]
+            watched: None,
+        }
     }
 
     /// For a request, whose answer must not wait for the next batch.
@@ -75,7 +85,7 @@ impl Feed {
 
     /// Asks for every change from that revision on.
     pub async fn start(&mut self, first: i64) -> Result<()> {
-        simulated!(start_watch(&self.url, first).await);
+        simulated!(start_watch(&self.url, first, &mut self.watched).await);
         let options = WatchOptions::new().with_all_keys().with_fragment().with_start_revision(first);
         let mut watches = self.client().await?.watch_client().max_decoding_message_size(MAX_MESSAGE);
         self.stream = Some(within(REQUEST, async { watches.watch("", Some(options)).await.map_err(plain) }).await?);
@@ -84,7 +94,7 @@ impl Feed {
 
     /// Waits without a limit. Dropping the wait loses no message.
     pub async fn message(&mut self) -> Result<PbWatchResponse> {
-        simulated!(watch_message(&self.url).await);
+        simulated!(watch_message(&mut self.watched).await);
         let stream = self.stream.as_mut().context("the watch has not started")?;
         Ok(stream.message().await.map_err(plain)?.context("the member has ended the watch")?.0)
     }
