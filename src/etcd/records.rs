@@ -201,6 +201,22 @@ impl Store {
         Ok(self.call(Request::Put { key: key::<R>(name), stored: stored(new)?, only_if }).await? == Reply::Done)
     }
 
+    /// Records a failure after the success of that name. It is dated after that success, also if a clock has gone back.
+    pub async fn note_failure(&self, name: &str, mut failure: Failure, success: &str) -> Result<()> {
+        if let Some(success) = self.get::<BackupRecord>(success).await? {
+            failure.time = failure.time.max(success.time.checked_add(std::time::Duration::from_millis(1))?);
+        }
+        self.put(name, &failure).await
+    }
+
+    /// After a success. A failure that a clock has dated too late would otherwise outlast it.
+    pub async fn forget_failure(&self, name: &str) -> Result<()> {
+        if self.get::<Failure>(name).await?.is_some() {
+            self.call(Request::DeletePrefix(key::<Failure>(name))).await?;
+        }
+        Ok(())
+    }
+
     pub async fn note_former_member(&self, name: &str) -> Result<()> {
         self.put(name, &FormerMember { member: name.into(), until: clock::now() }).await
     }

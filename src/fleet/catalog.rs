@@ -161,6 +161,12 @@ impl Catalog {
         followed.and_then(|(followed, id)| followed.share_of(id)).unwrap_or(i64::MAX)
     }
 
+    /// How far that backup's timeline has come, as part of the followed history.
+    fn last_revision_of(&self, entry: &Entry) -> i64 {
+        let extent = entry.timeline.as_ref().and_then(|id| self.timelines.get(id));
+        extent.map_or(0, |extent| extent.last.revision.min(self.share_of(entry)))
+    }
+
     /// The moment of the followed history that has that time. `None` if no stream covers it. `stream_of` gives a base's
     /// stream with its key, and `flag` is the option that takes a revision.
     pub async fn moment_at(
@@ -177,7 +183,11 @@ impl Catalog {
                 continue;
             }
             if let Some(mut reader) = stream_of(&window.base).await?.and_then(|it| self.streams.reader_of(it)) {
-                crossings.extend(reader.crossings(window.from, end, time).await?);
+                let found = reader.crossings(window.from, end, time).await?;
+                // Where the timeline goes on, the window ends at a gap, and not because the cluster was quiet.
+                let ends_at_gap = end.revision < self.last_revision_of(&window.base);
+                crossings
+                    .extend(found.into_iter().filter(|it| !(ends_at_gap && matches!(it, times::Crossing::End(_)))));
             }
         }
         Ok(times::only_moment(&crossings, time, flag)?)

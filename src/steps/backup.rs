@@ -274,6 +274,9 @@ async fn record(store: &Store, cluster: &Cluster, manifest: &Manifest, entry: &E
             .await;
     }
     note_backup(store, LAST_BACKUP, entry, repository).await;
+    if let Err(error) = store.forget_failure(FAILED_BACKUP).await {
+        events::warn(format!("cannot clear the record of an earlier failed backup: {error:#}"));
+    }
 }
 
 /// Until its stream has reached a base, `restore` must take the stream for lost.
@@ -295,7 +298,7 @@ async fn await_stream(session: &Session, store: &Store, repository: &Repository,
 /// For `status`. A failure to record it would only hide the failure itself.
 pub async fn note_failed_backup(session: &Session, error: &anyhow::Error) {
     if let (Ok(store), false) = (session.store().await, session.agent.options.dry_run) {
-        let _ = store.put(FAILED_BACKUP, &Failure::of(&session.settings, error)).await;
+        let _ = store.note_failure(FAILED_BACKUP, Failure::of(&session.settings, error), LAST_BACKUP).await;
     }
 }
 

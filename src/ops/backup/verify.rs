@@ -100,10 +100,10 @@ async fn record(session: &Session, catalog: &Catalog, result: Result<&Entry, &an
     match result {
         Ok(entry) => {
             steps::note_backup(&store, LAST_DRILL, entry, &catalog.repository).await;
-            Ok(())
+            store.forget_failure(FAILED_DRILL).await
         }
         Err(error) => {
-            store.put(FAILED_DRILL, &Failure::of(&session.settings, error)).await?;
+            store.note_failure(FAILED_DRILL, Failure::of(&session.settings, error), LAST_DRILL).await?;
             if replay::is_damage(error) && session.settings.has_continuous_backup() {
                 let cluster = session.quorate_cluster().await?;
                 let is_batched = catalog.repository.starts_in_batches(&session.settings.cluster_name).await;
