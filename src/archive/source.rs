@@ -28,8 +28,9 @@ use crate::{
     node::{Agent, Wanted},
 };
 
-/// The cluster only saves time here, so one that is down must cost little.
+/// A cluster that is down must cost little time.
 const GLANCE: Duration = Duration::from_millis(700);
+const MEMBER: Duration = Duration::from_secs(10);
 
 /// A stream's ID, and the hash of the keys that the cluster had in that part of it.
 type Part = (String, Option<String>);
@@ -63,6 +64,12 @@ struct Living {
 }
 
 impl Living {
+    /// It tells which timeline to read and whether the stream is behind, so a member that runs is waited for.
+    async fn find(session: &Session) -> Option<Self> {
+        let runs_here = session.has_credentials() && !session.is_own_member_down().await;
+        within(if runs_here { MEMBER } else { GLANCE }, Self::look(session)).await.ok()
+    }
+
     async fn look(session: &Session) -> Result<Self> {
         let cluster = session.quorate_cluster().await?;
         let (store, name) = (session.etcd()?.store(&cluster), timeline(cluster.id));
@@ -95,10 +102,10 @@ impl Archive {
         };
         let (catalog, living, api) = tokio::join!(
             Box::pin(Catalog::open(agent, wanted.as_deref(), which.cluster.as_deref())),
-            Box::pin(within(GLANCE, Living::look(&session))),
+            Box::pin(Living::find(&session)),
             Box::pin(within(GLANCE, api))
         );
-        let (mut catalog, living) = (catalog?, living.ok().filter(|_| which.timeline.is_none()));
+        let (mut catalog, living) = (catalog?, living.filter(|_| which.timeline.is_none()));
         catalog.list_streams().await?;
         let lag = match &living {
             Some(living) => Box::pin(living.follow(&session, &mut catalog)).await?,

@@ -118,7 +118,7 @@ fn missing_stream(base: &Entry, indexes: &Indexes) -> Option<String> {
     (!is_there).then(|| {
         format!(
             "the stream that goes on from backup {} is missing from the repository, and with it every later write. \
-             `restic copy` and a bucket's lifecycle rules can lose the folder stream/",
+             Either no host was streaming then, or the folder stream/ was lost, as by `restic copy` or a lifecycle rule",
             base.short_id()
         )
     })

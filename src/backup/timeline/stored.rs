@@ -152,9 +152,8 @@ impl Timelines {
     /// The record of a timeline that takes the place of all that the repository holds, without its ID.
     pub fn successor(&self, origin: Origin) -> Timeline {
         let mut new = Timeline::default();
-        let parent = origin.parent.as_ref().and_then(|id| self.get(id));
-        for earlier in parent.into_iter().chain(self.only_current().ok().flatten()) {
-            new.follow(&earlier.timeline, earlier.last.revision);
+        if let Some(parent) = origin.parent.as_ref().and_then(|id| self.get(id)) {
+            new.follow(&parent.timeline, parent.last.revision);
         }
         new.also_replace(&self.ends());
         Timeline { origin: Some(origin), ..new }
@@ -329,6 +328,16 @@ mod tests {
         ] {
             assert_eq!(current(&entries, &Indexes::new()), expected, "{case}");
         }
+    }
+
+    #[test]
+    fn a_successor_follows_its_parent_and_gives_up_all_others() {
+        let entries = [entry("", 10, "old", 200), replacing(&[("old", 200)], entry("", 20, "new", 9000))];
+        let (cause, parent) = (crate::backup::timeline::Cause::Restore, Some("old".into()));
+        let origin = Origin { cause, host: "cp1".into(), time: at(30), parent, revision: 150 };
+        let successor = Timelines::of(&entries, &Indexes::new()).successor(origin);
+        assert_eq!([successor.share_of("old"), successor.share_of("new")], [Some(200), None]);
+        assert!(successor.has_replaced("old", 200) && successor.has_replaced("new", 9000));
     }
 
     #[test]

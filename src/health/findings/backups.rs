@@ -67,6 +67,11 @@ impl Findings {
             }
             Lack::Listing => "do that, then run `agent backup`",
             Lack::OwnCluster => "give this cluster a repository of its own in the config, then run `agent backup`",
+            Lack::Backup | Lack::Segments | Lack::RecentWrites
+                if facts.streaming().is_some_and(|it| it.streamer.is_none()) =>
+            {
+                "no host streams; if that lasts, run `agent up` on a control-plane host"
+            }
             Lack::Backup if is_streamed => "the streamer takes one; if that lasts, run `agent backup`",
             Lack::Backup => "run `agent backup`",
             Lack::BackupData => "run `agent debug-shell -- restic repair index`, then `agent backup`",

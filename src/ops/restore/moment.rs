@@ -48,7 +48,13 @@ pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> 
     catalog.choose(&Choice::Newest)?;
     match goal {
         Goal::Latest => Ok(Chosen::new(latest(observed)?, Replay::ToEnd)),
-        Goal::Revision(number) => at_revision(catalog, number),
+        Goal::Revision(number) => {
+            let chosen = at_revision(catalog, number)?;
+            if let Some(named) = request.timeline.as_ref().filter(|_| chosen.backups.iter().all(|it| it.superseded)) {
+                refuse!("revision {number} is not in the history of timeline {named}; drop one of the two options");
+            }
+            Ok(chosen)
+        }
         Goal::Time(time) => Box::pin(at_time(catalog, time)).await,
     }
 }

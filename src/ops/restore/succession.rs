@@ -55,5 +55,11 @@ async fn own_timeline(agent: &Agent) -> Result<String> {
 pub fn new_timeline(session: &Session, observed: &Observed, download: &Download) -> Timeline {
     let revision = download.moment.map(|moment| moment.revision).or(download.entry.revision).unwrap_or(0);
     let (host, parent) = (session.settings.node.name.clone(), download.entry.timeline.clone());
-    observed.catalog.timelines.successor(Origin { cause: Cause::Restore, host, time: clock::now(), parent, revision })
+    let origin = Origin { cause: Cause::Restore, host, time: clock::now(), parent, revision };
+    let mut new = observed.catalog.timelines.successor(origin);
+    // After going back in time, `undelete` and `--at` still reach all that the cluster has been.
+    if let Some(latest) = observed.catalog.followed_extent() {
+        new.follow(&latest.timeline, latest.last.revision);
+    }
+    new
 }
