@@ -180,9 +180,30 @@ impl Story {
         self.actions.push(action);
     }
 
+    fn lose_every_host(&mut self) {
+        self.actions.extend((0..=self.spare()).map(|host| Happen(LoseDisk(host))));
+    }
+
+    /// No streamer is left to repair it.
+    fn disaster_without_the_stream(&mut self) {
+        let machine = self.member();
+        self.lose_every_host();
+        self.actions.extend([Happen(Lose(Loss::Segments)), Run(machine, "restore")]);
+    }
+
+    /// The moment that is asked for is likely to occur twice in the stream.
+    fn disaster_after_clocks_went_back(&mut self) {
+        let (machine, percent) = (self.member(), self.chance.usize(30..80));
+        self.actions.push(Wait(12));
+        self.on_every_member(|member| SetClock(member, -10));
+        self.actions.push(Wait(12));
+        self.lose_every_host();
+        self.actions.push(RestoreMoment(machine, percent));
+    }
+
     fn disaster(&mut self) {
         let (machine, percent) = (self.member(), self.chance.usize(..100));
-        self.actions.extend((0..=self.spare()).map(|host| Happen(LoseDisk(host))));
+        self.lose_every_host();
         match self.start.edits.contains(&Edit::Continuous) && self.chance.bool() {
             true => self.actions.push(RestoreMoment(machine, percent)),
             false => self.attempt(machine, "restore"),
@@ -214,8 +235,11 @@ impl Story {
         for _ in 0..story.chance.usize(1..4) {
             story.episode();
         }
-        if story.chance.bool() {
-            story.disaster();
+        match story.chance.u8(..8) {
+            0 if start.edits.contains(&Edit::Continuous) => story.disaster_without_the_stream(),
+            1 if start.edits.contains(&Edit::Continuous) => story.disaster_after_clocks_went_back(),
+            0..4 => story.disaster(),
+            _ => {}
         }
         story
     }
