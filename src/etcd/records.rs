@@ -1,5 +1,7 @@
 //! What the hosts tell each other, kept in etcd beside Kubernetes' own keys so that it needs no API server.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -7,6 +9,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{
     Store, lock,
     request::{Condition, Reply, Request, Stored},
+    snapshot,
 };
 use crate::{
     base::{clock, first_line, versioned},
@@ -165,6 +168,13 @@ fn key<R: Record>(name: &str) -> String {
 
 fn stored<R: Record>(record: &R) -> Result<Stored> {
     Ok(Stored { value: serde_json::to_vec(&Versioned { version: FORMAT, record })?, lease: 0 })
+}
+
+/// From a snapshot, or from the database of a member that takes no writes.
+pub fn in_database<R: Record>(path: &Path, name: &str) -> Result<Option<R>> {
+    let key = &key::<R>(name);
+    let stored = snapshot::last_written(path, key)?.filter(|stored| stored.key == key.as_bytes());
+    Ok(stored.map(|stored| versioned::read(key, &stored.value, FORMAT)).transpose()?)
 }
 
 impl Store {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep};
 
 use super::{Catalog, Session};
@@ -14,6 +14,8 @@ use crate::{
     base::{clock, within},
     etcd::{
         Cluster, Store,
+        data::{self, Data, Dirs},
+        records, snapshot,
         streams::{Progress, timeline},
     },
     pki,
@@ -43,6 +45,14 @@ impl Catalog {
 impl Session {
     pub async fn recorded_timeline(&self, cluster: &Cluster) -> Result<Option<Timeline>> {
         self.etcd()?.store(cluster).get(&timeline(cluster.id)).await
+    }
+
+    /// The timeline of etcd data that takes no writes, with the revision of its database.
+    pub fn timeline_of_data(&self, dirs: Dirs) -> Result<(Timeline, i64)> {
+        let Data::Of(owner) = data::inspect(self.host(), dirs)? else { bail!("the data is missing or incomplete") };
+        let (database, name) = (self.host().locate(data::database(dirs.data))?, timeline(owner.cluster));
+        let recorded = records::in_database(&database, &name)?;
+        Ok((recorded.unwrap_or_else(|| Timeline::new(name)), snapshot::revision(database)?))
     }
 
     /// Whether the cluster has not reached a revision that it once had. `cluster` may be an earlier look at it.

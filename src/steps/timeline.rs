@@ -6,12 +6,7 @@ use crate::{
     backup::timeline::{Ends, Timeline},
     base::{events, retry},
     driver::{Recovery, Step, Work},
-    etcd::{
-        Cluster,
-        data::{self, Data},
-        snapshot,
-        streams::timeline,
-    },
+    etcd::{Cluster, data, streams::timeline},
     fleet::{Catalog, Session},
 };
 
@@ -25,12 +20,9 @@ pub(super) fn begin_timeline(planned: Timeline) -> Step {
 async fn record_beginning(session: &Session, planned: &Timeline) -> Result<()> {
     let (id, store) = (timeline(session.quorate_cluster().await?.id), session.store().await?);
     let mut new = Timeline { id: id.clone(), ..planned.clone() };
-    // The restored data has the record of its own timeline, and an earlier try may have left one of the new.
-    let parent = planned.origin.as_ref().and_then(|origin| origin.parent.as_ref());
-    for name in parent.into_iter().chain([&id]) {
-        if let Some(known) = store.get::<Timeline>(name).await? {
-            new.inherit(&known);
-        }
+    // A backup may have made one already.
+    if let Some(known) = store.get::<Timeline>(&id).await? {
+        new.inherit(&known);
     }
     // This host's cluster may have gone on streaming from the look at the repository until it was stopped.
     if let Some((stopped, revision)) = data_set_aside(session).filter(|(id, _)| new.replaces.contains_key(id)) {
@@ -42,12 +34,10 @@ async fn record_beginning(session: &Session, planned: &Timeline) -> Result<()> {
     store.put(&id, &new).await
 }
 
-/// Its timeline and its revision. It may be too damaged to tell.
+/// Its timeline's ID and its revision. It may be too damaged to tell.
 fn data_set_aside(session: &Session) -> Option<(String, i64)> {
-    let host = session.host();
-    let aside = data::last_aside(host, &session.settings.etcd.data_dir).ok()??;
-    let Data::Of(owner) = data::inspect(host, &*aside).ok()? else { return None };
-    Some((timeline(owner.cluster), snapshot::revision(host.locate(data::database(&aside)).ok()?).ok()?))
+    let aside = data::last_aside(session.host(), &session.settings.etcd.data_dir).ok()??;
+    session.timeline_of_data((&*aside).into()).ok().map(|(timeline, revision)| (timeline.id, revision))
 }
 
 /// What a new backup is to say of its timeline.

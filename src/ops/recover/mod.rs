@@ -61,8 +61,8 @@ async fn propose(agent: &Agent, lose_data: bool) -> Result<Proposal> {
     } else {
         let aside = data::last_aside(host, &settings.etcd.data_dir)?.filter(|_| is_aside);
         data::require_movable(host, (&settings.etcd).into())?;
-        let owner = check_survivor(&session, source(&session, &aside)).await?;
-        let compared = Box::pin(repository::compare(&session, source(&session, &aside), owner, lose_data)).await?;
+        check_survivor(&session, source(&session, &aside)).await?;
+        let compared = Box::pin(repository::compare(&session, source(&session, &aside), lose_data)).await?;
         origin = Origin::OwnData { replay: replay(aside), highest_revision: compared.highest_revision };
         (timeline, warning) = (Some(compared.timeline), compared.warning);
     }
@@ -100,7 +100,7 @@ fn source<'a>(session: &'a Session, aside: &'a Option<PathBuf>) -> Dirs<'a> {
     aside.as_deref().map_or((&session.settings.etcd).into(), Dirs::from)
 }
 
-async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<data::Owner> {
+async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<()> {
     let (host, dir) = (session.host(), dirs.data);
     let Data::Of(owner) = data::inspect(host, dirs)? else {
         refuse!(
@@ -124,8 +124,7 @@ async fn check_survivor(session: &Session, dirs: Dirs<'_>) -> Result<data::Owner
     // A copy with its log, the snapshot of that, and the new data.
     let size = std::fs::metadata(host.locate(data::database(dir))?)?.len();
     require_room(host, paths::STATE, size * 2 + (400 << 20))?;
-    require_room(host, &session.settings.etcd.data_dir, size)?;
-    Ok(owner)
+    require_room(host, &session.settings.etcd.data_dir, size)
 }
 
 fn check(clusters: &[Cluster], owner: data::Owner) -> Result<(), Refusal> {

@@ -8,13 +8,7 @@ use crate::{
         timeline::{Cause, Origin, Timeline, Timelines},
     },
     base::{Refusal, clock, events, refuse_unless},
-    etcd::{
-        data::{self, Dirs, Owner},
-        snapshot,
-        streams::timeline,
-        throwaway,
-        tools::Job,
-    },
+    etcd::{data::Dirs, snapshot, throwaway, tools::Job},
     fleet::{Catalog, Session},
 };
 
@@ -26,8 +20,8 @@ pub struct Compared {
     pub warning: Option<String>,
 }
 
-pub async fn compare(session: &Session, dirs: Dirs<'_>, owner: Owner, lose_data: bool) -> Result<Compared> {
-    let mut revision = snapshot::revision(session.host().locate(data::database(dirs.data))?)?;
+pub async fn compare(session: &Session, dirs: Dirs<'_>, lose_data: bool) -> Result<Compared> {
+    let (own, mut revision) = session.timeline_of_data(dirs)?;
     let origin = |parent: &str, revision| {
         let (host, parent) = (session.settings.node.name.clone(), Some(parent.into()));
         Origin { cause: Cause::Recover, host, time: clock::now(), parent, revision }
@@ -37,16 +31,15 @@ pub async fn compare(session: &Session, dirs: Dirs<'_>, owner: Owner, lose_data:
         Err(error) => (None, Some(unknown(&error))),
     };
     let timelines = catalog.as_ref().map(|it| it.timelines.clone()).unwrap_or_default();
-    let own = catalog.as_ref().and_then(|it| timeline_of(it, owner)).unwrap_or_else(|| timeline(owner.cluster));
-    if timelines.get(&own).is_some_and(|stored| stored.last.revision > revision) {
+    if what_is_newer(&timelines, &own.id, revision).is_some() {
         revision = revision_with_log(session, dirs).await?;
     }
-    if let Some(problem) = what_is_newer(&timelines, &own, revision) {
+    if let Some(problem) = what_is_newer(&timelines, &own.id, revision) {
         refuse_unless!(lose_data, newer_elsewhere(&problem));
         warning = Some(format!("{problem}; that is given up"));
     }
-    let mut new = timelines.successor(origin(&own, revision));
-    new.follow(&Timeline::new(&own), revision);
+    let mut new = timelines.successor(origin(&own.id, revision));
+    new.follow(&own, revision);
     Ok(Compared { timeline: new, highest_revision: catalog.map_or(0, |it| it.highest_revision()), warning })
 }
 
@@ -68,12 +61,6 @@ async fn read(session: &Session) -> Result<Option<Catalog>> {
     Ok(Some(catalog))
 }
 
-/// One etcd cluster has several timelines only if it has gone back.
-fn timeline_of(catalog: &Catalog, owner: Owner) -> Option<String> {
-    let own = catalog.entries.iter().filter(|entry| entry.etcd_cluster_id == Some(timeline(owner.cluster)));
-    own.min_by_key(|entry| entry.superseded)?.timeline.clone()
-}
-
 /// After a crash the database lacks the last writes, which only the write-ahead log has.
 async fn revision_with_log(session: &Session, dirs: Dirs<'_>) -> Result<i64> {
     let (staging, program) = (session.host().stage()?, Job::Replay.find(session.etcd_version()?).await?);
@@ -90,7 +77,9 @@ fn what_is_newer(timelines: &Timelines, own: &str, revision: i64) -> Option<Stri
     if let Some(rival) = timelines.current().find(|it| is_rival(it.id(), it.last.revision)) {
         return Some(format!("this host's data is of timeline {own}, and the repository has gone on with {rival}"));
     }
-    let last = stored?.last;
+    let own = stored.map_or_else(|| Timeline::new(own), |extent| extent.timeline.clone());
+    let unreadable = timelines.streams_without_base(&own, revision).map(|(_, last)| *last);
+    let last = stored.map(|extent| extent.last).into_iter().chain(unreadable).max_by_key(|last| last.revision)?;
     (last.revision > revision).then(|| {
         format!("the repository has newer data than this host: up to {last}, where this host has revision {revision}")
     })
