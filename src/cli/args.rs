@@ -275,7 +275,7 @@ pub struct LoseQuorum {
 #[derive(Args)]
 pub struct WhichBackup {
     /// Exactly that backup, by its ID or the start of it
-    #[arg(long, value_name = "ID", conflicts_with = "timeline")]
+    #[arg(long, value_name = "ID")]
     pub snapshot: Option<String>,
     /// The newest backup from before this time, with its zone
     #[arg(long, value_name = "TIME", conflicts_with = "snapshot", value_parser = parse_time)]

@@ -161,10 +161,12 @@ impl Catalog {
         followed.and_then(|(followed, id)| followed.share_of(id)).unwrap_or(i64::MAX)
     }
 
-    /// How far that backup's timeline has come, as part of the followed history.
-    fn last_revision_of(&self, entry: &Entry) -> i64 {
-        let extent = entry.timeline.as_ref().and_then(|id| self.timelines.get(id));
-        extent.map_or(0, |extent| extent.last.revision.min(self.share_of(entry)))
+    /// Whether a window from that base ends at a gap, or at a restore before that time, and not because all was quiet.
+    fn had_gone_on(&self, base: &Entry, end: Moment, time: Timestamp) -> bool {
+        let extent = base.timeline.as_ref().and_then(|id| self.timelines.get(id));
+        let is_later = |it: &Entry| !it.superseded && it.revision > Some(end.revision) && it.time <= time;
+        extent.is_some_and(|it| end.revision < it.last.revision.min(self.share_of(base)))
+            || self.entries.iter().any(is_later)
     }
 
     /// The moment of the followed history that has that time. `None` if no stream covers it. `stream_of` gives a base's
@@ -184,10 +186,8 @@ impl Catalog {
             }
             if let Some(mut reader) = stream_of(&window.base).await?.and_then(|it| self.streams.reader_of(it)) {
                 let found = reader.crossings(window.from, end, time).await?;
-                // Where the timeline goes on, the window ends at a gap, and not because the cluster was quiet.
-                let ends_at_gap = end.revision < self.last_revision_of(&window.base);
-                crossings
-                    .extend(found.into_iter().filter(|it| !(ends_at_gap && matches!(it, times::Crossing::End(_)))));
+                let may_be_quiet = !self.had_gone_on(&window.base, end, time);
+                crossings.extend(found.into_iter().filter(|it| may_be_quiet || !matches!(it, times::Crossing::End(_))));
             }
         }
         Ok(times::only_moment(&crossings, time, flag)?)

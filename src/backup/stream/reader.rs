@@ -128,8 +128,7 @@ impl Reader<'_> {
             };
             self.read_backwards(revisions, visit).await?;
         }
-        search.see(start);
-        Ok(search.finish())
+        Ok(search.finish(start))
     }
 
     /// Reads that many of the newest segments after a revision, and fails if one is damaged.

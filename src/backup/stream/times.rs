@@ -12,6 +12,9 @@ const QUIET_END: SignedDuration = SignedDuration::from_secs(35);
 /// The streamer itself writes to etcd every 10 s, so a longer step is an outage or a jump of the clock.
 const LONGEST_STEP: SignedDuration = SignedDuration::from_secs(60);
 
+/// How long a clock can have run on after a revision, before it was set back.
+const UNSEEN_RUN: SignedDuration = SignedDuration::from_secs(10);
+
 /// A place in a window where the times pass the one that is asked for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Crossing {
@@ -34,7 +37,8 @@ pub fn to_read(index: &Index, start: Moment, end: i64, time: Timestamp) -> Vec<R
     let mut ranges = Vec::<RangeInclusive<i64>>::new();
     for (at, (name, part)) in run.iter().enumerate() {
         let is_crossed = previous.min(name.from) <= limit && limit < name.from.max(name.to);
-        let is_set_back = name.to < name.from;
+        let may_have_run_on = (previous..=previous + UNSEEN_RUN.as_secs() * 1000).contains(&limit);
+        let is_set_back = name.to < name.from || (name.from < previous && may_have_run_on);
         let is_quiet_end = at + 1 == run.len() && (name.to..=name.to + QUIET_END.as_secs() * 1000).contains(&limit);
         previous = name.to;
         if is_crossed || is_set_back || is_quiet_end {
@@ -60,6 +64,14 @@ impl Search {
     }
 
     pub fn see(&mut self, moment: Moment) {
+        let is_set_back = self.later.is_some_and(|it| it.revision == moment.revision + 1 && it.time < moment.time);
+        if is_set_back && (SignedDuration::ZERO..=UNSEEN_RUN).contains(&self.time.duration_since(moment.time)) {
+            self.found.push(Crossing::Exact(moment));
+        }
+        self.pass(moment);
+    }
+
+    fn pass(&mut self, moment: Moment) {
         if moment.revision == self.end.revision {
             self.end = moment;
         }
@@ -72,7 +84,9 @@ impl Search {
         }
     }
 
-    pub fn finish(mut self) -> Vec<Crossing> {
+    /// A base gets its time after its snapshot, so it may be later than the next revision's with no clock set back.
+    pub fn finish(mut self, base: Moment) -> Vec<Crossing> {
+        self.pass(base);
         if self.end.time <= self.time {
             // The times have passed it and are before it again, so the clock was set back.
             if self.found.iter().any(|it| matches!(it, Crossing::Exact(_))) {
@@ -135,8 +149,8 @@ mod tests {
         let time = Timestamp::from_second(asked).unwrap();
         let mut search = Search::new(time, end);
         let read = to_read(&index, moments[0], end.revision, time).into_iter().flatten();
-        read.rev().chain([0]).for_each(|revision| search.see(moments[revision as usize]));
-        match only_moment(&search.finish(), time, "-r") {
+        read.rev().for_each(|revision| search.see(moments[revision as usize]));
+        match only_moment(&search.finish(moments[0]), time, "-r") {
             Ok(found) => found.map_or("none".into(), |moment| moment.revision.to_string()),
             Err(refusal) => format!("refused, {}", &refusal.to_string()[refusal.to_string().find("-r").unwrap()..]),
         }
@@ -152,6 +166,8 @@ mod tests {
             ("too late", vec![100, 110, 120], 160, "none"),
             ("set back", vec![100, 110, 120, 30, 40], 115, "refused, -r 1 or -r 4"),
             ("set back, and passed again", vec![100, 110, 120, 105, 112, 119], 115, "refused, -r 1 or -r 4"),
+            ("set back just after it", vec![100, 110, 120, 112, 119, 126], 121, "refused, -r 2 or -r 4"),
+            ("a base that is labelled late", vec![112, 110, 114, 118], 115, "2"),
             ("before it was set back", vec![90, 100, 110, 120, 105, 112], 95, "0"),
             ("set forward", vec![100, 110, 900, 910], 500, "refused, -r 1"),
             ("after a false reading", vec![100, 110, 900, 120, 130, 140], 135, "4"),

@@ -33,6 +33,14 @@ impl Chosen {
 }
 
 pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> Result<Chosen> {
+    let chosen = as_asked(observed, request, resume).await?;
+    if let Some(named) = request.timeline.as_ref().filter(|_| chosen.backups.iter().all(|it| it.superseded)) {
+        refuse!("that backup or revision is not in the history of timeline {named}; drop one of the two options");
+    }
+    Ok(chosen)
+}
+
+async fn as_asked(observed: &Observed, request: &Request, resume: &Resume) -> Result<Chosen> {
     let catalog = &observed.catalog;
     let Some(goal) = request.goal else {
         if !matches!(request.choice, Choice::Id(_)) {
@@ -48,13 +56,7 @@ pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> 
     catalog.choose(&Choice::Newest)?;
     match goal {
         Goal::Latest => Ok(Chosen::new(latest(observed)?, Replay::ToEnd)),
-        Goal::Revision(number) => {
-            let chosen = at_revision(catalog, number)?;
-            if let Some(named) = request.timeline.as_ref().filter(|_| chosen.backups.iter().all(|it| it.superseded)) {
-                refuse!("revision {number} is not in the history of timeline {named}; drop one of the two options");
-            }
-            Ok(chosen)
-        }
+        Goal::Revision(number) => at_revision(catalog, number),
         Goal::Time(time) => Box::pin(at_time(catalog, time)).await,
     }
 }
