@@ -141,7 +141,8 @@ def test_promtool_accepts_the_metrics(cp1):
 
 
 @pytest.mark.parametrize(
-    ("service", "expected"), [("stop", {"repository", "disk", "component"}), ("start", {"repository"})]
+    ("service", "expected"),
+    [("stop", {"repository", "restorable", "disk", "component"}), ("start", {"repository", "restorable"})],
 )
 def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1, service, expected):
     cp1.run("systemctl", service, "agent-serve")
