@@ -164,9 +164,18 @@ impl Catalog {
     /// Whether a window from that base ends at a gap, or at a restore before that time, and not because all was quiet.
     fn had_gone_on(&self, base: &Entry, end: Moment, time: Timestamp) -> bool {
         let extent = base.timeline.as_ref().and_then(|id| self.timelines.get(id));
-        let is_later = |it: &Entry| !it.superseded && it.revision > Some(end.revision) && it.time <= time;
+        let is_later = |it: Moment| it.revision > end.revision && it.time <= time;
+        let is_given_up = |id: &str| self.base_of(id).is_some_and(|it| it.superseded);
+        let streams = self.streams.indexes.iter().filter(|(id, _)| !is_given_up(id));
+        let segments = streams.flat_map(|(_, index)| index.names()).map(Moment::at_start);
+        let backups = self.entries.iter().filter(|it| !it.superseded).map(Moment::of);
         extent.is_some_and(|it| end.revision < it.last.revision.min(self.share_of(base)))
-            || self.entries.iter().any(is_later)
+            || segments.chain(backups).any(is_later)
+    }
+
+    /// The newest backup that names that stream.
+    pub(super) fn base_of(&self, stream: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.stream.as_ref().is_some_and(|it| it.id == stream))
     }
 
     /// The moment of the followed history that has that time. `None` if no stream covers it. `stream_of` gives a base's
@@ -190,7 +199,19 @@ impl Catalog {
                 crossings.extend(found.into_iter().filter(|it| may_be_quiet || !matches!(it, times::Crossing::End(_))));
             }
         }
-        Ok(times::only_moment(&crossings, time, flag)?)
+        let Some(moment) = times::only_moment(&crossings, time, flag)? else { return Ok(None) };
+        let passed = |base: &Entry| {
+            let index = windows::index_of(base, &self.streams.indexes)?;
+            times::passed_before(index, moment.revision.min(self.share_of(base)), time)
+        };
+        if let Some(earlier) = self.entries.iter().filter(|it| is_own(it)).find_map(passed) {
+            refuse!(
+                "{time:.3} occurs more than once in the stream, as a clock was set back: it was passed before {earlier}, \
+                 where it cannot be restored. For its later occurrence, pass {flag} {}",
+                moment.revision
+            );
+        }
+        Ok(Some(moment))
     }
 
     /// From an incomplete list only a named backup can be chosen: the one that is meant may be missing from it.

@@ -60,10 +60,6 @@ impl Catalog {
         Ok(watched)
     }
 
-    fn base_of(&self, stream: &str) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.stream.as_ref().is_some_and(|it| it.id == stream))
-    }
-
     /// Beside a living cluster, a stream without a base is that cluster's own new one.
     fn heads(&self, streams: &Streams, own: Option<&str>) -> Heads {
         let is_watched = |id: &str| match self.base_of(id).and_then(|base| self.timelines.get(base.timeline.as_ref()?))

@@ -50,6 +50,12 @@ pub fn to_read(index: &Index, start: Moment, end: i64, time: Timestamp) -> Vec<R
     ranges
 }
 
+/// A place before that revision where the stream had passed the time already. It may lie in a part that cannot be restored.
+pub fn passed_before(index: &Index, revision: i64, time: Timestamp) -> Option<Moment> {
+    let ends = index.names().iter().filter(|name| name.last < revision).map(Moment::at_end);
+    ends.filter(|end| end.time > time).find(|end| end.time.duration_since(time) <= LONGEST_STEP)
+}
+
 /// Finds the crossings of one window from its moments, the newest first. Moments may be left out where none lies.
 pub struct Search {
     time: Timestamp,
