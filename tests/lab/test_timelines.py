@@ -220,7 +220,7 @@ class TestOneStream:
         eventually(
             lambda: faults(cp1) == ["fork"] and len([it for it in timelines(cp1) if it["isCurrent"]]) == 2, "a fork"
         )
-        [lost] = [it for it in timelines(cp1) if it["isCurrent"] and it["origin"]["cause"] != "wentBack"]
+        [lost] = [it for it in timelines(cp1) if it["isCurrent"] and it.get("origin", {}).get("cause") != "wentBack"]
         cp1.agent("restore", "--replace", "--timeline", lost["id"])
         assert "after-the-snapshot" in values(cp1)
         assert faults(cp1) == []
