@@ -250,7 +250,6 @@ impl Storage {
     }
 
     /// The IDs of all restic snapshots in the repository, without a run of restic. `None` for batches.
-    #[allow(dead_code)]
     pub async fn snapshot_files(&self) -> Result<Option<BTreeSet<String>>> {
         simulated!(snapshot_files().await);
         self.restic_files(SNAPSHOTS).await
