@@ -16,6 +16,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(300);
 /// `restic init` stores its key, and at once its config. This is the wait for another host to finish that.
 const OTHER_INIT: Duration = Duration::from_secs(3);
 const ATTEMPTS: usize = 4;
+const KEY_ROUNDS: usize = 8;
 const SPOILT: &str = "the repository has keys that do not fit its config, as when two hosts create it at once. Keep it if it \
                       has backups, and create another one with `agent backup init`";
 
@@ -56,14 +57,19 @@ impl Repository {
     /// Leaves a repository that opens, and while it is empty, only keys that fit.
     async fn settle_keys(&self) -> Result<()> {
         let mut failure = None;
-        for _ in 0..ATTEMPTS {
+        for _ in 0..KEY_ROUNDS {
             let (hint, keys) = self.open_with_any_key().await?;
             let misfits = if keys.len() > 1 { self.misfits(&keys).await? } else { Vec::new() };
             if misfits.is_empty() {
                 return Ok(());
             }
-            // Such a key may be the only one that opens some backup.
-            ensure!(self.with_key(&hint).ids("snapshots").await?.is_empty(), SPOILT);
+            match self.with_key(&hint).ids("snapshots").await {
+                // Such a key may be the only one that opens some backup.
+                Ok(snapshots) => ensure!(snapshots.is_empty(), SPOILT),
+                // Another host has replaced the config, or added a key, since this round began.
+                Err(error) if misfit_in(&error).is_some() => continue,
+                Err(error) => return Err(error),
+            }
             sleep(OTHER_INIT).await;
             if self.misfits(&keys).await? != misfits {
                 continue;
