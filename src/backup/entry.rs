@@ -55,6 +55,9 @@ pub struct Entry {
     pub keys: Option<String>,
     #[serde(skip)]
     pub rotation: Option<String>,
+    /// The ID that it had in its first repository, if it is a copy.
+    #[serde(skip)]
+    pub original: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,7 +76,8 @@ pub(super) struct Snapshot {
     pub id: String,
     time: Timestamp,
     #[serde(default)]
-    hostname: String,
+    pub hostname: String,
+    original: Option<String>,
     paths: Option<Vec<String>>,
     tags: Option<Vec<String>>,
     summary: Option<Summary>,
@@ -133,7 +137,13 @@ impl Snapshot {
 
     /// `None` for somebody else's snapshot, and for one of ours that lacks a file.
     pub(super) fn entry(&self) -> Option<Entry> {
-        let entry = Entry { id: self.id.clone(), time: self.time, cluster: self.hostname.clone(), ..Entry::default() };
+        let entry = Entry {
+            id: self.id.clone(),
+            time: self.time,
+            cluster: self.hostname.clone(),
+            original: self.original.clone(),
+            ..Entry::default()
+        };
         let Some(format) = self.tag::<String>(FORMAT_TAG) else {
             return self.paths.as_ref().is_some_and(|paths| paths == &[KUBEZERO_DIR]).then(|| Entry {
                 kubernetes_version: self.kubezero_version(),
@@ -173,7 +183,7 @@ impl Entry {
     /// What the listing will say of a backup that has just been stored.
     pub fn of(id: String, manifest: &Manifest) -> Option<Self> {
         let (hostname, tags) = (manifest.cluster.clone(), Some(tags(manifest)));
-        Snapshot { id, time: manifest.time, hostname, paths: None, tags, summary: None }.entry()
+        Snapshot { id, time: manifest.time, hostname, original: None, paths: None, tags, summary: None }.entry()
     }
 
     /// The same in all backups of one cluster, across restores and a change of its CA. KubeZero's have none.
@@ -184,6 +194,11 @@ impl Entry {
     /// Whether it is the base of a stream that restic writes.
     pub fn is_batched(&self) -> bool {
         self.stream.as_ref().is_some_and(|stream| stream.is_batched)
+    }
+
+    /// The same in each copy of it.
+    pub fn first_id(&self) -> &str {
+        self.original.as_ref().unwrap_or(&self.id)
     }
 
     /// As restic shows it.

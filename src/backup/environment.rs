@@ -25,6 +25,8 @@ const REPOSITORY_FILE: &str = "RESTIC_REPOSITORY_FILE";
 const PASSWORD: &str = "RESTIC_PASSWORD";
 const PASSWORD_FILE: &str = "RESTIC_PASSWORD_FILE";
 const PASSWORDS: [&str; 3] = [PASSWORD, PASSWORD_FILE, "RESTIC_PASSWORD_COMMAND"];
+/// The variables that say which repository is opened, and with which password.
+pub(super) const OPENING: [&str; 5] = [REPOSITORY, PASSWORDS[0], PASSWORDS[1], PASSWORDS[2], "RESTIC_KEY_HINT"];
 const PASSWORD_COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
 const PASSED_PREFIXES: &[&str] =
@@ -69,6 +71,17 @@ impl Environment {
         config: Option<&Backup>,
         inherited: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Option<Self>> {
+        let environment = Self::resolve_blind(host, config, inherited).await?;
+        ensure!(environment.as_ref().is_none_or(Self::has_password), NoPassword);
+        Ok(environment)
+    }
+
+    /// The same, with or without a password.
+    pub async fn resolve_blind(
+        host: &Host,
+        config: Option<&Backup>,
+        inherited: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Option<Self>> {
         let mut variables = passed_through(inherited)?;
         let given = config.into_iter().flat_map(|config| &config.variables);
         override_with(&mut variables, given.map(|(name, value)| (name.clone(), value.0.clone().into())).collect());
@@ -98,7 +111,6 @@ impl Environment {
         if let Some(password) = config.and_then(|config| config.password.as_ref()) {
             override_with(&mut variables, password_variable(host, password).await?);
         }
-        ensure!(PASSWORDS.iter().any(|name| variables.contains_key(*name)), NoPassword);
         // It would hide other clusters' backups from a listing.
         variables.remove("RESTIC_HOST");
         let values = variables.iter().filter(|(name, _)| secrets::is_secret_variable(name));
@@ -113,6 +125,28 @@ impl Environment {
 
     pub fn use_password(&mut self, file: &Path) {
         override_with(&mut self.variables, [(PASSWORD_FILE.into(), file.into())].into());
+    }
+
+    pub fn has_password(&self) -> bool {
+        PASSWORDS.iter().any(|name| self.variables.contains_key(*name))
+    }
+
+    pub fn use_password_of(&mut self, other: &Self) {
+        let mut password = other.variables.clone();
+        password.retain(|name, _| PASSWORDS.contains(&name.as_str()));
+        override_with(&mut self.variables, password);
+    }
+
+    pub fn use_folder(&mut self, folder: &Path) {
+        self.variables.insert(REPOSITORY.into(), folder.into());
+        (self.location, self.folder) = (folder.display().to_string(), Some(folder.into()));
+    }
+
+    /// Whether one set of credentials and options serves both backends.
+    pub fn can_share_a_process_with(&self, other: &Self) -> bool {
+        let is_of_backend = |(name, _): &(&String, &OsString)| !OPENING.contains(&name.as_str());
+        let [own, others] = [self, other].map(|it| it.variables.iter().filter(is_of_backend));
+        self.folder.is_some() || other.folder.is_some() || own.eq(others)
     }
 
     pub fn has_credentials(&self) -> bool {
@@ -209,13 +243,13 @@ fn read_file(host: &Host, path: &Path) -> Result<Variables> {
     Ok(variables)
 }
 
-fn folder_of(location: &str) -> Option<&str> {
+pub(super) fn folder_of(location: &str) -> Option<&str> {
     let is_path = location.starts_with(['/', '.']) || !location.contains(':');
     location.strip_prefix("local:").or(is_path.then_some(location))
 }
 
 /// A URL's user and password, or the parameters of an rclone connection string.
-fn credentials(location: &str) -> Option<&str> {
+pub(super) fn credentials(location: &str) -> Option<&str> {
     let secret = match location.strip_prefix("rclone:") {
         Some(remote) => remote.split_once(',')?.1.rsplit_once(':')?.0,
         None => location.split_once("://")?.1.rsplit_once('@').filter(|(user, _)| user.contains(':'))?.0,

@@ -27,6 +27,11 @@ pub enum Fault {
     Damaged,
     #[error("the backup is in a newer format than this agent reads; use a newer agent")]
     NewerFormat,
+    #[error(
+        "the cluster has left this backup repository by `agent backup move`, and never uses it again; name the new one \
+         under `backup` in this host's config"
+    )]
+    Left,
 }
 
 /// Why a repository that works may grow without end.

@@ -2,11 +2,14 @@
 //!
 //! Up to 0.19 restic leaves such a snapshot out, warns, and exits 0. Later it fails the whole listing.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 
 use super::{
     Entry,
     entry::Snapshot,
+    left::{Left, MARKER_TAG},
     restic::{Restic, Work},
 };
 
@@ -16,6 +19,8 @@ pub struct Listing {
     pub entries: Vec<Entry>,
     /// The IDs of the snapshots that cannot be read. Each may be the newest backup of any cluster.
     pub unreadable: Vec<String>,
+    /// The clusters that have left this repository, with what they called it.
+    pub left_by: BTreeMap<String, Left>,
 }
 
 impl Listing {
@@ -37,7 +42,12 @@ fn listing(snapshots: &[Snapshot], unreadable: Vec<String>) -> Listing {
         pins: pins.iter().filter(|(pinned, _)| *pinned == entry.id).map(|(_, pin)| pin.to_string()).collect(),
         ..entry
     };
-    Listing { entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(), unreadable }
+    let marker = |it: &Snapshot| Some((it.hostname.clone(), Left::from_tag(&it.tag::<String>(MARKER_TAG)?)?));
+    Listing {
+        entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(),
+        unreadable,
+        left_by: snapshots.iter().filter_map(marker).collect(),
+    }
 }
 
 pub(super) async fn read(restic: &Restic) -> Result<Listing> {

@@ -2,12 +2,15 @@
 
 pub mod catalog;
 mod collect;
+mod copy;
 pub mod drill;
 mod entry;
 mod environment;
 mod fault;
 pub mod format;
+pub mod history;
 mod init;
+mod left;
 mod listing;
 mod locks;
 mod ownership;
@@ -24,6 +27,7 @@ pub use entry::Entry;
 pub use environment::NoPassword;
 pub use fault::{Fault, Growth};
 pub use format::{Contents, FORMAT, Manifest, MemberRecord, Reason, SNAPSHOT_FILE, stage};
+pub use left::{Left, plain_location};
 pub use listing::Listing;
 pub use ownership::Ownership;
 pub use repository::Repository;

@@ -4,6 +4,7 @@
 //! lock, so it works on a read-only repository and during a prune.
 
 use std::{
+    collections::BTreeSet,
     ffi::OsString,
     fmt, fs,
     path::Path,
@@ -14,7 +15,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::{
-    Contents, Entry, FORMAT, Fault, Manifest, SNAPSHOT_FILE, entry,
+    Contents, Entry, FORMAT, Fault, Left, Manifest, SNAPSHOT_FILE, entry,
     environment::Environment,
     format::{self, FILES_DIR, KUBEZERO_DIR, KUBEZERO_SNAPSHOT_FILE, MANIFEST_FILE},
     listing::{self, Listing},
@@ -57,11 +58,31 @@ impl Repository {
     /// `None` when neither the config nor restic's variables name one. It runs the password command, but not restic.
     pub async fn open(host: &Host, config: Option<&config::Backup>) -> Result<Option<Self>> {
         let inherited: Vec<_> = std::env::vars_os().collect();
-        Ok(Environment::resolve(host, config, inherited).await?.map(|environment| Self {
-            host: host.clone(),
-            restic: Restic { environment, retry_patience: RETRY_PATIENCE, version: Default::default() },
-            lock_patience: UPLOAD_LOCK_PATIENCE,
-        }))
+        let Some(environment) = Environment::resolve(host, config, inherited).await? else { return Ok(None) };
+        let mut repository = Self::new(host, environment);
+        repository.restic.is_left = repository.is_among(&Left::known_to(host)?);
+        Ok(Some(repository))
+    }
+
+    /// Also without a password, and also if the cluster has left it.
+    pub async fn open_blind(host: &Host, config: &config::Backup) -> Result<Option<Self>> {
+        let inherited: Vec<_> = std::env::vars_os().collect();
+        Ok(Environment::resolve_blind(host, Some(config), inherited).await?.map(|it| Self::new(host, it)))
+    }
+
+    fn new(host: &Host, environment: Environment) -> Self {
+        let restic =
+            Restic { environment, retry_patience: RETRY_PATIENCE, version: Default::default(), is_left: false };
+        Self { host: host.clone(), restic, lock_patience: UPLOAD_LOCK_PATIENCE }
+    }
+
+    pub fn plain_location(&self) -> String {
+        super::plain_location(&self.restic.environment.location)
+    }
+
+    /// By its location alone.
+    pub fn is_among(&self, left: &BTreeSet<Left>) -> bool {
+        left.iter().any(|it| it.location == self.plain_location())
     }
 
     /// What makes a plain `restic` use this repository. It may hold the password.
@@ -189,7 +210,11 @@ impl Repository {
     }
 
     async fn tidy(&self, arguments: &[&str]) -> Result<()> {
-        self.locking(arguments, Work::Background(None), self.lock_patience.min(TIDY_LOCK_PATIENCE)).await.map(drop)
+        self.locking(arguments, Work::Background(None), self.tidy_patience()).await.map(drop)
+    }
+
+    pub(super) fn tidy_patience(&self) -> Duration {
+        self.lock_patience.min(TIDY_LOCK_PATIENCE)
     }
 
     /// Runs a command that takes a lock, clearing stale locks and waiting for live ones.

@@ -51,6 +51,8 @@ pub(super) struct Restic {
     pub environment: Environment,
     pub retry_patience: Duration,
     pub version: OnceCell<Version>,
+    /// This host knows that the cluster has left the repository.
+    pub is_left: bool,
 }
 
 pub struct Output {
@@ -96,6 +98,7 @@ impl Restic {
 
     #[tracing::instrument(name = "child", skip_all, fields(program = "restic", verb = arguments.first()))]
     pub async fn run(&self, arguments: &[&str], work: Work<'_>) -> Result<Output> {
+        ensure!(!self.is_left, Fault::Left);
         simulated!(restic(arguments, work).await);
         self.version().await?;
         let mut child = self.command(arguments, work)?.spawn().context("cannot start restic")?;

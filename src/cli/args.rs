@@ -11,6 +11,7 @@ use super::{
     keys::Rotate,
     objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
+    repository::OldRepository,
 };
 use crate::config::{Role, parse_duration};
 
@@ -313,7 +314,16 @@ pub enum Backup {
     /// Leave a pinned backup to the retention again
     #[command(after_help = "Example: agent backup unpin 4f2a9c1e")]
     Unpin(OneBackup),
-    /// Change the repository's password; run it on each control-plane host
+    /// Go to the repository that the config now names, with the history of the old one
+    #[command(after_help = "Example: agent backup move --stolen")]
+    Move {
+        #[command(flatten)]
+        old: OldRepository,
+        /// Somebody else may have the old password, or may have written to the old repository
+        #[arg(long)]
+        stolen: bool,
+    },
+    /// Change the repository's password, on each control-plane host; after a leak use `move`
     #[command(after_help = "Example: agent backup rotate-password --new-password-file /root/new-password")]
     RotatePassword {
         #[arg(long, value_name = "FILE")]

@@ -117,6 +117,9 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Backup { command: Some(Backup::RotatePassword { new_password_file }), .. } => {
             ops::backup::rotate_password(agent, &new_password_file).await
         }
+        Command::Backup { command: Some(Backup::Move { old, stolen }), .. } => {
+            Box::pin(ops::backup::move_repository(agent, &old.request(stolen)?)).await
+        }
         Command::Certs(Certs::ExtendCa) => ops::renew::extend_ca(agent).await,
         Command::Adopt { self_hosted: false } => ops::adopt::run(agent).await,
         Command::Adopt { self_hosted: true } => ops::adopt::run_self_hosted(agent).await,

@@ -8,6 +8,7 @@ mod keys;
 mod objects;
 mod progress;
 mod rehearsal;
+mod repository;
 mod show;
 mod start;
 mod status;

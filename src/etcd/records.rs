@@ -170,6 +170,12 @@ fn stored<R: Record>(record: &R) -> Result<Stored> {
     Ok(Stored { value: serde_json::to_vec(&Versioned { version: FORMAT, record })?, lease: 0 })
 }
 
+/// The record of that name, if this pair of etcd's is it.
+pub fn in_pair<R: Record>(name: &str, pair: &snapshot::keys::KeyValue) -> Option<R> {
+    let key = key::<R>(name);
+    (pair.key == key.as_bytes()).then(|| serde_json::from_slice(&pair.value).ok())?
+}
+
 /// From a snapshot, or from the database of a member that takes no writes.
 pub fn in_database<R: Record>(path: &Path, name: &str) -> Result<Option<R>> {
     let key = &key::<R>(name);

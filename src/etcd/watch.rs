@@ -48,6 +48,8 @@ pub enum Broken {
     Compacted,
     #[error("etcd's history is not the one that was stored")]
     Diverged,
+    #[error("another stream has begun")]
+    Replaced,
 }
 
 /// A watch has not begun, since it would have to catch up on more revisions than it may.

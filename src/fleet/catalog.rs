@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use super::Session;
 use crate::{
     backup::{
-        Choice, Entry, Fault, Repository, catalog,
+        Choice, Entry, Fault, Left, Listing, Repository, catalog,
         stream::{Gap, Moment, Streams, times, windows},
         timeline::{Extent, Timeline, Timelines},
     },
@@ -22,6 +22,8 @@ pub struct Catalog {
     pub entries: Vec<Entry>,
     /// Why `entries` may lack some.
     pub gap: Option<String>,
+    /// If the cluster has moved away from this repository.
+    pub left: Option<Left>,
     /// Empty until they are listed.
     pub streams: Streams,
     pub timelines: Timelines,
@@ -48,40 +50,48 @@ impl Catalog {
         }
         let repository = repository(agent, config).await?;
         let listing = repository.list().await?;
-        let (gap, all) = (listing.gap(), listing.entries);
-        let entries = match (cluster.or(configured), catalog::clusters(&all).as_slice()) {
-            (Some(name), _) => catalog::of_cluster(&all, name),
-            (None, []) => Vec::new(),
-            (None, [only]) => catalog::of_cluster(&all, only),
+        let clusters = catalog::clusters(&listing.entries);
+        let name = match (cluster.or(configured), clusters.as_slice()) {
+            (Some(name), _) => name,
+            (None, []) => "",
+            (None, [only]) => only,
             (None, several) => {
                 return Err(
                     Usage(format!("the repository has {}; name one with --cluster", several.join(" and "))).into()
                 );
             }
         };
-        Ok(Self::new(repository, entries, gap))
+        Ok(Self::new(repository, &listing, name))
     }
 
     pub async fn of_cluster(repository: Repository, name: &str) -> Result<Self> {
         let listing = repository.list().await?;
-        Ok(Self::new(repository, catalog::of_cluster(&listing.entries, name), listing.gap()))
+        Ok(Self::new(repository, &listing, name))
     }
 
-    /// `entries` are the result of `catalog::of_cluster`.
-    pub fn new(repository: Repository, entries: Vec<Entry>, gap: Option<String>) -> Self {
+    pub fn new(repository: Repository, listing: &Listing, cluster: &str) -> Self {
+        let (entries, left) = (catalog::of_cluster(&listing.entries, cluster), listing.left_by.get(cluster).cloned());
+        // The newest backups are in the other repository then.
+        let gap = left.as_ref().map(|_| Fault::Left.to_string()).or(listing.gap());
         let (streams, timelines) = Default::default();
-        let mut catalog = Self { repository, entries, gap, streams, timelines, followed: None };
+        let mut catalog = Self { repository, entries, gap, left, streams, timelines, followed: None };
         catalog.judge();
         catalog
     }
 
     fn judge(&mut self) {
         self.timelines = Timelines::of(&self.entries, &self.streams.indexes);
+        self.timelines.left.extend(self.left.clone());
         let kept = match &self.followed {
             Some(followed) => vec![followed],
             None => self.timelines.current().map(|extent| &extent.timeline).collect(),
         };
         self.timelines.mark_superseded(&mut self.entries, &kept);
+    }
+
+    pub fn require_writable(&self) -> Result<()> {
+        anyhow::ensure!(self.left.is_none(), Fault::Left);
+        Ok(())
     }
 
     /// Only the segments tell how far each timeline has come.

@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod fence;
+mod left;
 mod life;
 mod lock;
 mod lookout;
@@ -21,6 +22,7 @@ mod timeline;
 pub use catalog::{BackupState, Catalog, no_repository, repository};
 pub use diagnosis::Diagnosis;
 pub use fence::Fence;
+pub use left::require_writable;
 pub use lookout::Lookout;
 pub use permit::{Disruption, DisruptionPermit, may_restart, outage};
 pub use quorum::Quorum;

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::{Agent, Wanted, identity, running};
+use super::{Agent, Wanted, backup_settings, identity, running};
 use crate::{
     base::Refusal,
     config::{Certificates, Config, Settings, paths},
@@ -32,9 +32,11 @@ impl Applied {
         };
         match (Config::parse(paths::APPLIED_CONFIG, &copy.content), Wanted::if_any(agent)) {
             (Ok(config), Ok(file)) => Ok(Some(Self { config, file, damage: None })),
-            (Ok(config), Err(_)) if agent.options.config.is_none() => {
-                Ok(Some(Self { config, file: None, damage: None }))
-            }
+            (Ok(config), Err(_)) if agent.options.config.is_none() => Ok(Some(Self {
+                config: backup_settings::with_last_valid(&agent.host, config)?,
+                file: None,
+                damage: None,
+            })),
             (_, Err(error)) => Err(error),
             (Err(error), Ok(file)) => {
                 let damage = Refusal::new(format!(

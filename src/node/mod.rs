@@ -5,6 +5,7 @@ mod agent;
 mod applied;
 pub mod as_stored;
 pub mod audit;
+pub mod backup_settings;
 pub mod changes;
 pub mod delivered;
 pub mod fixed;

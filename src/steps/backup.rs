@@ -16,14 +16,14 @@ use crate::{
     driver::{Recovery, Step, Work},
     etcd::{
         Cluster, Member, MemberStatus, Store,
-        records::{BackupRecord, CLUSTER, ClusterRecord, FAILED_BACKUP, Failure, LAST_BACKUP},
+        records::{self, BackupRecord, CLUSTER, ClusterRecord, FAILED_BACKUP, Failure, LAST_BACKUP},
         snapshot,
         streams::{Base, Stream, timeline},
     },
     fleet::{Catalog, Session, probes::PROBE},
     host::{File, FileSet, services::SERVE},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
-    node::{Applied, Intent, Lifecycle, rollback, state::HostState},
+    node::{Applied, Intent, Lifecycle, backup_settings, rollback, state::HostState},
     pki,
 };
 
@@ -183,6 +183,11 @@ async fn list_or_create(session: &Session, cluster: &Cluster, repository: &Repos
     if created? { Ok(Listing::default()) } else { repository.list().await }
 }
 
+/// The snapshot, and the parts of it that restic has packed and not sent yet.
+pub fn room_for_backup(cluster: &Cluster) -> u64 {
+    cluster.largest_database() + cluster.largest_database().min(128 << 20)
+}
+
 pub fn take_backup(reason: Reason) -> Step {
     take_labelled_backup(reason, None)
 }
@@ -208,20 +213,30 @@ pub fn take_labelled_backup(reason: Reason, label: Option<String>) -> Step {
 
 async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>) -> Result<()> {
     let session = &work.session;
+    // The host may be read-only.
+    _ = backup_settings::note_wanted(&session.agent);
     let Some(repository) = work.repository().await? else { return Ok(()) };
     let cluster = match session.cluster().await {
         Ok(cluster) if cluster.has_quorum() || reason == Reason::Regular => cluster,
         _ => session.held_cluster().await?,
     };
+    if cluster.has_quorum() {
+        session.require_not_left(&cluster, &repository).await?;
+    }
     let dir = tempfile::tempdir_in(work.staging.path())?;
     let (listing, (mut manifest, files)) = tokio::try_join!(
         list_or_create(session, &cluster, &repository),
         capture(session, &cluster, dir.path(), reason, label)
     )?;
+    // A move may have come before the snapshot, which then holds the new stream's key.
+    let recorded = match cluster.has_quorum() {
+        true => session.recorded_timeline(&cluster).await?,
+        false => records::in_database(&dir.path().join(SNAPSHOT_FILE), &timeline(cluster.id))?,
+    };
+    session.require_not_left_by(recorded.as_ref(), &repository).await?;
     listing.gap().into_iter().for_each(events::warn);
     let (name, uid) = (&manifest.cluster, manifest.cluster_uid.clone().unwrap_or(manifest.ca_pin.clone()));
-    let mut catalog =
-        Catalog::new(repository.clone(), backup::catalog::of_cluster(&listing.entries, name), listing.gap());
+    let mut catalog = Catalog::new(repository.clone(), &listing, name);
     refuse_unless!(
         catalog.timelines.uid.as_ref().is_none_or(|newest| *newest == uid),
         "the repository has backups of another cluster named `{name}`, with another CA; use another repository for this one"
@@ -231,6 +246,7 @@ async fn take_into_repository(work: &Work, reason: Reason, label: Option<String>
         ForBackup::Same(own) => manifest.timeline = Some(own),
         ForBackup::New(own) => (manifest.timeline, manifest.stream, manifest.keys) = (Some(own), None, None),
     }
+    catalog.require_writable()?;
     backup::stage(dir.path(), &mut manifest, &files)?;
 
     let entry =

@@ -9,7 +9,7 @@ use super::{
     install::Install,
     nodes::mark_node,
     pods::{park, remove_manifests},
-    timeline::begin_timeline,
+    timeline::{begin_timeline, remember_left},
     watch::{START, Watch, explain},
 };
 use crate::{
@@ -95,7 +95,8 @@ pub fn lone_member_plan(
         }
         plan = plan.then([place_data()]);
     }
-    plan.then([install.start()])
+    plan.then(timeline.as_ref().and_then(remember_left))
+        .then([install.start()])
         .then([seize_lock()].into_iter().chain(install.meanwhile()).chain([remove_manifests()]))
         .then([forget_lost_hosts(is_other_config)].into_iter().chain(timeline.map(begin_timeline)))
         // The backup must hold the records that fit its files.

@@ -20,7 +20,7 @@ use crate::{
     fleet::{Disruption, Session},
     host::{Draft, File, Permissions, services::KUBELET},
     kubeadm::static_pod::API_SERVER,
-    node::{changes::Changes, running::pod_name, state::HostState, target::link_pki},
+    node::{backup_settings, changes::Changes, running::pod_name, state::HostState, target::link_pki},
 };
 
 /// Stops what the changes restart, writes them, and starts it again.
@@ -69,6 +69,9 @@ fn draft<'a>(session: &Session, changes: &'a Changes) -> Result<Drafts<'a>> {
         host.make_private_dir(&dir)?;
         replaced.iter().try_for_each(|(path, file)| host.write(format!("{dir}{}", path.display()), file).map(drop))?;
         events::note(format!("the files that were replaced are kept in {dir}"));
+    }
+    if let Some(Some(config)) = changes.files.get(Path::new(paths::APPLIED_CONFIG)) {
+        backup_settings::note_applying(host, &config.content)?;
     }
     link_pki(host, &session.settings.certificates.directory)?;
     if changes.files.contains_key(Path::new(paths::KUBELET_CLIENT)) {

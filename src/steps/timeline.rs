@@ -3,7 +3,10 @@
 use anyhow::Result;
 
 use crate::{
-    backup::timeline::{Ends, Timeline},
+    backup::{
+        Left,
+        timeline::{Ends, Timeline},
+    },
     base::{events, retry},
     driver::{Recovery, Step, Work},
     etcd::{Cluster, data, streams::timeline},
@@ -15,6 +18,17 @@ pub(super) fn begin_timeline(planned: Timeline) -> Step {
     Step::new("begin-timeline", "record the new timeline", Recovery::Keep, async move |Work { session, .. }| {
         retry("etcd to accept the record", async || record_beginning(session, &planned).await).await
     })
+}
+
+/// The restored data may be from before a move, and the streamer starts before the new timeline is recorded.
+pub(super) fn remember_left(planned: &Timeline) -> Option<Step> {
+    let left = Some(planned.left.clone()).filter(|left| !left.is_empty())?;
+    Some(Step::new(
+        "remember-left",
+        "note the repositories that the cluster has left",
+        Recovery::Keep,
+        async move |work| Left::remember(work.session.host(), &left),
+    ))
 }
 
 async fn record_beginning(session: &Session, planned: &Timeline) -> Result<()> {
@@ -31,6 +45,7 @@ async fn record_beginning(session: &Session, planned: &Timeline) -> Result<()> {
         }
         new.also_replace(&Ends::from([(stopped, revision)]));
     }
+    new.left = session.left_repositories(Some(&new))?;
     store.put(&id, &new).await
 }
 
@@ -72,6 +87,7 @@ pub(super) async fn timeline_for_backup(
     }
     // Retention may remove the only other backups that say so.
     own.also_replace(&catalog.timelines.replaced());
+    own.left = session.left_repositories(Some(&own))?;
     if recorded.as_ref() != Some(&own) && !cluster.has_alarm() {
         // If another command has changed the record meanwhile, the next backup goes on from that.
         store.replace(&timeline(cluster.id), recorded.as_ref(), &own).await?;

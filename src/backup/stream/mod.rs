@@ -7,7 +7,7 @@ mod batches;
 mod buffer;
 pub mod drill;
 pub mod index;
-mod location;
+pub(super) mod location;
 mod moment;
 mod objects;
 mod reader;

@@ -5,13 +5,13 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 
 pub use super::objects::{Listed, Stamp};
 use super::{
     batches::Batches,
     index::Index,
-    location::Location,
+    location::{CONFIG, Location},
     objects::{self, Bucket, Folder, OldVersions},
     segment::Name,
     sftp::Sftp,
@@ -19,11 +19,13 @@ use super::{
 use crate::{
     backup::{Fault, Repository, fault::Growth},
     base::{secrets, simulated, within},
+    pki,
 };
 
 const REQUEST: Duration = Duration::from_secs(30);
 /// For a run of restic, which may wait out a prune, and for deleting many files.
 const LONG_REQUEST: Duration = Duration::from_secs(600);
+const GLANCE: Duration = Duration::from_secs(3);
 /// The folder with one file for each of restic's snapshots.
 const SNAPSHOTS: &str = "snapshots";
 
@@ -110,6 +112,19 @@ impl Repository {
         self.needs_batches() || Box::pin(self.failure_that_restic_avoids(cluster)).await.is_some()
     }
 
+    /// The hash of its file `config`. `None` if the agent's own client cannot read that soon.
+    pub async fn fingerprint(&self) -> Option<String> {
+        Some(pki::sha256_hex(&self.glance_at(CONFIG).await?))
+    }
+
+    pub(in crate::backup) async fn glance_at(&self, path: &str) -> Option<Vec<u8>> {
+        if self.needs_batches() {
+            return None;
+        }
+        let read = async { Storage::open(self, "", false).await?.read(path).await };
+        within(GLANCE, Box::pin(read)).await.ok()?
+    }
+
     /// Where this process finds it, if it is a folder.
     pub fn folder(&self) -> Option<&std::path::Path> {
         self.restic.environment.folder.as_deref()
@@ -118,6 +133,7 @@ impl Repository {
 
 impl Storage {
     pub async fn open(repository: &Repository, cluster: &str, is_batched: bool) -> Result<Self> {
+        ensure!(!repository.restic.is_left, Fault::Left);
         simulated!(storage(repository, cluster).await);
         if is_batched {
             return Ok(Self::in_batches(repository, cluster));
@@ -200,9 +216,12 @@ impl Storage {
     }
 
     pub async fn get(&self, stream: &str, name: &Name) -> Result<Option<Vec<u8>>> {
-        let path = self.path(stream, name);
-        simulated!(get_file(&path).await);
-        on_backend!(self, REQUEST, get(&path)).with_context(|| format!("cannot read {path}"))
+        self.read(&self.path(stream, name)).await
+    }
+
+    pub(in crate::backup) async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        simulated!(get_file(path).await);
+        on_backend!(self, REQUEST, get(path)).with_context(|| format!("cannot read {path}"))
     }
 
     /// With `after`, the names that sort before it may be left out. It takes as long as the server keeps answering.

@@ -22,14 +22,21 @@ pub struct Streams {
     pub indexes: Indexes,
 }
 
+/// A move to a repository that only restic can reach stores every stream that way.
+fn is_stored_in_batches(repository: &Repository, base: &Entry) -> bool {
+    base.is_batched() || (base.original.is_some() && repository.needs_batches())
+}
+
 impl Streams {
     /// `entries` are one cluster's. It fails only if the kind of stream that the newest base has cannot be listed.
     pub async fn list(repository: &Repository, entries: &[Entry]) -> Result<Self> {
         let (mut streams, ranked) = (Self::default(), catalog::ranked(entries.iter().filter(|it| !it.superseded)));
         let Some(cluster) = ranked.first().map(|entry| &entry.cluster) else { return Ok(streams) };
-        let needed = ranked.iter().find_map(|entry| Some(entry.stream.as_ref()?.is_batched));
+        let needed =
+            ranked.iter().find_map(|entry| entry.stream.as_ref().map(|_| is_stored_in_batches(repository, entry)));
         for is_batched in [false, true] {
-            let has_base = entries.iter().any(|it| it.stream.is_some() && it.is_batched() == is_batched);
+            let is_of_this_kind = |it: &Entry| is_stored_in_batches(repository, it) == is_batched;
+            let has_base = entries.iter().any(|it| it.stream.is_some() && is_of_this_kind(it));
             let adding = Box::pin(streams.add(repository, cluster, is_batched));
             if needed == Some(is_batched) {
                 adding.await.context("cannot read the continuous backup")?;
@@ -61,7 +68,8 @@ impl Streams {
 
     pub fn reader_of(&self, stream: Stream) -> Option<Reader<'_>> {
         let index = self.indexes.get(&stream.id).cloned().unwrap_or_default();
-        Some(Reader { storage: self.storages.get(&stream.is_batched)?, stream, index })
+        let is_batched = self.is_batched.get(&stream.id).unwrap_or(&stream.is_batched);
+        Some(Reader { storage: self.storages.get(is_batched)?, stream, index })
     }
 
     pub async fn delete(&self, stream: &str, names: &[Name]) -> Result<()> {

@@ -31,8 +31,8 @@ use super::{
 use crate::{
     base::{clock, first_line},
     etcd::{
-        Etcd, backlog,
-        streams::Stream,
+        Etcd, backlog, records,
+        streams::{Stream, timeline},
         watch::{Broken, FarBehind, Revision},
     },
     host::{Disk, Host, Staging},
@@ -280,6 +280,9 @@ impl<A: Access> Writer<A> {
         if revision.number == head.number {
             return if segment::link(&before_head, &revision) == before { Ok(()) } else { Err(Broken::Diverged) };
         }
+        if self.is_replaced_by(&revision) {
+            return Err(Broken::Replaced);
+        }
         let after = segment::link(&before, &revision);
         revision.chain = after.into();
         *head = Head { number: revision.number, chain: Some((before, after)) };
@@ -288,6 +291,13 @@ impl<A: Access> Writer<A> {
             self.more_is_due.notify_one();
         }
         Ok(())
+    }
+
+    /// Such a revision holds the next stream's key, which nobody may get from this one's.
+    fn is_replaced_by(&self, revision: &Revision) -> bool {
+        let name = timeline(self.cluster);
+        let mut recorded = revision.changes.iter().filter_map(|change| records::in_pair::<Stream>(&name, change));
+        recorded.any(|stream| stream.key != self.stream.key)
     }
 
     async fn store(&self, mut stored: mpsc::Sender<Batch>) -> Infallible {

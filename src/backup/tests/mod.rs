@@ -4,6 +4,7 @@ mod alarm;
 mod backlog;
 mod cluster;
 mod etcd;
+mod history;
 mod minio;
 mod repository;
 mod s3;

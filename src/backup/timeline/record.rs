@@ -1,12 +1,12 @@
 //! What is recorded of a timeline: in etcd while its cluster lives, and in each of its backups.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::etcd::records::Record;
+use crate::{backup::Left, etcd::records::Record};
 
 /// A revision for each timeline's ID. A stream that has no base counts as a timeline with the stream's ID.
 pub type Ends = BTreeMap<String, i64>;
@@ -26,6 +26,9 @@ pub struct Timeline {
     /// What was given up for this timeline, each up to the revision that it had then.
     #[serde(default, skip_serializing_if = "Ends::is_empty")]
     pub replaces: Ends,
+    /// The repositories that the cluster has moved away from.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub left: BTreeSet<Left>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,11 +81,12 @@ impl Timeline {
         self.inherit(earlier);
     }
 
-    /// Takes over what `other` follows and replaces.
+    /// Takes over what `other` follows, replaces and has left.
     pub fn inherit(&mut self, other: &Self) {
         raise(&mut self.follows, &other.follows);
         self.follows.remove(&self.id);
         self.also_replace(&other.replaces);
+        self.left.extend(other.left.iter().cloned());
     }
 
     pub fn has_replaced(&self, id: &str, revision: i64) -> bool {

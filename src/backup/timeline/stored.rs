@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{Ends, Origin, Timeline};
 use crate::{
     backup::{
-        Entry,
+        Entry, Left,
         stream::{Moment, index::Indexes},
     },
     base::Refusal,
@@ -44,6 +44,8 @@ pub struct Timelines {
     pub all: Vec<Extent>,
     /// The last moment of each stream that has no base, and so cannot be read.
     without_base: BTreeMap<String, Moment>,
+    /// The repositories that any of them has left.
+    pub left: BTreeSet<Left>,
 }
 
 /// Several timelines of which none has replaced the others.
@@ -110,7 +112,8 @@ impl Timelines {
         let has_base = |id: &String| entries.iter().any(|it| it.stream.as_ref().is_some_and(|of| of.id == *id));
         let unreadable = indexes.iter().filter(|(id, _)| !has_base(id));
         let without_base = unreadable.filter_map(|(id, index)| Some((id.clone(), Moment::at_end(index.newest()?))));
-        let mut timelines = Self { uid: uid.map(String::from), all, without_base: without_base.collect() };
+        let left = all.iter().flat_map(|it| &it.timeline.left).cloned().collect();
+        let mut timelines = Self { uid: uid.map(String::from), all, left, without_base: without_base.collect() };
         for at in 0..timelines.all.len() {
             let (id, first) = (timelines.all[at].id(), timelines.all[at].first);
             if backups[id].iter().all(|it| it.timeline_record.is_none()) {
@@ -151,7 +154,7 @@ impl Timelines {
 
     /// The record of a timeline that takes the place of all that the repository holds, without its ID.
     pub fn successor(&self, origin: Origin) -> Timeline {
-        let mut new = Timeline::default();
+        let mut new = Timeline { left: self.left.clone(), ..Timeline::default() };
         if let Some(parent) = origin.parent.as_ref().and_then(|id| self.get(id)) {
             new.follow(&parent.timeline, parent.last.revision);
         }

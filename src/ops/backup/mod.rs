@@ -1,6 +1,7 @@
 //! `backup` and its subcommands.
 
 mod defrag;
+mod moving;
 mod password;
 mod pin;
 mod replay;
@@ -20,10 +21,11 @@ use crate::{
     driver::{Plan, Proposal, Report, Work, drive},
     etcd::Cluster,
     fleet::{self, Catalog, Session},
-    node::{Agent, Command, Intent, Stage, Wanted},
+    node::{Agent, Command, Intent, Stage, Wanted, backup_settings},
     steps,
 };
 
+pub use moving::move_repository;
 pub use password::rotate_password;
 pub use pin::set_pinned;
 pub use settle::settle;
@@ -35,11 +37,6 @@ const ELSEWHERE: &str =
 fn require_member(session: &Session, cluster: &Cluster) -> Result<(), Refusal> {
     refuse_unless!(session.own_member(cluster).is_some(), "this host is not a member of etcd, {ELSEWHERE}");
     Ok(())
-}
-
-/// The snapshot, and the parts of it that restic has packed and not sent yet.
-fn room_for_backup(cluster: &Cluster) -> u64 {
-    cluster.largest_database() + cluster.largest_database().min(128 << 20)
 }
 
 pub async fn run(agent: &Agent, label: Option<String>) -> Result<Report> {
@@ -85,7 +82,7 @@ async fn propose(agent: &Agent, label: Option<String>) -> Result<Proposal> {
     let plan = Plan::new("backup")
         .then([steps::take_labelled_backup(Reason::Regular, label)])
         .then(is_sound.then(retain::retain));
-    let work = Work::with_room(session, room_for_backup(&cluster))?;
+    let work = Work::with_room(session, steps::room_for_backup(&cluster))?;
     Ok(Proposal::unjournalled(plan, work).concluding(async move |work, result| {
         if let Err(error) = &result {
             steps::note_failed_backup(&work.session, error).await;
@@ -114,7 +111,10 @@ pub async fn init(agent: &Agent) -> Result<Report> {
     if let Ok(session) = Session::on_control_plane(agent, "backup init")
         && let Ok(cluster) = session.quorate_cluster().await
     {
+        session.require_writable(&cluster, &repository).await?;
         session.lock(&cluster, "backup").await?;
+        // The host may be read-only.
+        _ = backup_settings::note_wanted(agent);
     }
     let created = repository.init().await;
     agent.unlock_cluster().await;

@@ -23,8 +23,8 @@ use crate::{
 const OPERATION: &str = "backup rotate-password";
 const NAME: &str = "current";
 const LONGEST: u64 = 4096;
-const NOT_PROTECTED: &str = "restic keeps its master key, so whoever has had the old password and a copy of the repository \
-     can still read every backup in it, also later ones. After such a leak, start a new repository";
+const NOT_PROTECTED: &str = "this is no cure for a leak: restic keeps its master key, so the old password and one old key \
+     file open every backup in this repository, also later ones. After a leak, run `agent backup move --stolen`";
 
 /// By the IDs of restic's keys, which are no secret.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -62,6 +62,7 @@ async fn propose(agent: &Agent, password: &[u8]) -> Result<Proposal> {
     let work = Work::new(session)?;
     std::fs::write(work.staging.path().join("password"), password)?;
     let (session, (own, new)) = (&work.session, repositories(&work).await?);
+    session.require_writable(&cluster, &own).await?;
     let (own_key, new_keys) = (own.keys().await?.map(|(id, _)| id), new.keys().await?);
     refuse_unless!(own_key.is_some() || new_keys.is_some(), "neither this host's password nor the new one opens {own}");
 
@@ -88,7 +89,7 @@ async fn propose(agent: &Agent, password: &[u8]) -> Result<Proposal> {
     change.hosts.extend((is_in_use || path.is_some()).then(|| member.name.clone()));
     let late = Vec::from_iter(cluster.members.iter().map(|it| it.name.clone()).filter(|it| !change.hosts.contains(it)));
     let done = match () {
-        _ if late.is_empty() => "The repository has the new password, and the old one no longer opens it.".into(),
+        _ if late.is_empty() => "The repository has the new password. Its master key is the same, so after a leak run `agent backup move --stolen`.".into(),
         _ if is_in_use || path.is_some() => format!("This host uses the new password. Run this on {} too; the last removes the old.", late.join(", ")),
         _ => "The repository takes both passwords. Put the new one where this host gets its password, and run this again.".into(),
     };

@@ -5,12 +5,14 @@ use anyhow::{Context, Result, ensure};
 use crate::{
     backup::Choice,
     driver::Report,
-    fleet::Catalog,
+    fleet::{self, Catalog},
     node::{Agent, Wanted},
 };
 
 pub async fn set_pinned(agent: &Agent, cluster: Option<&str>, id: &str, pins: bool) -> Result<Report> {
     let catalog = Catalog::open(agent, Wanted::if_any(agent)?.as_deref(), cluster).await?;
+    catalog.require_writable()?;
+    fleet::require_writable(agent, &catalog.repository).await?;
     let entry = catalog.choose(&Choice::Id(id.into()))?.pop().context("there is no backup")?;
     let (operation, state) = if pins { ("backup pin", "pinned") } else { ("backup unpin", "not pinned") };
     let (id, dry_run, repository) = (entry.short_id(), agent.options.dry_run, &catalog.repository);

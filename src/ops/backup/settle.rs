@@ -50,7 +50,7 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
 
     let done = format!("This cluster's timeline, {}, is now the one that a restore takes.", own.id);
     let plan = Plan::new("backup settle").then([record(own)]).then([steps::take_backup(Reason::Regular)]);
-    let work = Work::with_room(session, super::room_for_backup(&cluster))?;
+    let work = Work::with_room(session, steps::room_for_backup(&cluster))?;
     let change = Proposal::unjournalled(plan, work).asking(Some(QUESTION.into()), Some(details));
     Ok(change.concluding(async move |work, result| {
         let report = result?;

@@ -19,7 +19,7 @@ use crate::{
     etcd::{data, snapshot, tools::Job},
     fleet::{Session, refusals},
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
-    node::{Agent, Restoring, Wanted, as_stored, config_among, fixed, require_room, running, target::Target},
+    node::{Agent, Restoring, Wanted, as_stored, fixed, require_room, running, target::Target},
     pki,
     steps::{self, Install, Origin},
 };
@@ -30,7 +30,10 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
     let lookout = observed.config.as_deref().and_then(|config| others::look_out(agent, config).ok());
     let download = download(host, catalog, &chosen, request, resume).await?;
 
-    let as_written = observed.config.clone().map_or_else(|| config_among(&download.contents.files), Ok)?;
+    let as_written = match observed.config.clone() {
+        Some(config) => config,
+        None => source::config(catalog, &download.contents, &download.staging).await?,
+    };
     let config = source::as_made(agent, as_written.clone(), &download.contents, &download.snapshot())?;
     let mut session = target::session(agent, &config, &download).await?;
     let (other_member, target) =

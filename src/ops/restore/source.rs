@@ -5,13 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 
 use crate::{
-    backup::{Choice, Contents, Entry, Fault, drill},
+    backup::{Choice, Contents, Entry, Fault, drill, plain_location},
     base::{clock, events, refuse, refuse_unless},
     config::{Version, paths},
     fleet::{Catalog, Session},
     host::{Host, Staging},
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
-    node::{Agent, Wanted, as_stored, fixed, running, target::Target},
+    node::{Agent, Wanted, as_stored, config_among, fixed, running, target::Target},
 };
 
 /// Going back further than was asked for loses data, so an older backup is named and not just used.
@@ -32,6 +32,17 @@ pub async fn fetch(catalog: &Catalog, wanted: &Entry, staging: &Staging) -> Resu
         }
     }
     Err(error)
+}
+
+/// The backup's own config. If the cluster has left the repository that it names, the newest backup's is taken for that.
+pub async fn config(catalog: &Catalog, contents: &Contents, staging: &Staging) -> Result<Wanted> {
+    let own = config_among(&contents.files)?;
+    let location = own.backup().map(|backup| plain_location(&backup.repository));
+    if catalog.timelines.left.iter().all(|left| Some(&left.location) != location.as_ref()) {
+        return Ok(own);
+    }
+    let newest = catalog.repository.fetch_files(&catalog.readable()?[0], staging.path()).await?;
+    Ok(Wanted::given(own.with_keys_of(&*config_among(&newest.files)?, &["backup"])?))
 }
 
 /// The version to restore. KubeZero backups record only the minor version, so the config or kubeadm must supply the rest.

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::support::Trouble;
 use crate::{
-    backup::Repository,
+    backup::{Left, Repository},
     base::{clock, events},
     etcd::{
         Cluster, Store,
@@ -23,7 +23,7 @@ use crate::{
     },
     fleet::{self, Session},
     host::process,
-    node::{Agent, streamed::Streamed},
+    node::{Agent, backup_settings, streamed::Streamed},
 };
 
 const POLL: Duration = Duration::from_millis(500);
@@ -58,6 +58,12 @@ impl Member {
         Ok(opened.ok_or_else(fleet::no_repository)?)
     }
 
+    async fn writable_repository(&self) -> Result<Repository> {
+        let repository = self.repository().await?;
+        Box::pin(self.session.require_writable(&self.cluster, &repository)).await?;
+        Ok(repository)
+    }
+
     async fn is_better_than_the_streamer(&self) -> Result<bool> {
         let progress: Option<Progress> = self.store.get(&timeline(self.cluster.id)).await?;
         let is_stuck = |it: &Progress| {
@@ -67,19 +73,21 @@ impl Member {
         if !progress.is_some_and(|it| is_stuck(&it) && it.node != self.session.settings.node.name) {
             return Ok(false);
         }
-        let (repository, cluster) = (self.repository().await?, &self.session.settings.cluster_name);
+        let (repository, cluster) = (self.writable_repository().await?, &self.session.settings.cluster_name);
         let stream: Option<Stream> = self.store.get(&timeline(self.cluster.id)).await?;
         let is_batched = repository.needs_batches() || stream.is_some_and(|stream| stream.is_batched);
         Ok(Box::pin(repository.probe(cluster, is_batched)).await.is_ok())
     }
 
-    /// Leaves on this host's disk how far the stream is stored.
+    /// Leaves on this host's disk how far the stream is stored, and which repositories the cluster has left.
     async fn note_progress(&self) -> Result<()> {
         let (host, name) = (self.session.host(), timeline(self.cluster.id));
         let Some(revision) = self.store.get::<Progress>(&name).await?.and_then(|it| it.stored_revision) else {
             return Ok(());
         };
-        let own = self.session.recorded_timeline(&self.cluster).await?.map_or(name, |own| own.id);
+        let recorded = self.session.recorded_timeline(&self.cluster).await?;
+        recorded.as_ref().map_or(Ok(()), |own| Left::remember(host, &own.left))?;
+        let own = recorded.map_or(name, |own| own.id);
         let streamed = Streamed::new(own, revision);
         if Streamed::load(host).ok().flatten().as_ref() != Some(&streamed) {
             streamed.save(host)?;
@@ -102,7 +110,7 @@ impl Member {
             }
             sleep(POLL * 2).await;
         }
-        if let Err(error) = self.repository().await {
+        if let Err(error) = self.writable_repository().await {
             _ = self.store.put(FAILED_STREAM, &Failure::of(&self.session.settings, &error)).await;
             sleep(ROUND).await;
             return Err(error);
@@ -115,11 +123,12 @@ pub async fn serve(agent: &Agent) -> Infallible {
     let (mut trouble, mut is_fresh) = (Trouble::default(), true);
     loop {
         let round = async {
+            // The host may be read-only to this process.
+            _ = backup_settings::note_wanted(agent);
             let Some(member) = Member::look(agent).await? else {
                 sleep(ROUND / 4).await;
                 return Ok(());
             };
-            // The host may be read-only to this process.
             _ = member.note_progress().await;
             let lease = member.stand_by(is_fresh).await?;
             is_fresh = false;

@@ -7,17 +7,19 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Member, POLL, ROUND, access::Term, bases, upkeep};
 use crate::{
-    backup::stream::Writer,
+    backup::{plain_location, stream::Writer},
     base::{clock, events},
     etcd::{
         request::{Reply, Request},
         streams::{Progress, RENEW_EVERY, Stream, timeline},
         watch::Broken,
     },
+    node::backup_settings,
 };
 
 /// A failure that is over sooner is not reported.
 const GRACE_SECONDS: i64 = 5;
+const OTHER_REPOSITORY: &str = "the config names another repository";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the segments must take another route")]
@@ -28,6 +30,8 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
     let (store, cluster, repository) = (member.store.clone(), member.cluster.id, member.repository().await?);
     let name = timeline(cluster);
     let mut stream = member.session.current_stream(&member.cluster, &repository).await?;
+    // Only now, since a move records what it leaves before it begins its stream.
+    member.session.require_not_left(&member.cluster, &repository).await?;
     let mut is_batched = stream.is_batched || repository.needs_batches();
     let earlier: Option<Progress> = store.get(&name).await?;
     let mut behind_since = earlier.map_or_else(clock::now, |it| it.behind_since.unwrap_or(it.time));
@@ -57,7 +61,17 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
                 _ = renew(&writer.access) => {}
             }
             match ended {
+                Ok(OTHER_REPOSITORY) => {
+                    Box::pin(begin_elsewhere(&writer.access)).await?;
+                    return Ok(OTHER_REPOSITORY.into());
+                }
                 Ok(why) => return Ok(why.into()),
+                Err(broken)
+                    if broken.downcast_ref() == Some(&Broken::Replaced)
+                        && store.get::<Stream>(&name).await?.as_ref() != Some(&writer.stream) =>
+                {
+                    return Ok("a new stream has begun".into());
+                }
                 Err(ended) if ended.is::<OtherRoute>() => {
                     is_batched = !is_batched;
                     let by = if is_batched { "restic" } else { "the agent's own client" };
@@ -79,6 +93,15 @@ pub(super) async fn run(member: Member, lease: i64) -> Result<String> {
     }
 }
 
+/// The old repository has the key of the present stream, so the new one gets another.
+async fn begin_elsewhere(term: &Term) -> Result<()> {
+    let Some(now) = Member::look(&term.member().session.agent).await? else { return Ok(()) };
+    let repository = now.repository().await?;
+    now.session.require_not_left(&now.cluster, &repository).await?;
+    let stream = Stream::new(now.cluster.revision(), repository.needs_batches());
+    now.store.for_streamer(term.lease).put(&timeline(now.cluster.id), &stream).await
+}
+
 /// While etcd is silent the term goes on: what was received must still be stored.
 async fn renew(term: &Term) -> &'static str {
     while !matches!(term.member().store.call(Request::RenewLease(term.lease)).await, Ok(Reply::Rejected)) {
@@ -91,6 +114,7 @@ async fn follow_changes(writer: &Writer<Term>) -> &'static str {
     loop {
         sleep(ROUND).await;
         let before = writer.access.member();
+        _ = backup_settings::note_wanted(&before.session.agent);
         let now = match Member::look(&before.session.agent).await {
             Ok(Some(now)) => now,
             Ok(None) => return "it is no member, or backup.continuous is off",
@@ -98,6 +122,10 @@ async fn follow_changes(writer: &Writer<Term>) -> &'static str {
         };
         if now.cluster.id != before.cluster.id {
             return "the cluster has been restored";
+        }
+        let place = |it: &Member| it.session.settings.backup.as_ref().map(|it| plain_location(&it.repository));
+        if place(&now) != place(&before) {
+            return OTHER_REPOSITORY;
         }
         if now.session.settings.backup != before.session.settings.backup {
             return "the settings under `backup` have changed";
