@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from harness import eventually
 from harness.host import CONFIG
 from harness.paths import SHARE
 
@@ -87,5 +86,6 @@ def test_a_move_takes_the_history_along_and_no_host_returns_to_the_stolen_reposi
     cp1.configure({})
     assert "has left" in cp1.agent("backup", code=1).stderr
     cp1.configure({"backup": NEW})
-    eventually(lambda: cp1.agent("status", code=None).code == 0, "a healthy cluster")
+    cp1.agent("backup")
+    cp1.agent("status", "--wait")
     assert old_files() == left
