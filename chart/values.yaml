@@ -41,6 +41,22 @@ approver:
 serve:
   enabled: false
 
+# A copy of ANOTHER cluster's repository, which that cluster cannot erase. See docs/mirror.md.
+mirror:
+  enabled: false
+  # That cluster's repository.
+  from: ""
+  # A PersistentVolumeClaim to keep the mirror in, or else `to`: a place on S3.
+  existingClaim: ""
+  to: ""
+  # Secrets whose key `environment` has the credentials of each side, as NAME=value lines.
+  fromSecret: ""
+  toSecret: ""
+  # A Secret with the key `password`. With it the mirror is drilled every day.
+  passwordSecret: ""
+  # How long a file stays after the source has dropped it.
+  keep: 14d
+
 upgrade:
   # The text of agent.yaml, as in --set-file upgrade.config=agent.yaml. While it is set, each `helm upgrade` takes
   # every control-plane host to it, one after another.

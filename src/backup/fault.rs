@@ -32,6 +32,10 @@ pub enum Fault {
          under `backup` in this host's config"
     )]
     Left,
+    #[error(
+        "this backup repository is a mirror, which only `agent backup mirror` writes; name another one in the config"
+    )]
+    Mirror,
 }
 
 /// Why a repository that works may grow without end.

@@ -19,8 +19,8 @@ pub struct Listing {
     pub entries: Vec<Entry>,
     /// The IDs of the snapshots that cannot be read. Each may be the newest backup of any cluster.
     pub unreadable: Vec<String>,
-    /// The clusters that have left this repository, with what they called it.
-    pub left_by: BTreeMap<String, Left>,
+    /// The clusters that have left this repository, each with its marker's ID and what it called the repository.
+    pub left_by: BTreeMap<String, (String, Left)>,
 }
 
 impl Listing {
@@ -42,7 +42,8 @@ fn listing(snapshots: &[Snapshot], unreadable: Vec<String>) -> Listing {
         pins: pins.iter().filter(|(pinned, _)| *pinned == entry.id).map(|(_, pin)| pin.to_string()).collect(),
         ..entry
     };
-    let marker = |it: &Snapshot| Some((it.hostname.clone(), Left::from_tag(&it.tag::<String>(MARKER_TAG)?)?));
+    let marker =
+        |it: &Snapshot| Some((it.hostname.clone(), (it.id.clone(), Left::from_tag(&it.tag::<String>(MARKER_TAG)?)?)));
     Listing {
         entries: snapshots.iter().filter_map(Snapshot::entry).map(with_pins).collect(),
         unreadable,

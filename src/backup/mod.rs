@@ -13,6 +13,7 @@ mod init;
 mod left;
 mod listing;
 mod locks;
+pub mod mirror;
 mod ownership;
 mod password;
 mod repository;

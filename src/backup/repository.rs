@@ -85,6 +85,10 @@ impl Repository {
         left.iter().any(|it| it.location == self.plain_location())
     }
 
+    pub fn has_password(&self) -> bool {
+        self.restic.environment.has_password()
+    }
+
     /// What makes a plain `restic` use this repository. It may hold the password.
     pub fn environment(&self) -> Vec<(OsString, OsString)> {
         self.restic.environment.variables.iter().map(|(name, value)| (name.into(), value.clone())).collect()

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use super::{
     fleet,
     keys::Rotate,
+    mirror::Mirror,
     objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
     repository::OldRepository,
@@ -323,6 +324,9 @@ pub enum Backup {
         #[arg(long)]
         stolen: bool,
     },
+    /// On another machine, keep a copy of the repository that the cluster cannot erase
+    #[command(after_help = "Example: agent backup mirror --from s3:https://s3.example.com/backups --to /srv/mirror")]
+    Mirror(Box<Mirror>),
     /// Change the repository's password, on each control-plane host; after a leak use `move`
     #[command(after_help = "Example: agent backup rotate-password --new-password-file /root/new-password")]
     RotatePassword {
@@ -350,7 +354,7 @@ impl Command {
         }
         !matches!(
             self,
-            Self::Backup { command: Some(Backup::List { .. }), .. }
+            Self::Backup { command: Some(Backup::List { .. } | Backup::Mirror(_)), .. }
                 | Self::Apply(_)
                 | Self::Bundle(_)
                 | Self::Remote(_)
@@ -371,6 +375,7 @@ impl Command {
     pub fn endless_operation(&self) -> Option<&'static str> {
         match self {
             Self::Serve => Some("serve"),
+            Self::Backup { command: Some(Backup::Mirror(mirror)), .. } if mirror.is_endless() => Some("backup mirror"),
             Self::Metrics { listen: Some(_), .. } => Some("metrics"),
             Self::Certs(Certs::Approve { watch: true }) => Some("certs approve"),
             _ => None,

@@ -152,6 +152,9 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             let request = ops::backup::Drilling { cluster, timeline, choice: choice(&which) };
             return show::drill(&Box::pin(ops::backup::verify(agent, request)).await?);
         }
+        Command::Backup { command: Some(Backup::Mirror(arguments)), .. } => {
+            return Box::pin(arguments.run(agent)).await;
+        }
         Command::History(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Rotate(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Undelete(arguments) => return Box::pin(arguments.run(agent)).await,

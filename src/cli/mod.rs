@@ -5,6 +5,7 @@ mod commands;
 mod diagnostics;
 mod fleet;
 mod keys;
+mod mirror;
 mod objects;
 mod progress;
 mod rehearsal;

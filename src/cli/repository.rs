@@ -1,4 +1,4 @@
-//! The arguments of the commands that work on two repositories.
+//! The arguments that name the repository which a cluster leaves.
 
 use std::path::{self, PathBuf};
 
@@ -23,7 +23,7 @@ pub struct OldRepository {
     without_history: bool,
 }
 
-fn absolute(path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
+pub fn absolute(path: &Option<PathBuf>) -> Result<Option<PathBuf>> {
     Ok(path.as_ref().map(path::absolute).transpose()?)
 }
 

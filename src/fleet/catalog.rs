@@ -22,6 +22,10 @@ pub struct Catalog {
     pub entries: Vec<Entry>,
     /// Why `entries` may lack some.
     pub gap: Option<String>,
+    /// The IDs of the snapshots that cause `gap`.
+    causes_of_gap: Vec<String>,
+    /// The backups of a mirror that are not among `entries`, since they may be false. They can still be named.
+    doubted: Vec<Entry>,
     /// If the cluster has moved away from this repository.
     pub left: Option<Left>,
     /// Empty until they are listed.
@@ -70,11 +74,23 @@ impl Catalog {
     }
 
     pub fn new(repository: Repository, listing: &Listing, cluster: &str) -> Self {
-        let (entries, left) = (catalog::of_cluster(&listing.entries, cluster), listing.left_by.get(cluster).cloned());
+        let entries = catalog::of_cluster(&listing.entries, cluster);
+        let (marker, left) = listing.left_by.get(cluster).cloned().unzip();
+        let causes_of_gap = listing.unreadable.iter().cloned().chain(marker).collect();
         // The newest backups are in the other repository then.
         let gap = left.as_ref().map(|_| Fault::Left.to_string()).or(listing.gap());
         let (streams, timelines) = Default::default();
-        let mut catalog = Self { repository, entries, gap, left, streams, timelines, followed: None };
+        let mut catalog = Self {
+            repository,
+            entries,
+            gap,
+            causes_of_gap,
+            doubted: Vec::new(),
+            left,
+            streams,
+            timelines,
+            followed: None,
+        };
         catalog.judge();
         catalog
     }
@@ -91,6 +107,7 @@ impl Catalog {
 
     pub fn require_writable(&self) -> Result<()> {
         anyhow::ensure!(self.left.is_none(), Fault::Left);
+        anyhow::ensure!(self.streams.mirror.is_none(), Fault::Mirror);
         Ok(())
     }
 
@@ -102,8 +119,31 @@ impl Catalog {
     }
 
     pub fn set_streams(&mut self, streams: Streams) {
+        let is_first = self.streams.mirror.is_none();
         self.streams = streams;
+        if let Some(alarm) = self.streams.mirror.as_ref().and_then(|it| it.alarm.as_ref()).filter(|_| is_first) {
+            events::warn(alarm.to_string());
+        }
+        self.leave_out_doubted();
         self.judge();
+    }
+
+    /// In a mirror the order of arrival counts for more than what a backup says of itself.
+    fn leave_out_doubted(&mut self) {
+        let Streams { mirror: Some(ledger), indexes, .. } = &mut self.streams else { return };
+        let Some(yardstick) = ledger.yardstick(&self.entries, indexes) else { return };
+        for entry in self.entries.extract_if(.., |it| yardstick.doubts(it)) {
+            events::warn(format!(
+                "backup {} may be false, by the order in which it reached the mirror; it is used only with --snapshot",
+                entry.short_id()
+            ));
+            self.doubted.push(entry);
+        }
+        let has_base = |id: &String| self.entries.iter().any(|it| it.stream.as_ref().is_some_and(|of| of.id == *id));
+        indexes.retain(|id, _| has_base(id) || !yardstick.doubts_stream(id));
+        if self.causes_of_gap.iter().all(|id| yardstick.has_outlasted(id)) {
+            (self.gap, self.left) = (None, None);
+        }
     }
 
     /// A backup that has just been stored.
@@ -226,7 +266,10 @@ impl Catalog {
 
     /// From an incomplete list only a named backup can be chosen: the one that is meant may be missing from it.
     pub fn choose(&self, choice: &Choice) -> Result<Vec<Entry>> {
-        let chosen = catalog::choose(&self.entries, choice);
+        let chosen = match choice {
+            Choice::Id(_) => catalog::choose(&[&self.entries[..], &self.doubted].concat(), choice),
+            _ => catalog::choose(&self.entries, choice),
+        };
         match (&self.gap, choice) {
             (None, _) => chosen,
             (Some(gap), Choice::Id(_)) => {

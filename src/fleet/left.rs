@@ -1,4 +1,4 @@
-//! Keeping every host away from a repository that the cluster has left.
+//! Keeping every host away from a repository that the cluster has left, and from a mirror.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::Session;
 use crate::{
-    backup::{Fault, Left, Repository, timeline::Timeline},
+    backup::{Fault, Left, Repository, mirror::ledger, timeline::Timeline},
     etcd::Cluster,
     node::Agent,
 };
@@ -41,8 +41,14 @@ impl Session {
 
     /// For a writer that does not list the repository first.
     pub async fn require_writable(&self, cluster: &Cluster, repository: &Repository) -> Result<()> {
-        self.require_not_left(cluster, repository).await
+        self.require_not_left(cluster, repository).await?;
+        require_no_mirror(repository).await
     }
+}
+
+async fn require_no_mirror(repository: &Repository) -> Result<()> {
+    ensure!(Box::pin(repository.glance_at(ledger::PATH)).await.is_none(), Fault::Mirror);
+    Ok(())
 }
 
 /// For a command that also runs where there is no cluster.
@@ -50,7 +56,7 @@ pub async fn require_writable(agent: &Agent, repository: &Repository) -> Result<
     if let Ok(session) = Session::on_control_plane(agent, "backup")
         && let Ok(cluster) = session.quorate_cluster().await
     {
-        session.require_writable(&cluster, repository).await?;
+        session.require_not_left(&cluster, repository).await?;
     }
-    Ok(())
+    require_no_mirror(repository).await
 }

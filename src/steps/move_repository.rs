@@ -158,7 +158,8 @@ impl RepositoryMove {
     /// What would fail the first backup must show while the old repository can still be used.
     async fn create(&self, work: &Work) -> Result<()> {
         self.new.init().await?;
-        let catalog = Catalog::of_cluster(self.new.clone(), &work.session.settings.cluster_name).await?;
+        let mut catalog = Catalog::of_cluster(self.new.clone(), &work.session.settings.cluster_name).await?;
+        catalog.list_streams().await?;
         catalog.require_writable()?;
         let own = work.session.store().await?.get::<ClusterRecord>(CLUSTER).await?;
         ensure!(

@@ -7,6 +7,13 @@ use percent_encoding::percent_decode_str;
 /// A file that every restic repository has.
 pub const CONFIG: &str = "config";
 
+/// Whether a place must hold a repository already.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Required,
+    Optional,
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Location {
     Folder(PathBuf),

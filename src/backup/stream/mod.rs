@@ -5,6 +5,7 @@
 
 mod batches;
 mod buffer;
+pub(super) mod bundle;
 pub mod drill;
 pub mod index;
 pub(super) mod location;
@@ -14,7 +15,7 @@ mod reader;
 pub mod retention;
 pub mod segment;
 mod sftp;
-mod storage;
+pub(super) mod storage;
 mod streams;
 pub mod times;
 pub mod windows;

@@ -8,8 +8,9 @@ use jiff::Timestamp;
 
 use super::{
     Moment, Storage,
+    bundle::{self, BadPart},
     index::Index,
-    segment::{self, Chain, Name, Segment},
+    segment::{Chain, Name, Segment},
     times::{self, Crossing, Search},
 };
 use crate::{
@@ -42,7 +43,7 @@ impl Reader<'_> {
     /// `None` if the file is gone.
     pub async fn segment(&self, name: &Name) -> Result<Option<Segment>> {
         let Some(file) = self.storage.get(&self.stream.id, name).await? else { return Ok(None) };
-        Ok(Some(self.open(name, name.first, file)?))
+        Ok(Some(self.open(name, name.first..=name.last, file)?))
     }
 
     /// Gives `visit` each of these revisions, the newest first, for as long as it returns true.
@@ -71,7 +72,7 @@ impl Reader<'_> {
             };
             let mut files = stream::iter(run.into_iter().rev()).map(fetch).buffered(self.storage.parallelism());
             while let Some((name, start, Some(file))) = files.next().await.transpose()? {
-                let segment = reader.open(&name, start, file)?;
+                let segment = reader.open(&name, start..=next, file)?;
                 let chain_before = segment.chain_before(start);
                 let part = segment.revisions.into_iter().rev().filter(move |it| (start..=next).contains(&it.number));
                 for revision in part {
@@ -95,10 +96,11 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn open(&self, name: &Name, start: i64, file: Vec<u8>) -> Result<Segment, Damage> {
-        segment::open(&self.stream, name, file).map_err(|error| {
+    fn open(&self, name: &Name, wanted: RangeInclusive<i64>, file: Vec<u8>) -> Result<Segment, Damage> {
+        bundle::open(&self.stream, name, file, *wanted.end()).map_err(|error| {
             let problem = format!("the segment {} is not usable: {error}", self.storage.path(&self.stream.id, name));
-            Damage { problem, last_good: start - 1 }
+            let first_bad = error.downcast_ref::<BadPart>().map_or(0, |part| part.first).max(*wanted.start());
+            Damage { problem, last_good: first_bad - 1 }
         })
     }
 

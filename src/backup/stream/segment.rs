@@ -19,7 +19,7 @@ use crate::{
     pki,
 };
 
-const MAGIC: &[u8; 7] = b"CPASTRM";
+pub(super) const MAGIC: &[u8; 7] = b"CPASTRM";
 const FORMAT: u8 = 1;
 const HEADER: usize = 40;
 /// Of a body, before compression. Only a single revision makes a segment longer than a few MiB.

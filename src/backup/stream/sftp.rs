@@ -9,10 +9,14 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use openssh_sftp_client::{Error, SftpOptions, error::SftpErrorKind, metadata::MetaData};
-use tokio::{io::AsyncReadExt, process::Child, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, AsyncSeekExt},
+    process::Child,
+    time::timeout,
+};
 
 use super::{
-    location::CONFIG,
+    location::{CONFIG, Presence},
     objects::{Listed, Stamp},
 };
 use crate::{
@@ -24,6 +28,7 @@ use crate::{
 const OPTIONS: [&str; 3] = ["ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=2"];
 /// For the next names of a listing. A listing as a whole may take any time.
 const NEXT_NAMES: Duration = Duration::from_secs(120);
+const PIECE: u32 = 256 << 10;
 
 pub struct Sftp {
     session: openssh_sftp_client::Sftp,
@@ -47,8 +52,14 @@ fn stamp(file: MetaData) -> Stamp {
 }
 
 impl Sftp {
-    /// `login` has ssh's options for the user and the port. Fails unless there is a repository.
-    pub async fn connect(environment: &Environment, login: Vec<String>, host: &str, root: PathBuf) -> Result<Self> {
+    /// `login` has ssh's options for the user and the port.
+    pub async fn connect(
+        environment: &Environment,
+        login: Vec<String>,
+        host: &str,
+        root: PathBuf,
+        presence: Presence,
+    ) -> Result<Self> {
         let on_restics_path = which::which_in("ssh", environment.variables.get("PATH"), "/");
         let mut ssh = process::command(on_restics_path.unwrap_or("ssh".into()))?;
         // An agent, a ProxyCommand or a program that gives the password may need any of them.
@@ -63,7 +74,11 @@ impl Sftp {
         match openssh_sftp_client::Sftp::new(input, output, SftpOptions::new()).await {
             Ok(session) => {
                 let sftp = Self { session, root, _ssh: ssh };
-                ensure!(sftp.exists(CONFIG).await?, Fault::NoRepository);
+                match presence {
+                    Presence::Required => ensure!(sftp.exists(CONFIG).await?, Fault::NoRepository),
+                    // It may exist. If it cannot be made, the first write fails.
+                    Presence::Optional => _ = sftp.session.fs().create_dir(&sftp.root).await,
+                }
                 Ok(sftp)
             }
             Err(error) => {
@@ -113,6 +128,18 @@ impl Sftp {
 
     pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
         Ok(if_found(self.session.fs().read(self.root.join(path)).await)?.map(Vec::from))
+    }
+
+    pub async fn download(&self, path: &str, sink: &mut impl std::io::Write) -> Result<bool> {
+        let Some(mut file) = if_found(self.session.open(self.root.join(path)).await)? else { return Ok(false) };
+        let mut offset = 0;
+        while let Some(piece) = file.read(PIECE, Default::default()).await?.filter(|piece| !piece.is_empty()) {
+            sink.write_all(&piece)?;
+            // The library moves on by what was asked for, and a server may send less.
+            offset += piece.len() as u64;
+            file.seek(std::io::SeekFrom::Start(offset)).await?;
+        }
+        Ok(true)
     }
 
     pub async fn list(&self, folder: &str) -> Result<Listed> {

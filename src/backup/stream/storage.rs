@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::{Read, Write},
     time::Duration,
 };
 
@@ -11,7 +12,7 @@ pub use super::objects::{Listed, Stamp};
 use super::{
     batches::Batches,
     index::Index,
-    location::{CONFIG, Location},
+    location::{CONFIG, Location, Presence},
     objects::{self, Bucket, Folder, OldVersions},
     segment::Name,
     sftp::Sftp,
@@ -69,7 +70,7 @@ fn explained(error: Error) -> Error {
     fault.into_iter().fold(error, Error::context)
 }
 
-fn is_id(name: &str) -> bool {
+pub(in crate::backup) fn is_id(name: &str) -> bool {
     name.chars().all(|letter| letter.is_ascii_hexdigit())
 }
 
@@ -117,7 +118,8 @@ impl Repository {
         Some(pki::sha256_hex(&self.glance_at(CONFIG).await?))
     }
 
-    pub(in crate::backup) async fn glance_at(&self, path: &str) -> Option<Vec<u8>> {
+    /// A file, if the agent's own client can read it soon.
+    pub async fn glance_at(&self, path: &str) -> Option<Vec<u8>> {
         if self.needs_batches() {
             return None;
         }
@@ -138,18 +140,25 @@ impl Storage {
         if is_batched {
             return Ok(Self::in_batches(repository, cluster));
         }
+        Self::connect(repository, cluster, Presence::Required).await
+    }
+
+    /// With the agent's own client.
+    pub(in crate::backup) async fn connect(repository: &Repository, cluster: &str, presence: Presence) -> Result<Self> {
         let environment = &repository.restic.environment;
         let connect = async {
             Ok(match repository.location() {
-                Location::Folder(folder) => Backend::Folder(Folder::open(&folder).await?),
+                Location::Folder(folder) => Backend::Folder(Folder::open(&folder, presence).await?),
                 Location::S3 { endpoint, bucket, prefix } => {
-                    Backend::S3(Bucket::open(environment, endpoint, bucket, &prefix).await?.into())
+                    Backend::S3(Bucket::open(environment, endpoint, bucket, &prefix, presence).await?.into())
                 }
                 Location::Sftp { user, host, port, folder } => {
                     let login =
                         [("-l", user), ("-p", port)].into_iter().filter_map(|(flag, it)| Some([flag.into(), it?]));
                     Backend::Sftp(
-                        Sftp::connect(environment, login.flatten().collect(), &host, folder.into()).await?.into(),
+                        Sftp::connect(environment, login.flatten().collect(), &host, folder.into(), presence)
+                            .await?
+                            .into(),
                     )
                 }
                 Location::Other => bail!(
@@ -179,7 +188,7 @@ impl Storage {
         self.write(&self.path(stream, name), content).await
     }
 
-    async fn write(&self, path: &str, content: Vec<u8>) -> Result<()> {
+    pub(in crate::backup) async fn write(&self, path: &str, content: Vec<u8>) -> Result<()> {
         simulated!(put_file(path, content).await);
         on_backend!(self, REQUEST, put(path, content))
     }
@@ -224,8 +233,34 @@ impl Storage {
         on_backend!(self, REQUEST, get(path)).with_context(|| format!("cannot read {path}"))
     }
 
+    /// Piece by piece. Returns whether there is such a file.
+    pub(in crate::backup) async fn download(&self, path: &str, sink: &mut impl Write) -> Result<bool> {
+        let found = match &self.backend {
+            Backend::Folder(backend) => within(LONG_REQUEST, Box::pin(backend.download(path, sink))).await,
+            Backend::S3(backend) => within(LONG_REQUEST, Box::pin(backend.download(path, sink))).await,
+            Backend::Sftp(backend) => within(LONG_REQUEST, Box::pin(backend.download(path, sink))).await,
+            Backend::Batches(_) => bail!("restic gives no files of its own away"),
+        };
+        found.map_err(explained).with_context(|| format!("cannot read {path}"))
+    }
+
+    /// For a file that is not there yet. Only a folder takes it piece by piece.
+    pub(in crate::backup) async fn upload(
+        &self,
+        path: &str,
+        size: u64,
+        mut content: impl Read + Send + 'static,
+    ) -> Result<()> {
+        if let Backend::Folder(folder) = &self.backend {
+            return within(LONG_REQUEST, folder.upload(path, content)).await.map_err(explained);
+        }
+        let mut whole = Vec::with_capacity(size.try_into()?);
+        content.read_to_end(&mut whole)?;
+        on_backend!(self, LONG_REQUEST, put(path, whole))
+    }
+
     /// With `after`, the names that sort before it may be left out. It takes as long as the server keeps answering.
-    async fn list(&self, folder: &str, after: Option<&str>) -> Result<Listed> {
+    pub(in crate::backup) async fn list(&self, folder: &str, after: Option<&str>) -> Result<Listed> {
         simulated!(list_files(folder).await);
         let listed = match &self.backend {
             Backend::Folder(backend) => Box::pin(backend.list(folder)).await,
@@ -290,7 +325,7 @@ impl Storage {
         Ok(())
     }
 
-    async fn remove(&self, paths: &[String]) -> Result<()> {
+    pub(in crate::backup) async fn remove(&self, paths: &[String]) -> Result<()> {
         simulated!(delete_files(paths).await);
         on_backend!(self, LONG_REQUEST, delete(paths))
     }

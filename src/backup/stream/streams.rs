@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::{Reader, Storage, index::Indexes, segment::Name};
 use crate::{
-    backup::{Contents, Entry, Repository, catalog},
+    backup::{Contents, Entry, Repository, catalog, mirror::Ledger},
     base::{events, within},
     etcd::streams::Stream,
 };
@@ -20,6 +20,8 @@ pub struct Streams {
     storages: BTreeMap<bool, Storage>,
     is_batched: BTreeMap<String, bool>,
     pub indexes: Indexes,
+    /// If the repository is a mirror.
+    pub mirror: Option<Ledger>,
 }
 
 /// A move to a repository that only restic can reach stores every stream that way.
@@ -52,6 +54,9 @@ impl Streams {
 
     async fn add(&mut self, repository: &Repository, cluster: &str, is_batched: bool) -> Result<()> {
         let (storage, mut indexes) = (Storage::open(repository, cluster, is_batched).await?, Indexes::new());
+        if !is_batched {
+            self.mirror = Ledger::load(&storage).await?;
+        }
         for id in storage.streams().await? {
             indexes.insert(id.clone(), storage.index(&id).await?);
         }

@@ -6,6 +6,7 @@ mod cluster;
 mod etcd;
 mod history;
 mod minio;
+mod mirror;
 mod repository;
 mod s3;
 mod stream;

@@ -1,6 +1,7 @@
 //! `backup` and its subcommands.
 
 mod defrag;
+mod mirror;
 mod moving;
 mod password;
 mod pin;
@@ -25,6 +26,7 @@ use crate::{
     steps,
 };
 
+pub use mirror::{End, MirrorRequest, MirrorStatus};
 pub use moving::move_repository;
 pub use password::rotate_password;
 pub use pin::set_pinned;

@@ -33,7 +33,11 @@ use super::{
     stamp::{self, Listed},
 };
 use crate::{
-    backup::{Fault, environment::Environment, stream::location::CONFIG},
+    backup::{
+        Fault,
+        environment::Environment,
+        stream::location::{CONFIG, Presence},
+    },
     base::within,
 };
 
@@ -55,8 +59,13 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// Fails unless there is a repository.
-    pub async fn open(environment: &Environment, endpoint: String, bucket: String, root: &str) -> Result<Self> {
+    pub async fn open(
+        environment: &Environment,
+        endpoint: String,
+        bucket: String,
+        root: &str,
+        presence: Presence,
+    ) -> Result<Self> {
         let (address, client) = (Address { endpoint, bucket }, Client::new(environment)?);
         let credentials = credentials::find(environment, &client).await?;
         let in_region = |region: &str| {
@@ -85,8 +94,10 @@ impl Bucket {
                 answer = bucket.read_config().await?;
             }
         }
-        ensure!(answer.status != StatusCode::NOT_FOUND, Fault::NoRepository);
-        answer.successful()?;
+        match answer.status {
+            StatusCode::NOT_FOUND => ensure!(presence == Presence::Optional, Fault::NoRepository),
+            _ => drop(answer.successful()?),
+        }
         last_regions().insert(address.clone(), bucket.signer.region.clone());
         Ok(bucket)
     }
@@ -147,6 +158,10 @@ impl Bucket {
 
     pub async fn get(&self, path: &str) -> Result<Option<Vec<u8>>> {
         shared::get(&self.store, &self.key(path)?).await
+    }
+
+    pub async fn download(&self, path: &str, sink: &mut impl std::io::Write) -> Result<bool> {
+        shared::download(&self.store, &self.key(path)?, sink).await
     }
 
     /// With `after`, the server may leave out the names that sort before it.
