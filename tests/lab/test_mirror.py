@@ -1,4 +1,4 @@
-"""A thief with the cluster's credentials destroys the repository. The mirror, on another machine, restores the cluster."""
+"""A thief destroys the repository. The mirror, on another machine, restores the cluster."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -22,6 +22,8 @@ pub(super) const FOLDERS: [&str; 4] = ["keys/", "data/", "index/", SNAPSHOTS];
 /// All files are listed this often, and whenever the snapshots have changed.
 const SURVEY_EVERY: Duration = Duration::from_hours(1);
 const HASH_LETTERS: usize = 64;
+/// The nonce and the MAC of an encrypted file. restic crashes on a shorter one.
+const SEAL_BYTES: u64 = 32;
 
 type Files = BTreeMap<String, Stamp>;
 
@@ -76,7 +78,10 @@ impl Mirror {
             for (path, stamp) in
                 offered.iter().filter(|(path, _)| path.starts_with(folder) && !held.contains_key(*path))
             {
-                match self.copy(link, (path, stamp), |file| path.ends_with(&file.sha256())).await? {
+                match self
+                    .copy(link, (path, stamp), |file| file.size > SEAL_BYTES && path.ends_with(&file.sha256()))
+                    .await?
+                {
                     Arrival::Stored if folder == SNAPSHOTS => self.ledger.borrow_mut().last_backup = Some(clock::now()),
                     Arrival::Vanished => return Ok(false),
                     Arrival::Stored | Arrival::Rejected => {}

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     backup::{
         mirror::{Alarm, DEFAULT_KEEP, Mirror},
-        stream::{Storage, segment::Name, windows},
+        stream::{Storage, Streams, segment::Name, windows},
     },
     base::wait_for,
     etcd::streams::Stream,
@@ -70,10 +70,10 @@ fn alarm_of(result: Result<Vec<String>>) -> String {
 }
 
 #[tokio::test]
-async fn a_false_backup_and_an_emptied_bucket_raise_the_alarm_and_cost_nothing() {
+async fn a_false_backup_and_a_deleted_stream_raise_the_alarm_and_cost_nothing() {
     let (cluster, minio) = (Cluster::start(1).await, Minio::start("", None).await);
     let (source, target) =
-        (Store::on_s3(&format!("http://{}/b/k8s", minio.address), &[]).await, Store::missing().await);
+        (Store::on_s3(&format!("http://{}/backups/k8s", minio.address), &[]).await, Store::missing().await);
     source.repository.init().await.unwrap();
     let stream = Stream::new(cluster.write("/first").await, false);
     let base = cluster.back_up(&source, &stream).await;
@@ -81,8 +81,10 @@ async fn a_false_backup_and_an_emptied_bucket_raise_the_alarm_and_cost_nothing()
 
     let mirror = Mirror::open(&blind(&source), blind(&target)).await.unwrap();
     let has = async |what: &str, count: usize| {
-        let is_there =
-            async || Ok(anyhow::ensure!(target.files_in(what).len() >= count, "{:?}", mirror.ledger().troubles));
+        let is_there = async || {
+            anyhow::ensure!(target.files_in(what).len() >= count, "{:?}", mirror.ledger().troubles);
+            Ok(())
+        };
         wait_for(what, LIMIT, is_there).await.unwrap()
     };
     let last = std::cell::Cell::new(0);
@@ -91,7 +93,9 @@ async fn a_false_backup_and_an_emptied_bucket_raise_the_alarm_and_cost_nothing()
         last.set(stream_writes(&cluster, &source, &stream, 3).await);
         cluster.back_up_as(&source, |manifest| manifest.revision = 999_999).await;
         let storage = Storage::open(&source.repository, "lab", false).await.unwrap();
-        storage.write(&format!("snapshots/{}", pki::sha256_hex(b"junk")), b"junk".into()).await.unwrap();
+        for junk in [vec![1; 4], vec![1; 400]] {
+            storage.write(&format!("snapshots/{}", pki::sha256_hex(&junk)), junk).await.unwrap();
+        }
         has("snapshots", 3).await;
         has("stream/lab", 4).await;
         storage.delete(&stream.id, storage.index(&stream.id).await.unwrap().names()).await.unwrap();
@@ -131,10 +135,8 @@ async fn a_mirror_on_s3_outlasts_merges_and_prunes_and_bundles_its_segments() {
     assert_eq!(pull(&source, &target).await.unwrap(), [""; 0]);
     assert_eq!(restored(&target).await.unwrap(), (second.id, last));
 
-    let (streams, dir) = (
-        stream::Streams::list(&target.repository, &target.backups("lab").await).await.unwrap(),
-        tempfile::tempdir().unwrap(),
-    );
+    let (streams, dir) =
+        (Streams::list(&target.repository, &target.backups("lab").await).await.unwrap(), tempfile::tempdir().unwrap());
     let contents = target.repository.fetch(&first, &dir).await.unwrap();
     streams.reader(&contents).unwrap().replay(&dir.path().join(SNAPSHOT_FILE), last).await.unwrap();
 }
@@ -153,7 +155,7 @@ async fn damaged_files_are_left_out_and_false_ones_can_be_set_aside() {
     assert!(pull(&source, &target).await.unwrap()[0].contains("1 files of the source are damaged"));
     assert_eq!(restored(&target).await.unwrap(), expected);
 
-    plant(&source, "index", b"false, and rightly named");
+    plant(&source, "index", &[1; 400]);
     pull(&source, &target).await.unwrap();
     assert!(restored(&target).await.is_err());
     Mirror::rewind(&blind(&target), before).await.unwrap();
