@@ -122,7 +122,9 @@ impl Catalog {
         let is_first = self.streams.mirror.is_none();
         self.streams = streams;
         if let Some(alarm) = self.streams.mirror.as_ref().and_then(|it| it.alarm.as_ref()).filter(|_| is_first) {
-            events::warn(alarm.to_string());
+            events::warn(format!(
+                "{alarm}. If its files do not open, or you know when that began, see `agent backup mirror --as-of`"
+            ));
         }
         self.leave_out_doubted();
         self.judge();

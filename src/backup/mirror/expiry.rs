@@ -8,10 +8,15 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     backups::FOLDERS,
     ledger::{Ledger, Task},
-    link::Mirror,
+    link::{Mirror, Received},
     segments::StreamPath,
 };
-use crate::backup::stream::{Stamp, Storage, bundle, index::Index, segment::Name};
+use crate::backup::stream::{
+    Stamp, Storage,
+    bundle::{self, Packer},
+    index::Index,
+    segment::Name,
+};
 
 pub const DEFAULT_KEEP: Duration = Duration::from_hours(14 * 24);
 /// Where `--as-of` puts files.
@@ -109,16 +114,18 @@ impl Mirror {
         let index = Index::from_iter(segments.keys().copied().filter(|name| name.first > bundled));
         let size = |name: &Name| if let Stamp::File { size, .. } = segments[name] { size } else { BUNDLE_BYTES };
         for group in groups(index.names().iter().map(|name| (*name, size(name)))) {
-            let mut parts = Vec::new();
+            let mut packer = Packer::new(Received::empty())?;
             for name in &group {
                 let file = target.read(&path.file(name)).await?.context("a segment has vanished from the mirror")?;
-                parts.extend(bundle::unpack(name, file)?);
+                bundle::unpack(name, file)?.into_iter().try_for_each(|part| packer.add(part))?;
             }
-            let (name, file) = bundle::pack(parts)?;
+            let (name, file) = packer.finish()?;
+            let hash = file.sha256();
             if !segments.contains_key(&name) {
-                target.write(&path.file(&name), file.clone()).await?;
+                file.store(target, &path.file(&name)).await?;
             }
-            ensure!(target.read(&path.file(&name)).await? == Some(file), "a bundle cannot be read back");
+            let stored = Received::from(target, &path.file(&name)).await?;
+            ensure!(stored.is_some_and(|it| it.sha256() == hash), "a bundle cannot be read back");
             target.remove(&Vec::from_iter(group.iter().map(|name| path.file(name)))).await?;
             let streams = &mut self.ledger.borrow_mut().streams;
             streams

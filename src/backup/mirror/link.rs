@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// A larger file waits in a temporary one while it is checked.
-const IN_MEMORY: usize = 1 << 20;
+const IN_MEMORY: usize = 128 << 10;
 /// Left free in a folder, so that a source that sends without end cannot keep the ledger from being saved.
 const RESERVE: u64 = 256 << 20;
 
@@ -81,9 +81,13 @@ impl Write for Received {
 }
 
 impl Received {
-    pub async fn from(storage: &Storage, path: &str) -> Result<Option<Self>> {
+    pub fn empty() -> Self {
         let (file, hash) = (tempfile::spooled_tempfile(IN_MEMORY), digest::Context::new(&digest::SHA256));
-        let mut received = Self { file, hash, start: Vec::new(), size: 0 };
+        Self { file, hash, start: Vec::new(), size: 0 }
+    }
+
+    pub async fn from(storage: &Storage, path: &str) -> Result<Option<Self>> {
+        let mut received = Self::empty();
         Ok(storage.download(path, &mut received).await?.then_some(received))
     }
 

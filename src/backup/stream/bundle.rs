@@ -2,6 +2,8 @@
 //!
 //! `CPABNDL`, the format's version in one byte, and then the segments with their names as length-delimited protobuf.
 
+use std::io::Write;
+
 use anyhow::{Result, ensure};
 use prost::Message;
 
@@ -35,19 +37,33 @@ pub fn is_segment_or_bundle(start: &[u8]) -> bool {
 }
 
 /// `None` unless each part follows the one before it.
-fn name_of(parts: &[Part]) -> Option<Name> {
-    let ((first, _), (last, _)) = parts.first().zip(parts.last())?;
-    let is_unbroken = parts.windows(2).all(|pair| pair[0].0.last + 1 == pair[1].0.first);
-    is_unbroken.then_some(Name { last: last.last, to: last.to, ..*first })
+fn name_of(mut parts: impl Iterator<Item = Name>) -> Option<Name> {
+    let first = parts.next()?;
+    parts.try_fold(first, |whole, next| {
+        (whole.last + 1 == next.first).then_some(Name { last: next.last, to: next.to, ..whole })
+    })
 }
 
-pub fn pack(parts: Vec<Part>) -> Result<Part> {
-    let name = name_of(&parts).ok_or(Invalid::Malformed)?;
-    let mut bundle = [&MAGIC[..], &[FORMAT]].concat();
-    for (name, file) in parts {
-        Stored { name: name.to_string(), file }.encode_length_delimited(&mut bundle)?;
+/// Writes a bundle part by part.
+pub struct Packer<W> {
+    file: W,
+    name: Option<Name>,
+}
+
+impl<W: Write> Packer<W> {
+    pub fn new(mut file: W) -> Result<Self> {
+        file.write_all(&[&MAGIC[..], &[FORMAT]].concat())?;
+        Ok(Self { file, name: None })
     }
-    Ok((name, bundle))
+
+    pub fn add(&mut self, (name, file): Part) -> Result<()> {
+        self.name = Some(name_of(self.name.into_iter().chain([name])).ok_or(Invalid::Malformed)?);
+        Ok(self.file.write_all(&Stored { name: name.to_string(), file }.encode_length_delimited_to_vec())?)
+    }
+
+    pub fn finish(self) -> Result<(Name, W)> {
+        Ok((self.name.ok_or(Invalid::Malformed)?, self.file))
+    }
 }
 
 /// A plain segment is its own only part.
@@ -55,12 +71,12 @@ pub fn unpack(name: &Name, file: Vec<u8>) -> Result<Vec<Part>> {
     let Some(rest) = file.strip_prefix(MAGIC) else { return Ok(vec![(*name, file)]) };
     let (format, mut rest) = rest.split_first().ok_or(Invalid::Truncated)?;
     ensure!(*format <= FORMAT, Invalid::Newer(*format));
-    let mut parts = Vec::new();
+    let mut parts = Vec::<Part>::new();
     while !rest.is_empty() {
         let stored = Stored::decode_length_delimited(&mut rest).or(Err(Invalid::Truncated))?;
         parts.push((stored.name.parse().or(Err(Invalid::Malformed))?, stored.file));
     }
-    ensure!(name_of(&parts) == Some(*name), Invalid::Malformed);
+    ensure!(name_of(parts.iter().map(|(name, _)| *name)) == Some(*name), Invalid::Malformed);
     Ok(parts)
 }
 
@@ -86,6 +102,12 @@ mod tests {
 
     fn stream() -> Stream {
         Stream { id: "ab".into(), key: "5a".repeat(32), after: 0, is_batched: false }
+    }
+
+    fn pack(parts: Vec<Part>) -> Result<Part> {
+        let mut packer = Packer::new(Vec::new())?;
+        parts.into_iter().try_for_each(|part| packer.add(part))?;
+        packer.finish()
     }
 
     /// The chain after revision N is N, sixteen times.
