@@ -168,13 +168,13 @@ class AgentProcess(Process):
         with suppress(ProcessLookupError):
             os.killpg(self._child.pid, signal.SIGCONT)  # nsenter stops along with its child
 
-    def peak_memory(self) -> float:
-        """Follow it to its end and give its VmHWM in MiB, which leaves out its children."""
+    def peak_memory(self, field: str = "VmHWM") -> float:
+        """Follow it to its end and give the peak of that field of its status in MiB, which leaves out its children."""
         status, peak = self._host_proc / str(self.pid) / "status", 0
         while self.running:
             with suppress(OSError):
                 for line in status.read_text().splitlines():
-                    if line.startswith("VmHWM:"):
+                    if line.startswith(f"{field}:"):
                         peak = max(peak, int(line.split()[1]))
             time.sleep(0.02)
         return peak / 1024

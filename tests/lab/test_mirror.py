@@ -52,7 +52,7 @@ def test_the_mirror_outlasts_an_emptied_bucket_and_a_false_backup(lab):
 
     mirror, stolen = vault.start_agent("backup", "mirror", *ends), restic_variables(cp1, cp1.config["backup"])
     with ThreadPoolExecutor() as pool, lab.etcd_writer(cp1, CONNECTIONS, CONNECTIONS / RATE) as writer:
-        memory = pool.submit(mirror.peak_memory)
+        whole, own = (pool.submit(mirror.peak_memory, field) for field in ("VmHWM", "RssAnon"))
         try:
             # A backup of more than the mirror may hold in memory.
             cp1.sh("head -c 100M /dev/urandom >/var/tmp/large")
@@ -76,9 +76,10 @@ def test_the_mirror_outlasts_an_emptied_bucket_and_a_false_backup(lab):
     assert "may be false" in cp1.agent("restore").stderr
     rate = sum(attack - 5 < when <= attack for when in writer.times.values()) / 5
     lost = writer.seconds_lost()
-    print(f"{lost:.2f} s lost at {rate:.0f} writes a second; the mirror has used {memory.result():.0f} MiB", flush=True)
+    print(f"{lost:.2f} s lost at {rate:.0f} writes a second; {whole.result():.0f} MiB, {own.result():.0f} without code")
     assert lost <= 5
-    assert 0 < memory.result() < 64
+    # A debug build has over 50 MiB of code in memory.
+    assert 0 < own.result() < 24
     assert "is a mirror" in cp1.agent("backup", code=1).stderr
     assert set((SHARE / "mirror").rglob("*")) == before
 
