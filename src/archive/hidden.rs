@@ -9,16 +9,26 @@ use crate::config::yaml;
 const HIDDEN: &str = "(hidden)";
 const CHANGED: &str = "(hidden, changed)";
 
-/// Marks the values that differ from those in `earlier`. An annotation can hold a copy of the whole Secret.
+/// The annotations that only ever hold a name. Any other may be a packed copy of the Secret.
+const SHOWN: [&str; 8] = [
+    "kubernetes.io/service-account.name",
+    "kubernetes.io/service-account.uid",
+    "meta.helm.sh/release-name",
+    "meta.helm.sh/release-namespace",
+    "cert-manager.io/certificate-name",
+    "cert-manager.io/issuer-group",
+    "cert-manager.io/issuer-kind",
+    "cert-manager.io/issuer-name",
+];
+
+/// Marks the values that differ from those in `earlier`.
 pub fn hide(object: &mut Value, earlier: Option<&Value>) {
     if object["kind"] != "Secret" || object["apiVersion"] != "v1" {
         return;
     }
-    let is_copy =
-        |value: &Value| value.as_str().is_some_and(|text| text.contains("\"data\"") || text.contains("\"stringData\""));
     for pointer in ["/data", "/metadata/annotations"] {
         let entries = object.pointer_mut(pointer).and_then(Value::as_object_mut).into_iter().flatten();
-        for (key, value) in entries.filter(|(_, value)| pointer == "/data" || is_copy(value)) {
+        for (key, value) in entries.filter(|(key, _)| pointer == "/data" || !SHOWN.contains(&key.as_str())) {
             let before = earlier.and_then(|earlier| earlier.pointer(pointer)?.get(key));
             *value = if before.is_some_and(|before| before != value) { CHANGED } else { HIDDEN }.into();
         }
@@ -46,14 +56,14 @@ mod tests {
     #[test]
     fn a_diff_says_which_value_of_a_secret_has_changed_and_shows_none() {
         let secret = |password: &str| {
-            let annotations = json!({"last-applied": json!({"stringData": password}).to_string(), "team": "shop"});
+            let annotations = json!({"packed": format!("H4sI{password}"), "meta.helm.sh/release-name": "shop"});
             let data = json!({"password": password, "user": "c2FtZQ=="});
             Some(json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"annotations": annotations}, "data": data}))
         };
         let text = diff([secret("b2xk"), secret("bmV3")], ["a", "b"], false).unwrap();
         assert!(text.lines().any(|line| line.starts_with("+  password:") && line.contains(CHANGED)), "{text}");
         assert!(
-            text.contains("team: shop") && ["b2xk", "bmV3", "c2FtZQ"].iter().all(|it| !text.contains(it)),
+            text.contains("release-name: shop") && ["b2xk", "bmV3", "c2FtZQ"].iter().all(|it| !text.contains(it)),
             "{text}"
         );
         assert!(diff([None, secret("bmV3")], ["a", "b"], true).unwrap().contains("+  password: bmV3"));

@@ -36,7 +36,7 @@ pub fn of_cluster(entries: &[Entry], name: &str) -> Vec<Entry> {
 }
 
 /// Best first: the cluster that was backed up last, and within one cluster the highest revision.
-pub(super) fn ranked<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
+pub fn ranked<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
     let mut entries: Vec<_> = entries.collect();
     let mut latest = BTreeMap::new();
     for entry in &entries {

@@ -88,8 +88,11 @@ pub enum Command {
         /// Set this host's etcd data aside
         #[arg(long)]
         replace: bool,
-        /// After a rotation: use the keys of the newest backup, and not those that this one had
+        /// After a rotation: bring back the retired keys that this backup had. Leaked credentials then work again
         #[arg(long)]
+        old_keys: bool,
+        /// Keep today's keys, which is the default
+        #[arg(long, hide = true, conflicts_with = "old_keys")]
         keep_keys: bool,
         /// Continue although the repository shows that the cluster still lives
         #[arg(long)]
@@ -211,6 +214,9 @@ pub enum Command {
         /// [default: certificates.validity]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         ttl: Option<Duration>,
+        /// List the issued kubeconfigs that still work, and issue none
+        #[arg(long, conflicts_with_all = ["user", "group", "ttl"])]
+        list: bool,
     },
     /// Print what a host needs to join with no access to the backups
     #[command(after_help = "Example: agent ticket --role worker --ttl 30m > ticket.yaml")]
@@ -241,6 +247,9 @@ pub enum Command {
         /// Continue although this may be the last copy of the data
         #[arg(long)]
         lose_data: bool,
+        /// Leave the repository's password and credentials, for a host that will join or restore again
+        #[arg(long)]
+        keep_password: bool,
     },
     /// Print the completions for a shell
     #[command(after_help = "Example: agent completions bash > /etc/bash_completion.d/agent")]

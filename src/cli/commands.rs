@@ -1,17 +1,13 @@
 //! Which operation each command runs.
 
-use std::{
-    collections::BTreeSet,
-    io::{IsTerminal, Read},
-    path::Path,
-};
+use std::{collections::BTreeSet, io::Read, path::Path};
 
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
-    fleet,
+    fleet, keys,
     progress::Output,
     rehearsal,
     show::{self, Shown},
@@ -81,11 +77,10 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Join(joining) => {
             with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
         }
-        Command::Restore { which, at, revision, replace, take_over, rehearse, keep_keys } => {
+        Command::Restore { which, at, revision, replace, take_over, rehearse, old_keys, .. } => {
             let (choice, at) = (choice(&which), at.map(|at| time::read(&agent.host, "--at", &at)).transpose()?);
             let goal = at.map(Goal::Time).or(revision.map(Goal::Revision)).unwrap_or(Goal::Latest);
             let goal = (choice == Choice::Newest).then_some(goal);
-            let can_ask = std::io::stdin().is_terminal() && !agent.options.prints_json;
             let request = ops::restore::Request {
                 choice,
                 goal,
@@ -93,15 +88,14 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 timeline: which.history.timeline,
                 replace,
                 take_over,
-                keep_keys,
-                can_ask,
+                old_keys,
             };
             match rehearse {
                 true => Box::pin(ops::restore::rehearse(agent, request)).await,
                 false => with_rotation(agent, ops::restore::run(agent, request).await?).await,
             }
         }
-        Command::Upgrade { drain, .. } => ops::upgrade::run(agent, drain).await,
+        Command::Upgrade { drain, .. } => upgrade(agent, drain).await,
         Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
         Command::Backup { label: Some(_), .. } => {
             Err(Usage("--label is for a new backup; drop the subcommand".into()).into())
@@ -134,7 +128,9 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Leave(quorum) => ops::leave::leave(agent, accepting(quorum, false)).await,
         Command::Stop(quorum) => ops::leave::stop(agent, accepting(quorum, false)).await,
-        Command::Reset { quorum, lose_data } => ops::leave::reset(agent, accepting(quorum, lose_data)).await,
+        Command::Reset { quorum, lose_data, keep_password } => {
+            ops::leave::reset(agent, accepting(quorum, lose_data), keep_password).await
+        }
 
         Command::Backup { command: Some(Backup::List { windows, timelines, of }), .. } => {
             let ops::backup::Listed { backups, streamed } = ops::backup::list(agent, of.cluster.as_deref()).await?;
@@ -180,8 +176,11 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             return show::lines(&approver::once(agent).await?, ToString::to_string);
         }
         Command::Certs(Certs::Approve { watch: true }) => match approver::watch(agent).await? {},
-        Command::Kubeconfig { user, group, ttl } => {
-            return show::document(ops::credentials::kubeconfig(agent, user, group, ttl)?);
+        Command::Kubeconfig { list: true, .. } => {
+            return keys::kubeconfigs(&ops::credentials::issued_kubeconfigs(agent).await?);
+        }
+        Command::Kubeconfig { user, group, ttl, .. } => {
+            return show::document(ops::credentials::kubeconfig(agent, user, group, ttl).await?);
         }
         Command::Ticket { role, ttl, secret } => {
             let ticket = ops::credentials::ticket(agent, role, ttl, secret.clone()).await?;
@@ -215,11 +214,17 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
 }
 
 /// A host that has just come back may have missed a phase of a rotation.
-async fn with_rotation(agent: &Agent, mut report: Report) -> Result<Report> {
-    let followed = Box::pin(ops::rotate::catch_up(agent)).await?;
-    report.changed |= followed.changed;
-    report.steps.extend(followed.steps);
-    Ok(report)
+async fn with_rotation(agent: &Agent, report: Report) -> Result<Report> {
+    Ok(report.followed_by(Box::pin(ops::rotate::catch_up(agent)).await?))
+}
+
+async fn upgrade(agent: &Agent, drain: bool) -> Result<Report> {
+    let mut report = ops::upgrade::run(agent, drain).await?;
+    let rotation = Box::pin(ops::rotate::turn_on_encryption(agent)).await?;
+    if rotation.changed {
+        report.summary += " Secrets are encrypted at rest now.";
+    }
+    Ok(report.followed_by(rotation))
 }
 
 async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
@@ -233,7 +238,7 @@ async fn bring_up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
         Decision::Bootstrap => bootstrap(agent, true).await,
         Decision::Restore => ops::restore::run(agent, ops::restore::Request::default()).await,
         Decision::Recover => ops::recover::run(agent, false).await,
-        Decision::Upgrade => ops::upgrade::run(agent, false).await,
+        Decision::Upgrade => upgrade(agent, false).await,
         Decision::Leave => ops::leave::leave(agent, Accepting::default()).await,
         Decision::StayOut | Decision::Wait => unreachable!("`up` does these itself"),
     })

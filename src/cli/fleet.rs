@@ -2,15 +2,16 @@
 
 use std::{io::IsTerminal, num::NonZero, path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::{
-    keys::{self, Word},
+    keys::{self, AfterLeak, Word},
     show::{Shown, table},
 };
 use crate::{
+    base::Usage,
     driver::Report,
     node::Agent,
     ops::{self, receive},
@@ -43,8 +44,10 @@ pub struct Apply {
     /// Afterwards run `agent rotate` with these words, as in all, finish or ca,encryption
     #[arg(long, value_name = "WHAT", value_delimiter = ',', hide_possible_values = true)]
     rotate: Vec<Word>,
-    /// With --rotate finish or abort after a leak: go on, and list what breaks
-    #[arg(long, requires = "rotate")]
+    #[command(flatten)]
+    leak: AfterLeak,
+    /// With --rotate or --leaked: do not wait for what still depends on a key, and list what breaks
+    #[arg(long)]
     now: bool,
     /// How many workers are drained and upgraded at a time [default: a tenth, and at least 1]
     #[arg(long, value_name = "COUNT")]
@@ -81,8 +84,14 @@ fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
 impl Apply {
     pub async fn run(self, agent: &Agent) -> Result<Report> {
         keys::request(&self.rotate, None, self.now)?;
+        let mut rotation = match self.leak.request(agent, &self.rotate, None, self.now)? {
+            Some(leak) => keys::arguments_of(&leak),
+            None => self.rotate.iter().map(|word| word.text()).collect(),
+        };
+        ensure!(!self.now || !rotation.is_empty(), Usage("--now is for --rotate and --leaked".into()));
+        rotation.extend(self.now.then(|| "--now".into()));
         let request = ops::apply::Request {
-            rotation: self.rotate.iter().map(|word| word.text()).chain(self.now.then(|| "--now".into())).collect(),
+            rotation,
             ssh_config: self.ssh.ssh_config,
             bundle: self.bundle,
             kubeconfig: self.kubeconfig_out,

@@ -34,6 +34,8 @@ pub enum Credentials<'a> {
     },
     /// Trusts anybody: only for asking what is public and checked by other means.
     Unverified,
+    /// Trusts anybody, and shows a certificate that should be refused.
+    Probe(&'a pki::Identity),
 }
 
 #[derive(Clone)]
@@ -93,14 +95,14 @@ pub fn is_blocked(error: &anyhow::Error) -> bool {
 fn kubeconfig(url: &str, credentials: &Credentials) -> Value {
     let encode = |pem: &[u8]| BASE64_STANDARD.encode(pem);
     let verified = |ca| json!({"server": url, "certificate-authority-data": encode(ca)});
+    let unverified = json!({"server": url, "insecure-skip-tls-verify": true});
+    let showing = |own: &pki::Identity| json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(own.key.expose_secret().as_bytes())});
     let (cluster, user) = match credentials {
-        Credentials::Certificate(own) => (
-            verified(&own.ca),
-            json!({"client-certificate-data": encode(&own.cert), "client-key-data": encode(own.key.expose_secret().as_bytes())}),
-        ),
+        Credentials::Certificate(own) => (verified(&own.ca), showing(own)),
+        Credentials::Probe(own) => (unverified, showing(own)),
         Credentials::Token { ca, token } => (verified(ca), json!({"token": token})),
         Credentials::Anonymous { ca } => (verified(ca), json!({})),
-        Credentials::Unverified => (json!({"server": url, "insecure-skip-tls-verify": true}), json!({})),
+        Credentials::Unverified => (unverified, json!({})),
     };
     json!({
         "apiVersion": "v1", "kind": "Config", "current-context": MANAGER,

@@ -1,6 +1,6 @@
 //! The objects that tell nodes and pods which keys the cluster has, and the credentials that are stored in it.
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -22,6 +22,8 @@ const TRUST: &str = "controlplane-agent-trust";
 const AUTHENTICATION: &str = "extension-apiserver-authentication";
 /// On a Node: the digest of the [`NodeTrust`] that it holds, and since when.
 const HELD: &str = "controlplane-agent/trust";
+/// On a Node: its network plugin's files that have a token of an unused key, one on each line.
+const OLD_TOKENS: &str = "controlplane-agent/old-tokens";
 /// No server takes a token for this audience as a login.
 const PROOF_AUDIENCE: &str = "controlplane-agent/rotation";
 /// For the approver and the controller manager, which may be restarting.
@@ -30,15 +32,26 @@ const SIGNING: Duration = Duration::from_secs(90);
 pub struct Holder {
     pub name: String,
     pub is_ready: bool,
+    pub address: Option<IpAddr>,
     pub held: Option<(String, Timestamp)>,
+    pub old_tokens: Vec<String>,
+}
+
+pub struct BootstrapToken {
+    pub id: String,
+    /// Of its Secret.
+    pub uid: String,
+    pub created: Option<Timestamp>,
 }
 
 impl From<Node> for Holder {
     fn from(node: Node) -> Self {
         let text = node.metadata.annotations.as_ref().and_then(|all| all.get(HELD)?.split_once(' '));
         let held = text.and_then(|(digest, time)| Some((digest.into(), time.parse().ok()?)));
+        let files = node.metadata.annotations.as_ref().and_then(|all| all.get(OLD_TOKENS));
+        let old_tokens = files.into_iter().flat_map(|text| text.lines()).map(String::from).collect();
         let facts = nodes::NodeFacts::from(node);
-        Self { name: facts.name, is_ready: facts.ready, held }
+        Self { name: facts.name, is_ready: facts.ready, address: facts.addresses.first().copied(), held, old_tokens }
     }
 }
 
@@ -75,20 +88,18 @@ impl Api {
         Ok(data.map(read).transpose()?)
     }
 
-    /// What that node has yet to take over.
-    pub async fn trust_due_on(&self, node: &str) -> Result<Option<NodeTrust>> {
-        let Some(trust) = self.trust().await? else { return Ok(None) };
-        let own = self.get::<Node>(&nodes::path(node)).await?.map(Holder::from);
-        Ok(own.is_some_and(|own| !own.holds(&trust)).then_some(trust))
+    pub async fn holder(&self, node: &str) -> Result<Option<Holder>> {
+        Ok(self.get::<Node>(&nodes::path(node)).await?.map(Holder::from))
     }
 
     pub async fn holders(&self) -> Result<Vec<Holder>> {
         self.list_parts::<Node, _>(nodes::NODES, Holder::from).await
     }
 
-    pub async fn report_trust(&self, node: &str, trust: &NodeTrust) -> Result<()> {
+    pub async fn report_trust(&self, node: &str, trust: &NodeTrust, old_tokens: &[String]) -> Result<()> {
         let held = format!("{} {:.0}", trust.digest(), clock::now());
-        self.merge(&nodes::path(node), &json!({"metadata": {"annotations": {HELD: held}}})).await.map(drop)
+        let annotations = json!({HELD: held, OLD_TOKENS: (!old_tokens.is_empty()).then(|| old_tokens.join("\n"))});
+        self.merge(&nodes::path(node), &json!({"metadata": {"annotations": annotations}})).await.map(drop)
     }
 
     /// Succeeds once the controllers have passed these CAs on to pods and to aggregated API servers.
@@ -136,18 +147,25 @@ impl Api {
         self.merge(&format!("{SYSTEM}/configmaps/kubeadm-config"), &patch).await.map(drop)
     }
 
-    /// Their IDs, and when each was made.
-    pub async fn bootstrap_tokens(&self) -> Result<Vec<(String, Option<Timestamp>)>> {
-        let part = |Secret { metadata, .. }| {
-            let id = metadata.name.unwrap_or_default().trim_start_matches("bootstrap-token-").into();
-            (id, metadata.creation_timestamp.map(|time| time.0))
+    pub async fn bootstrap_tokens(&self) -> Result<Vec<BootstrapToken>> {
+        let part = |Secret { metadata, .. }| BootstrapToken {
+            id: metadata.name.unwrap_or_default().trim_start_matches("bootstrap-token-").into(),
+            uid: metadata.uid.unwrap_or_default(),
+            created: metadata.creation_timestamp.map(|time| time.0),
         };
         self.list_parts(&format!("{SYSTEM}/secrets?fieldSelector=type%3Dbootstrap.kubernetes.io/token"), part).await
     }
 
+    pub async fn delete_bootstrap_tokens(&self, is_meant: impl Fn(&BootstrapToken) -> bool) -> Result<()> {
+        for token in self.bootstrap_tokens().await?.into_iter().filter(is_meant) {
+            self.delete(&format!("{SYSTEM}/secrets/bootstrap-token-{}", token.id)).await?;
+        }
+        Ok(())
+    }
+
     /// A control plane that joined with these would have keys that no longer fit.
     pub async fn delete_uploaded_keys(&self) -> Result<()> {
-        let of_tickets = self.bootstrap_tokens().await?.into_iter().map(|(id, _)| format!("agent-ticket-{id}"));
+        let of_tickets = self.bootstrap_tokens().await?.into_iter().map(|it| format!("agent-ticket-{}", it.id));
         for name in of_tickets.chain(["kubeadm-certs".into()]) {
             self.delete(&format!("{SYSTEM}/secrets/{name}")).await?;
         }

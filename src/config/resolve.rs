@@ -147,6 +147,7 @@ pub fn api_server(file: &File) -> ApiServer {
         extra_sans,
         drain: if api.graceful_shutdown { api.drain_time.0 } else { Duration::ZERO },
         encrypt_secrets: api.encrypt_secrets,
+        awaits_encryption: false,
         verify_kubelets: api.verify_kubelets,
         aws_iam: api.aws_iam,
         graceful_shutdown: api.graceful_shutdown,

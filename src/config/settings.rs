@@ -229,6 +229,8 @@ pub struct ApiServer {
     /// How long the server keeps serving after it has reported unready.
     pub drain: Duration,
     pub encrypt_secrets: bool,
+    /// No key of the config: the running server does not encrypt, and only a rotation may change that.
+    pub awaits_encryption: bool,
     pub verify_kubelets: bool,
     pub aws_iam: Option<AwsIam>,
     /// Without it `drain` is zero.

@@ -54,6 +54,13 @@ impl Report {
         }
     }
 
+    /// With the steps of an operation that has run after it.
+    pub fn followed_by(mut self, next: Self) -> Self {
+        self.changed |= next.changed;
+        self.steps.extend(next.steps);
+        self
+    }
+
     /// `done` is said only of a plan that has run.
     pub fn saying(self, done: impl Into<String>, nothing_to_do: impl Into<String>) -> Self {
         let summary = match (self.steps.is_empty(), self.dry_run) {

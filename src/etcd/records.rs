@@ -16,10 +16,15 @@ use crate::{
     config::{Settings, Version},
 };
 
-const FORMAT: u32 = 1;
-
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
+    /// The newest that this build reads.
+    const FORMAT: u32 = 1;
+
+    /// The oldest that can hold this value. Agents that know only older ones refuse it.
+    fn format(&self) -> u32 {
+        Self::FORMAT
+    }
 }
 
 /// What a member's host was last brought to. Named after the member.
@@ -116,15 +121,17 @@ impl Record for FormerMember {
     const KIND: &str = "former-members";
 }
 
-/// The progress of turning encryption at rest on. Named [`ENCRYPTION`].
+/// The config asks for encryption at rest, and a rotation has yet to turn it on. Named [`ENCRYPTION`].
+///
+/// In format 1, version 0.1.0 turns it on by itself. Format 2 stops it, since hosts that lack its key could not read.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EncryptionRecord {
-    /// In hex, sealed with a key that only control-plane hosts have.
+    /// Not empty if version 0.1.0 has begun, so that some hosts have a key already.
     pub sealed_key: String,
-    /// The members whose API server encrypts what it writes.
+    /// The members whose API server writes with that key.
     pub writers: Vec<String>,
-    /// Every Secret has been written again.
+    /// Version 0.1.0 has written every Secret again.
     pub is_finished: bool,
 }
 
@@ -132,6 +139,7 @@ pub const ENCRYPTION: &str = "secrets";
 
 impl Record for EncryptionRecord {
     const KIND: &str = "encryption";
+    const FORMAT: u32 = 2;
 }
 
 impl Record for Failure {
@@ -167,7 +175,7 @@ fn key<R: Record>(name: &str) -> String {
 }
 
 fn stored<R: Record>(record: &R) -> Result<Stored> {
-    Ok(Stored { value: serde_json::to_vec(&Versioned { version: FORMAT, record })?, lease: 0 })
+    Ok(Stored { value: serde_json::to_vec(&Versioned { version: record.format(), record })?, lease: 0 })
 }
 
 /// The record of that name, if this pair of etcd's is it.
@@ -180,25 +188,30 @@ pub fn in_pair<R: Record>(name: &str, pair: &snapshot::keys::KeyValue) -> Option
 pub fn in_database<R: Record>(path: &Path, name: &str) -> Result<Option<R>> {
     let key = &key::<R>(name);
     let stored = snapshot::last_written(path, key)?.filter(|stored| stored.key == key.as_bytes());
-    Ok(stored.map(|stored| versioned::read(key, &stored.value, FORMAT)).transpose()?)
+    Ok(stored.map(|stored| versioned::read(key, &stored.value, R::FORMAT)).transpose()?)
 }
 
 impl Store {
     pub async fn get<R: Record>(&self, name: &str) -> Result<Option<R>> {
         let key = &key::<R>(name);
-        Ok(self.value(key).await?.map(|stored| versioned::read(key, &stored.value, FORMAT)).transpose()?)
+        Ok(self.value(key).await?.map(|stored| versioned::read(key, &stored.value, R::FORMAT)).transpose()?)
     }
 
     pub async fn all<R: Record>(&self) -> Result<Vec<R>> {
         let prefix = key::<R>("");
         let Reply::Values(values) = self.call(Request::List(prefix.clone())).await? else { bail!("etcd gave no list") };
-        values.iter().map(|value| Ok(versioned::read(&prefix, value, FORMAT)?)).collect()
+        values.iter().map(|value| Ok(versioned::read(&prefix, value, R::FORMAT)?)).collect()
     }
 
     pub async fn put<R: Record>(&self, name: &str, record: &R) -> Result<()> {
         let put = Request::Put { key: key::<R>(name), stored: stored(record)?, only_if: self.fence.clone() };
         ensure!(self.call(put).await? == Reply::Done, lock::lost());
         Ok(())
+    }
+
+    /// Also those whose names begin with this one.
+    pub async fn delete<R: Record>(&self, name: &str) -> Result<()> {
+        self.call(Request::DeletePrefix(key::<R>(name))).await.map(drop)
     }
 
     /// The record that is there, or else this one, which is then stored.

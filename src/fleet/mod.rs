@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod fence;
+pub mod kubeconfigs;
 mod left;
 mod life;
 mod lock;

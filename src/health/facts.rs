@@ -79,6 +79,16 @@ pub struct Finding {
     pub remedy: String,
 }
 
+/// What a check has found of the credentials that the last rotation has ended.
+#[derive(Debug, Default)]
+pub struct OldCredentials {
+    pub working: Vec<Finding>,
+    /// Servers that may take one, and that gave no answer.
+    pub unproven: Vec<Finding>,
+    /// Ports that this host cannot reach, on hosts that have restarted them without the old key.
+    pub unreached: Vec<String>,
+}
+
 /// Hashes of the keys that all control-plane hosts must share.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Keys {
@@ -226,6 +236,7 @@ pub struct Facts {
     pub rivalry: Option<Verdict>,
     /// This host's name and peer URL in etcd.
     pub member: (String, String),
+    pub old_credentials: OldCredentials,
     pub quota: Option<u64>,
     pub records: Option<Records>,
 }

@@ -4,6 +4,7 @@ mod components;
 mod facts;
 mod findings;
 mod observe;
+mod old_credentials;
 mod on_disk;
 mod peers;
 mod repository;
@@ -14,7 +15,8 @@ mod streaming;
 mod tests;
 
 pub use components::failing_pods;
-pub use facts::{Component, Facts, Finding, Standing};
+pub use facts::{Component, Facts, Finding, OldCredentials, Standing};
+pub use old_credentials::{Depth, Dropped};
 pub use on_disk::damage;
 pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};
 pub use status::{Status, report};

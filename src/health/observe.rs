@@ -7,7 +7,8 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 
 use super::{
     components::{self, REQUEST},
-    facts::{Facts, Health, HostReport, Peer, Records, Standing},
+    facts::{Facts, Health, HostReport, OldCredentials, Peer, Records, Standing},
+    old_credentials::Depth,
     on_disk::{self, noting},
     peers, repository,
     restorable::{Lack, Restorable},
@@ -103,6 +104,9 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         (facts.survey, facts.cluster_id, facts.peers) = (Some(seen.survey), seen.id, seen.peers);
     }
     add_repository(session, &mut facts, repository.unwrap_or_default()).await;
+    if opens_repository {
+        Box::pin(add_old_credentials(session, &mut facts)).await;
+    }
     let unseen = "this host's disks and services: only a part of the host is mounted here";
     match own_report {
         Some(Ok(report)) => {
@@ -129,6 +133,16 @@ async fn add_repository(session: &Session, facts: &mut Facts, mut seen: reposito
     }
     (facts.repository, facts.restorable, facts.has_damaged_repository) = (seen.state, seen.restorable, seen.has_errors);
     facts.unchecked.extend(seen.unchecked);
+}
+
+/// Each server logs each refusal, so a look that will soon be repeated leaves this out.
+async fn add_old_credentials(session: &Session, facts: &mut Facts) {
+    let has_rotated = facts.records.as_ref().is_some_and(|it| it.rotation.is_some());
+    let Some(cluster) = facts.cluster().filter(|_| has_rotated) else { return };
+    match within(REQUEST * 2, OldCredentials::check(session, cluster, Depth::Quick)).await {
+        Ok(found) => facts.old_credentials = found,
+        Err(error) => facts.unchecked.push(format!("whether old credentials still work: {error:#}")),
+    }
 }
 
 /// Boxed, since these futures together are too large for a thread's stack.

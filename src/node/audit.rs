@@ -1,10 +1,12 @@
 //! The writes in this host's audit log. etcd does not record who has made a change, and the API server does.
 
+mod acts;
+
 use std::{
     collections::VecDeque,
     fs,
     io::{BufRead, BufReader},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
@@ -12,6 +14,7 @@ use jiff::Timestamp;
 use regex::bytes::Regex;
 use serde::{Deserialize, Serialize};
 
+pub use self::acts::{Act, acts};
 use super::running;
 use crate::{backup::named_by, host::Host, kubeadm::static_pod::API_SERVER};
 
@@ -68,6 +71,8 @@ struct Line {
     #[serde(rename = "requestURI")]
     request_uri: String,
     user: User,
+    #[serde(default, rename = "sourceIPs")]
+    source_ips: Vec<String>,
     impersonated_user: Option<User>,
     object_ref: Object,
     response_status: Status,
@@ -111,7 +116,7 @@ impl Line {
 }
 
 /// Oldest first. None if the API server keeps no log on this host.
-pub fn writes(host: &Host, query: &Query) -> Result<Vec<Write>> {
+fn log_files(host: &Host) -> Result<Vec<PathBuf>> {
     let log = running::pod(host, API_SERVER)?.and_then(|pod| named_by(&pod.0, "audit-log-path"));
     let Some((dir, stem)) = log.as_deref().and_then(|log| log.parent().zip(log.file_stem()?.to_str())) else {
         return Ok(Vec::new());
@@ -120,8 +125,13 @@ pub fn writes(host: &Host, query: &Query) -> Result<Vec<Write>> {
     let mut files = host.list(dir)?;
     files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(stem)));
     files.sort();
+    Ok(files)
+}
+
+/// Oldest first.
+pub fn writes(host: &Host, query: &Query) -> Result<Vec<Write>> {
     let mut found = VecDeque::new();
-    for file in files {
+    for file in log_files(host)? {
         scan(&host.locate(&file)?, query, &mut found).with_context(|| format!("cannot read {}", file.display()))?;
     }
     Ok(found.into())

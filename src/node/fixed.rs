@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::target::Target;
+use super::{running, target::Target};
 use crate::{
     base::{Refusal, refuse_unless},
     config::{Endpoint, paths, yaml},
-    host::FileSet,
+    host::{FileSet, Host},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
+    pki::Lineage,
 };
 
 const ENCRYPTION: &str = "encryption at rest (apiServer.encryptSecrets)";
@@ -40,7 +41,7 @@ fn unchanged(setting: &'static str, running: Option<&str>, wanted: Option<&str>)
     Ok(())
 }
 
-/// An upgrade does that in two rounds. A restore and a join leave it off.
+/// A rotation has done that since those files were written.
 fn is_turned_on(running: Option<&str>, wanted: Option<&str>) -> bool {
     (running, wanted) == (None, Some(paths::ENCRYPTION_CONFIG))
 }
@@ -97,6 +98,16 @@ fn arguments<'v>(config: &'v Value, name: &str) -> Vec<&'v str> {
 
 pub fn is_encrypted(uploaded: &Value) -> bool {
     !arguments(uploaded, "encryption-provider-config").is_empty()
+}
+
+/// Whether this host's API server has never encrypted. One whose flag was removed by hand has.
+pub fn awaits_encryption(host: &Host, credentials: &FileSet) -> Result<bool> {
+    if running::pod(host, API_SERVER)?.is_none_or(|pod| pod.flag("encryption-provider-config").is_some()) {
+        return Ok(false);
+    }
+    let written = cluster_configuration(&host.read_tree(paths::KUBEADM_SHARED_CONFIG)?);
+    let had_flag = written.is_some_and(|it| is_encrypted(&it)) || Lineage::among(credentials)?.encrypts;
+    Ok(!(had_flag && credentials.contains_key(Path::new(paths::ENCRYPTION_CONFIG))))
 }
 
 fn compare(uploaded: &Value, own: &Value) -> Result<(), Refusal> {

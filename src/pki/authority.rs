@@ -8,10 +8,10 @@ use super::{
     Problem,
     crypto::sha256_hex,
     layout::{Ca, content},
-    sign::{Period, Profile, Usage, sign, sign_as, with_end},
+    sign::{Period, Profile, Usage, new_key, sign, sign_as, with_end},
     x509::{CROSS_MARK, Cert, Chain, Name, parse_key},
 };
-use crate::host::FileSet;
+use crate::{config::KeyAlgorithm, host::FileSet};
 
 pub struct Authority {
     pub ca: Ca,
@@ -75,15 +75,40 @@ impl Authority {
         self.cert.public_key == cert.public_key
     }
 
-    /// The other CA as an intermediate of this one. `None` without both keys, or if this one may have no CA below it.
-    pub fn cross_sign(&self, other: &Self, now: Timestamp) -> Result<Option<Cert>> {
+    /// `None` also if this CA may have no other below it.
+    fn key_for_intermediates(&self) -> Option<&KeyPair> {
         let has_room = self.cert.path(self.bundle.all()).iter().zip(1..).all(|(cert, depth)| cert.most_below >= depth);
-        let Some((own_key, its_key)) = self.key.as_ref().zip(other.key.as_ref()).filter(|_| has_room) else {
-            return Ok(None);
-        };
-        let profile = Profile::new(Usage::Authority, "").names([Name::new(CROSS_MARK)]);
+        self.key.as_ref().filter(|_| has_room)
+    }
+
+    /// The other CA as an intermediate of this one, or `None` if this one cannot sign that. It is only for servers: every
+    /// client sees it, and after an abort it would let in the clients of the withdrawn CA.
+    pub fn cross_sign(&self, other: &Self, now: Timestamp) -> Result<Option<Cert>> {
+        let Some((own_key, its_key)) = self.key_for_intermediates().zip(other.key.as_ref()) else { return Ok(None) };
+        let profile = Profile::new(Usage::ServersAuthority, "").names([Name::new(CROSS_MARK)]);
         let period = Period { until: self.ends.min(other.ends), ..Period::new(now, std::time::Duration::ZERO) };
         sign_as(&profile, Some(&other.cert), its_key, period, Some((&self.cert, own_key))).map(Some)
+    }
+
+    /// A chain that is valid under either CA, through an intermediate that both have signed. The intermediate's key is
+    /// dropped here, so it vouches for no other certificate.
+    pub fn sign_together(
+        &self,
+        other: &Self,
+        profile: &Profile,
+        key: &KeyPair,
+        period: Period,
+    ) -> Result<Option<String>> {
+        let Some(its_key) = self.key_for_intermediates().and(other.key_for_intermediates()) else { return Ok(None) };
+        let (link, link_key) = (Profile::new(Usage::Authority, "rotation"), new_key(KeyAlgorithm::EcdsaP256)?);
+        let own = self.sign(&link, &link_key, period)?;
+        let period = Period { until: own.not_after, ..period };
+        let marked = link.names([Name::new(CROSS_MARK)]);
+        // Of two ways up, the one that ends later counts as the certificate's own.
+        let shorter = Period { until: period.until - std::time::Duration::from_secs(1), ..period };
+        let theirs = sign_as(&marked, Some(&own), &link_key, shorter, Some((&other.cert, its_key)))?;
+        let leaf = sign(profile, key, period, Some((&own, &link_key)))?;
+        Ok(Some([leaf, own, theirs].iter().map(Cert::pem).collect()))
     }
 
     /// The bundle with that end for this CA. `None` unless it has signed itself and its key is here.

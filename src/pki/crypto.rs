@@ -7,9 +7,15 @@ use aws_lc_rs::{
     digest, rand,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
+use crypto_secretbox::{KeyInit, XSalsa20Poly1305, aead::Aead};
 use serde_json::{Value, json};
 
 use crate::config::yaml;
+
+/// The providers whose keys are in the encryption config. A KMS keeps its own.
+pub(super) const LOCAL_PROVIDERS: [&str; 3] = ["aescbc", "aesgcm", "secretbox"];
+/// `aescbc` does not detect changes to the data, and `aesgcm` needs a new key every 200,000 writes.
+pub(super) const DEFAULT_PROVIDER: &str = "secretbox";
 
 pub fn random(bytes: usize) -> Vec<u8> {
     let mut buffer = vec![0; bytes];
@@ -59,23 +65,20 @@ fn open_cbc(key: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
     [&b"k8s\0"[..], b"{\"", b"\xd9\xd9\xf7"].iter().any(|magic| plain.starts_with(magic)).then_some(plain)
 }
 
-/// An `EncryptionConfiguration` that reads Secrets both in the clear and under this key. It writes with the key only if
-/// `encrypts`. The provider is `aescbc`, because `aesgcm` needs a new key every 200,000 writes.
-pub fn encryption_config(key: &[u8], encrypts: bool) -> Result<String> {
-    let keys = json!([{"name": "key1", "secret": BASE64_STANDARD.encode(key)}]);
-    let mut providers = [json!({"aescbc": {"keys": keys}}), json!({"identity": {}})];
-    if !encrypts {
-        providers.reverse();
-    }
+/// A nonce, then NaCl's secretbox.
+fn open_secretbox(key: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
+    let (nonce, body) = sealed.split_first_chunk::<24>()?;
+    XSalsa20Poly1305::new_from_slice(key).ok()?.decrypt(nonce.into(), body).ok()
+}
+
+/// An `EncryptionConfiguration` that writes Secrets with a new key, and also reads them in the clear.
+pub fn new_encryption_config() -> Result<String> {
+    let keys = json!([{"name": "key1", "secret": BASE64_STANDARD.encode(random(32))}]);
     yaml::to_string(&json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
-        "resources": [{"resources": ["secrets"], "providers": providers}],
+        "resources": [{"resources": ["secrets"], "providers": [{DEFAULT_PROVIDER: {"keys": keys}}, {"identity": {}}]}],
     }))
-}
-
-pub fn new_encryption_config() -> Result<String> {
-    encryption_config(&random(32), true)
 }
 
 /// A hash of each key in an `EncryptionConfiguration`, and of the one that it writes with, if any. A KMS counts by its name.
@@ -95,10 +98,10 @@ pub fn encryption_keys(encryption_config: &[u8]) -> Option<(Vec<String>, Vec<Str
 }
 
 /// The object in a value that the API server stored under `etcd_key`. One stored in the clear comes back as it is;
-/// `None` is for a provider that cannot be opened here, such as `kms` or `secretbox`.
+/// `None` is for a provider that cannot be opened here, which is `kms`.
 pub fn decrypt_stored(encryption_config: &[u8], etcd_key: &[u8], value: &[u8]) -> Result<Option<Vec<u8>>> {
     let Some(rest) = value.strip_prefix(b"k8s:enc:") else { return Ok(Some(value.to_vec())) };
-    let Some(provider) = ["aescbc", "aesgcm"].into_iter().find(|provider| rest.starts_with(provider.as_bytes())) else {
+    let Some(provider) = LOCAL_PROVIDERS.into_iter().find(|provider| rest.starts_with(provider.as_bytes())) else {
         return Ok(None);
     };
     // The parser's own error is dropped: it may quote a key.
@@ -111,10 +114,10 @@ pub fn decrypt_stored(encryption_config: &[u8], etcd_key: &[u8], value: &[u8]) -
         named = true;
         let secret = key["secret"].as_str().and_then(|secret| BASE64_STANDARD.decode(secret.trim()).ok());
         let secret = secret.with_context(|| format!("the {provider} key {name} is not base64"))?;
-        let plain = if provider == "aescbc" {
-            open_cbc(&secret, sealed)
-        } else {
-            open_gcm(&gcm_key(&secret)?, etcd_key, sealed)
+        let plain = match provider {
+            "aescbc" => open_cbc(&secret, sealed),
+            "aesgcm" => open_gcm(&gcm_key(&secret)?, etcd_key, sealed),
+            _ => open_secretbox(&secret, sealed),
         };
         if plain.is_some() {
             return Ok(plain);

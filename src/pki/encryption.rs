@@ -5,11 +5,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::crypto::random;
+use super::crypto::{DEFAULT_PROVIDER, LOCAL_PROVIDERS, random};
 use crate::config::yaml;
-
-/// The providers whose keys are in the file. A KMS rotates its own.
-const LOCAL: [&str; 3] = ["aescbc", "aesgcm", "secretbox"];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Encryption {
@@ -28,7 +25,7 @@ fn identity() -> Value {
 }
 
 fn local_kind(provider: &Value) -> Option<&'static str> {
-    LOCAL.into_iter().find(|kind| provider[kind].is_object())
+    LOCAL_PROVIDERS.into_iter().find(|kind| provider[kind].is_object())
 }
 
 /// Both are `PLURAL` or `PLURAL.GROUP`, and the first may have `*` for either part.
@@ -76,7 +73,7 @@ impl Encryption {
         }
         let mut is_changed = false;
         for entry in &mut new.resources {
-            let turned_on = (self.is_off() && entry.covers("secrets")).then_some("aescbc");
+            let turned_on = (self.is_off() && entry.covers("secrets")).then_some(DEFAULT_PROVIDER);
             if let Some(kind) = entry.providers.first().and_then(local_kind).or(turned_on) {
                 entry.providers.retain(|provider| local_kind(provider).is_none());
                 entry.providers.insert(0, json!({kind: {"keys": keys}}));

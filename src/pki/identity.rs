@@ -2,19 +2,21 @@
 
 use std::{fmt, path::Path, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Problem,
-    authority::Authority,
+    authority::{Authority, ca_pin, ca_pins},
+    crypto::sha256_hex,
     fitness::Held,
     kubeconfig::{Credentials, Kubeconfig, render},
     layout::{Ca, content},
     leaves::{ADMIN, ETCD_CLIENT_OF_API_SERVER, ETCD_SERVER_CERT, MASTERS, NODE_PREFIX},
     sign::{DAY, Period, Profile, Usage, new_key},
-    x509::{Chain, Name, key_block},
+    x509::{Chain, Name, key_block, parse_key},
 };
 use crate::{
     config::{KeyAlgorithm, Settings, paths},
@@ -78,7 +80,7 @@ pub fn api_identity(files: &FileSet, now: Timestamp) -> Result<Identity> {
 }
 
 /// Valid for a week either way, so that a host with a wrong clock can still connect and be told so.
-pub(super) fn fresh(authority: &Authority, profile: &Profile, now: Timestamp) -> Result<Identity> {
+fn fresh(authority: &Authority, profile: &Profile, now: Timestamp) -> Result<Identity> {
     authority.check_unexpired(now)?;
     let key = new_key(KeyAlgorithm::EcdsaP256)?;
     let cert = authority.sign(profile, &key, Period::around(now, DAY * 7, DAY * 7))?;
@@ -88,6 +90,56 @@ pub(super) fn fresh(authority: &Authority, profile: &Profile, now: Timestamp) ->
 fn borrowed(authority: &Authority, held: &Held) -> Result<Identity> {
     let key = pem::encode(&key_block(&held.key)?).into();
     Ok(Identity { ca: authority.bundle.pem().into(), cert: held.chain.pem().into(), key })
+}
+
+/// The public part of a person's kubeconfig.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Issued {
+    /// The SHA-256 of its certificate. The API server's audit log has it as the credential's ID.
+    pub fingerprint: String,
+    pub user: String,
+    pub groups: Vec<String>,
+    pub issued: Timestamp,
+    pub expires: Timestamp,
+    pub ca_pin: String,
+}
+
+impl Issued {
+    pub fn of(kubeconfig: &str, files: &FileSet, now: Timestamp) -> Result<Self> {
+        let chain = Chain::parse(&Kubeconfig::parse(kubeconfig.as_bytes())?.cert(files)?)?;
+        let (cert, bundle) = (chain.first(), Authority::load(Ca::Cluster, files)?.bundle);
+        let signer =
+            bundle.all().iter().find(|ca| cert.is_signed_by(ca)).context("the cluster's CA has not signed it")?;
+        Ok(Self {
+            fingerprint: sha256_hex(&cert.der),
+            user: cert.common_name.clone(),
+            groups: cert.groups.clone(),
+            issued: now,
+            expires: cert.not_after,
+            ca_pin: ca_pin(signer.pem().as_bytes())?,
+        })
+    }
+
+    pub fn works_under(&self, bundle: &[u8], now: Timestamp) -> bool {
+        now < self.expires && ca_pins(bundle).is_ok_and(|pins| pins.contains(&self.ca_pin))
+    }
+}
+
+/// Whether a kubeconfig is that user's, has this server and exactly these CAs, and has a third of its lifetime left.
+pub fn is_current_kubeconfig(kubeconfig: &[u8], user: &str, server: &str, bundle: &[u8], now: Timestamp) -> bool {
+    let check = || {
+        let (kubeconfig, none, bundle) = (Kubeconfig::parse(kubeconfig)?, FileSet::new(), Chain::parse(bundle)?);
+        let (chain, key) = (Chain::parse(&kubeconfig.cert(&none)?)?, parse_key(&kubeconfig.key(&none)?)?);
+        let cert = chain.first();
+        anyhow::Ok(
+            (cert.common_name == user && kubeconfig.server() == server && cert.has_key(&key))
+                && Chain::parse(&kubeconfig.ca(&none)?)?.all() == bundle.all()
+                && bundle.all().iter().any(|ca| cert.is_signed_by(ca))
+                && cert.not_after.duration_since(now) > cert.not_after.duration_since(cert.not_before) / 3,
+        )
+    };
+    check().unwrap_or(false)
 }
 
 /// A kubeconfig for a person, with the cluster's endpoint and a new key.

@@ -15,7 +15,7 @@ use super::{
     leaves::{KUBELET_CLIENT_OF_API_SERVER, Leaf, leaves},
     lineage::Lineage,
     shared::found_aws_iam,
-    sign::{Period, Usage, new_keys},
+    sign::{Period, Profile, Usage, new_keys},
     x509::{Chain, Name, list, parse_key},
 };
 use crate::{
@@ -111,7 +111,7 @@ pub fn without_admin_group(settings: &Settings, old: &FileSet, renewed: &FileSet
 }
 
 fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -> Result<FileSet> {
-    let Examiner { settings, files, now } = examiner;
+    let Examiner { settings, files, .. } = examiner;
     let mut profile = leaf.full_profile();
     // Names that were added by hand stay, unless the old certificate is of another CA or of the host's former address.
     let old = content(files, &leaf.path).and_then(|text| Chain::parse(text).ok());
@@ -123,10 +123,7 @@ fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -
         // The cluster may let it into kubelets by nothing but its group.
         profile.groups = kubelet_client_groups(files);
     }
-    let mut cert = authority.sign(&profile, key, Period::new(now, settings.certificates.validity))?.pem();
-    if leaf.server.is_none() && leaf.ca == Ca::Cluster {
-        cert += &Lineage::among(files)?.chain_of(|cross| authority.has_key_of(cross), now);
-    }
+    let cert = chain(leaf, authority, &profile, key, examiner)?;
     let key = key.serialize_pem();
     let Some(default_server) = &leaf.server else {
         return Ok([(key_of(&leaf.path), File::private(key)), (leaf.path.clone(), File::public(cert))].into());
@@ -148,12 +145,29 @@ fn make(examiner: Examiner, leaf: &Leaf, authority: &Authority, key: &KeyPair) -
     Ok(made)
 }
 
+/// The certificate, followed by what lets peers verify it that know only an earlier CA.
+fn chain(leaf: &Leaf, authority: &Authority, profile: &Profile, key: &KeyPair, examiner: Examiner) -> Result<String> {
+    let Examiner { settings, files, now } = examiner;
+    let period = Period::new(now, settings.certificates.validity);
+    if leaf.is(KUBELET_CLIENT_OF_API_SERVER)
+        && let Some(earlier) = Lineage::among(files)?.authority_of_late_kubelets()
+        && let Some(chain) = authority.sign_together(&earlier, profile, key, period)?
+    {
+        return Ok(chain);
+    }
+    let mut chain = authority.sign(profile, key, period)?.pem();
+    if leaf.ca == Ca::Cluster && profile.usage.serves() {
+        chain += &Lineage::among(files)?.chain_of(|cross| authority.has_key_of(cross), now);
+    }
+    Ok(chain)
+}
+
 /// All that the keeper of an external CA must know about one file.
 fn signing_order(leaf: &Leaf, state: &State) -> String {
     let profile = leaf.full_profile();
     let usage = match profile.usage {
         Usage::Both => "server and client",
-        Usage::Server => "server",
+        Usage::Server | Usage::ServersAuthority => "server",
         Usage::Client | Usage::Authority => "client",
     };
     let (path, ca, subject) = (leaf.path.display(), leaf.ca.cert().display(), profile.subject());

@@ -120,6 +120,9 @@ pub struct Rotation {
 }
 
 impl Rotation {
+    /// Begins the ID of one that stands for the change from an older backup's keys to today's.
+    pub const OF_RESTORE: &str = "restore-";
+
     pub fn has(&self, key: Key) -> bool {
         self.keys.contains(&key)
     }

@@ -1,4 +1,4 @@
-//! Every credential of a host, under kubeadm's names. Apart from `read` and `presented`, all is a function of the
+//! Every credential of a host, under kubeadm's names. Apart from `read`, `tls` and the one-time key, all is a function of the
 //! settings, a set of files and the time.
 
 mod authority;
@@ -16,7 +16,9 @@ mod leaves;
 mod lineage;
 mod new_keys;
 mod node_trust;
+mod one_time_key;
 mod phases;
+mod probes;
 mod problem;
 mod shared;
 mod sign;
@@ -27,18 +29,23 @@ mod tokens;
 mod x509;
 
 pub use authority::{ca_pin, ca_pins, check_authorities, share_a_ca, signing_certificate};
-pub use crypto::{decrypt_stored, encryption_config, encryption_keys, random, random_hex, seal, sha256_hex, unseal};
+pub use crypto::{decrypt_stored, encryption_keys, random, random_hex, seal, sha256_hex, unseal};
 pub use extend::{Extended, authorities, extend_authorities, later_authorities};
 pub use fitness::State;
-pub use identity::{Identity, api_identity, etcd_identity, is_issued_by, kubeconfig, node_name, status_identity};
+pub use identity::{
+    Identity, Issued, api_identity, etcd_identity, is_current_kubeconfig, is_issued_by, kubeconfig, node_name,
+    status_identity,
+};
 pub use inspect::{Report, inspect};
 pub use issue::{Scope, issue, without_admin_group};
 pub use layout::{consumers, is_leaf, is_shared, read};
 pub use leaves::{API_SERVER_CERT, ETCD_PEER_CERT, ETCD_SERVER_CERT, KUBELET_CLIENT_OF_API_SERVER, unlisted_names};
 pub use lineage::{Key, KeySet, Lineage, Phase, Rotation, Sides};
 pub use node_trust::{NodeTrust, Renewal};
+pub use one_time_key::{OneTimeKey, seal_to};
 pub use phases::{Edits, edited, keys_for_older_data};
+pub use probes::{PROBE_USER, Probe};
 pub use problem::Problem;
 pub use shared::{fingerprints, found, sealing_key};
-pub use tls::{KUBELET_PORT, acceptor, presented, served};
-pub use tokens::key_id_of_token;
+pub use tls::{KUBELET_PORT, acceptor, accepts_client, presented, served};
+pub use tokens::{key_id_of_token, key_ids_in};

@@ -49,6 +49,16 @@ impl KeySet {
         sha256_hex(serde_json::json!([fingerprints(&self.files()), encryption]).to_string().as_bytes())
     }
 
+    pub fn has_encryption(&self) -> bool {
+        self.get(paths::ENCRYPTION_CONFIG).is_some()
+    }
+
+    pub fn without_encryption(&self) -> Self {
+        let mut others = self.clone();
+        others.0.remove(Path::new(paths::ENCRYPTION_CONFIG));
+        others
+    }
+
     pub fn token_keys(&self) -> Vec<String> {
         let of_signer = self.get(SA_KEY).and_then(|key| parse_key(key.as_bytes()).ok()).map(|key| key.public_key_pem());
         let all = of_signer.as_deref().into_iter().chain(self.get(SA_PUB)).flat_map(key_ids);
@@ -107,10 +117,6 @@ impl Sides {
 
     pub fn has_cross_certificate(&self) -> bool {
         self.new.get(CROSS).is_some()
-    }
-
-    pub fn has_new_encryption(&self) -> bool {
-        self.new.get(paths::ENCRYPTION_CONFIG).is_some()
     }
 }
 

@@ -11,14 +11,12 @@ use jiff::Timestamp;
 use super::{
     authority::Authority,
     encryption::{Encryption, Outdated},
-    identity::{Identity, fresh},
     issue::{Scope, issue},
     kubeconfig::Kubeconfig,
     layout::{Ca, SA_KEY, SA_PUB, content, has_extension, is_shared},
-    leaves::{MASTERS, leaves},
-    lineage::{Key, KeySet, Lineage, Rotation, Sides},
+    leaves::leaves,
+    lineage::{Key, KeySet, Lineage, Phase, Rotation, Sides},
     new_keys::CROSS,
-    sign::{Profile, Usage},
     x509::Chain,
 };
 use crate::{
@@ -48,10 +46,16 @@ impl Lineage {
     }
 
     /// The rotation, the keys that it uses in this phase, and the others.
-    fn parts(&self) -> Option<(&Rotation, &KeySet, &KeySet)> {
+    pub(super) fn parts(&self) -> Option<(&Rotation, &KeySet, &KeySet)> {
         let (rotation, sides) = self.rotation.as_ref().zip(self.sides.as_ref())?;
         let (used, unused) = sides.in_phase(rotation.phase);
         Some((rotation, used, unused))
+    }
+
+    /// Whether nodes and pods must know the new CA before the servers use it, since there is no cross certificate.
+    pub fn awaits_clients(&self) -> bool {
+        let has_cross = self.sides.as_ref().is_some_and(Sides::has_cross_certificate);
+        self.rotation.as_ref().is_some_and(|it| it.has(Key::Ca)) && !has_cross
     }
 
     /// Whether the API server has an encryption config in this phase, if the rotation decides that.
@@ -136,13 +140,11 @@ impl Lineage {
         own.filter(|(path, file)| is_left(path, file) == Some(true)).map(|(path, _)| path.clone()).collect()
     }
 
-    /// A client of the unused side that would be let in if that CA were still trusted. `None` without the CA's key.
-    pub fn unused_identity(&self, key: Key, files: &FileSet, now: Timestamp) -> Option<Identity> {
-        let authority = Authority::load(key.ca()?, &self.parts()?.2.files()).ok()?;
-        let identity =
-            fresh(&authority, &Profile::new(Usage::Client, "front-proxy-client").group(MASTERS), now).ok()?;
-        let servers = if key == Key::EtcdCa { paths::ETCD_CA_CERT } else { paths::CA_CERT };
-        Some(Identity { ca: content(files, servers)?.into(), ..identity })
+    /// With a cross certificate the servers switch first, and kubelets trust only this CA until they have followed.
+    pub(super) fn authority_of_late_kubelets(&self) -> Option<Authority> {
+        let (_, _, old) =
+            self.parts().filter(|(rotation, new, _)| rotation.phase == Phase::Switch && new.get(CROSS).is_some())?;
+        Authority::load(Ca::Cluster, &old.files()).ok()
     }
 }
 

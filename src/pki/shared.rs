@@ -64,7 +64,7 @@ pub fn found_aws_iam(settings: &Settings, files: &FileSet, now: Timestamp) -> Re
     Ok(all)
 }
 
-/// A key that every control-plane host can work out, to seal what they pass to each other through etcd.
+/// Opens the new keys of a rotation that version 0.1.0 has begun.
 pub fn sealing_key(files: &FileSet) -> Result<Vec<u8>> {
     let input = [b"controlplane-agent sealing key\0", load_key(files, Path::new(SA_KEY))?.serialized_der()].concat();
     Ok(hex::decode(sha256_hex(&input))?)

@@ -27,11 +27,13 @@ pub enum Usage {
     Client,
     Both,
     Authority,
+    /// A CA whose certificates count only for servers.
+    ServersAuthority,
 }
 
 impl Usage {
     pub fn serves(self) -> bool {
-        matches!(self, Self::Server | Self::Both)
+        matches!(self, Self::Server | Self::Both | Self::ServersAuthority)
     }
 
     pub fn connects(self) -> bool {
@@ -159,7 +161,7 @@ fn params(profile: &Profile, key: &KeyPair, period: Period) -> Result<Certificat
     if key.is_compatible(&PKCS_RSA_SHA256) {
         params.key_usages.push(KeyUsagePurpose::KeyEncipherment);
     }
-    if profile.usage == Usage::Authority {
+    if matches!(profile.usage, Usage::Authority | Usage::ServersAuthority) {
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages.push(KeyUsagePurpose::KeyCertSign);
     }

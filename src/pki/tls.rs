@@ -1,21 +1,29 @@
-//! Which certificate a server should show, and which it does.
+//! Which certificate a server should show, which it does, and which clients it accepts.
 
 use std::{
+    io,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+    client::{
+        WantsClientCert,
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    },
     crypto::{WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::WebPkiClientVerifier,
 };
 use secrecy::ExposeSecret;
-use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 use super::{
     Identity,
@@ -67,18 +75,8 @@ pub fn acceptor(own: &Identity) -> Result<TlsAcceptor> {
 /// The DER of the certificate that a server shows, trusted or not. Nothing is sent over the connection.
 pub async fn presented(endpoint: &Endpoint) -> Result<Vec<u8>> {
     simulated!(presented(endpoint).await);
-    let provider = Arc::new(aws_lc_rs::default_provider());
-    let witness = Arc::new(Witness { seen: OnceLock::new(), algorithms: provider.signature_verification_algorithms });
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .dangerous()
-        .with_custom_certificate_verifier(witness.clone())
-        .with_no_client_auth();
-    let name = ServerName::try_from(endpoint.host.clone())?;
-    let handshake = async {
-        let stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
-        TlsConnector::from(Arc::new(config)).connect(name, stream).await
-    };
+    let (builder, witness) = trusting_anybody()?;
+    let handshake = connect(endpoint, builder.with_no_client_auth());
     let outcome = timeout(PATIENCE, handshake).await.with_context(|| format!("{endpoint} does not answer"))?;
     // A server that wants a client certificate ends the handshake, but only after showing its own.
     match (witness.seen.get(), outcome) {
@@ -86,6 +84,48 @@ pub async fn presented(endpoint: &Endpoint) -> Result<Vec<u8>> {
         (None, Err(error)) => Err(error).with_context(|| format!("no TLS handshake with {endpoint}")),
         (None, Ok(_)) => Err(anyhow!("{endpoint} showed no certificate")),
     }
+}
+
+/// Whether a server that demands a client certificate takes this one. Only its alert counts as a refusal.
+pub async fn accepts_client(endpoint: &Endpoint, client: &Identity) -> Result<bool> {
+    simulated!(accepts_client(endpoint, &client.cert).await);
+    let chain = CertificateDer::pem_slice_iter(&client.cert).collect::<Result<_, _>>()?;
+    let key = PrivateKeyDer::from_pem_slice(client.key.expose_secret().as_bytes())?;
+    let config = trusting_anybody()?.0.with_client_auth_cert(chain, key)?;
+    let exchange = async {
+        let mut stream = connect(endpoint, config).await?;
+        // In TLS 1.3 the alert comes after the handshake, and the connection may be closed by now.
+        _ = stream.write_all(b"GET /version HTTP/1.0\r\n\r\n").await;
+        stream.read_u8().await
+    };
+    match timeout(PATIENCE, exchange).await.with_context(|| format!("{endpoint} does not answer"))? {
+        Ok(_) => Ok(true),
+        Err(error) if is_refusal(&error) => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("{endpoint} has neither accepted nor refused")),
+    }
+}
+
+fn is_refusal(error: &io::Error) -> bool {
+    use rustls::AlertDescription::*;
+    matches!(
+        error.get_ref().and_then(|cause| cause.downcast_ref()),
+        Some(rustls::Error::AlertReceived(
+            UnknownCA | BadCertificate | CertificateUnknown | CertificateExpired | DecryptError
+        ))
+    )
+}
+
+fn trusting_anybody() -> Result<(ConfigBuilder<ClientConfig, WantsClientCert>, Arc<Witness>)> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let witness = Arc::new(Witness { seen: OnceLock::new(), algorithms: provider.signature_verification_algorithms });
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    Ok((builder.dangerous().with_custom_certificate_verifier(witness.clone()), witness))
+}
+
+async fn connect(endpoint: &Endpoint, config: ClientConfig) -> io::Result<TlsStream<TcpStream>> {
+    let name = ServerName::try_from(endpoint.host.clone()).map_err(io::Error::other)?;
+    let stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+    TlsConnector::from(Arc::new(config)).connect(name, stream).await
 }
 
 #[derive(Debug)]

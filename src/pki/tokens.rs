@@ -16,3 +16,9 @@ pub fn key_id_of_token(token: &[u8]) -> Option<String> {
     let header: Value = serde_json::from_slice(&header).ok()?;
     header.get("alg").map(|_| header["kid"].as_str().unwrap_or_default().into())
 }
+
+/// Of each token anywhere in a file.
+pub fn key_ids_in(file: &[u8]) -> impl Iterator<Item = String> {
+    let words = file.split(|byte| !(byte.is_ascii_alphanumeric() || b"-_.".contains(byte)));
+    words.filter(|word| word.starts_with(b"eyJ")).filter_map(key_id_of_token)
+}

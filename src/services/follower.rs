@@ -27,7 +27,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// Returns the command that has something to do, or `None` when the round is over.
 async fn await_work(session: &Session) -> Result<Option<&'static [&'static str]>> {
     const ROTATE: &[&str] = &["rotate", "--no-wait"];
-    let (began, api, name) = (Instant::now(), session.api().await?, &session.settings.node.name);
+    let (began, api) = (Instant::now(), session.api().await?);
     let is_worker = session.settings.node.role == Role::Worker;
     let store = if is_worker { None } else { Some(session.etcd()?.store_at(session.settings.etcd_client_url())) };
     let (mut seen, mut next_look) = (None, began);
@@ -45,7 +45,7 @@ async fn await_work(session: &Session) -> Result<Option<&'static [&'static str]>
                 return Ok(Some(&["certs", "extend-ca"]));
             }
         }
-        if is_due || (is_time && api.trust_due_on(name).await?.is_some()) {
+        if is_due || (is_time && rotation::node_part(session, &api).await?.is_some()) {
             return Ok(Some(ROTATE));
         }
         next_look = if is_time { Instant::now() + API_POLL } else { next_look };
@@ -70,7 +70,7 @@ pub async fn serve(agent: &Agent) -> Infallible {
             events::note(format!("running `agent {}`", words.join(" ")));
             let result = run_agent(agent, words).await;
             pause = if result.is_ok() { ETCD_POLL } else { LONGEST_PAUSE.min(pause * 2) };
-            trouble.report("this host has not followed", result);
+            trouble.report("key rotation failed on this host", result);
         }
         sleep(if work.is_some() { pause } else { ETCD_POLL * 2 }).await;
     }

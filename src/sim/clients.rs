@@ -14,12 +14,19 @@ pub const TOKEN_REVIEWS: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
 /// Its certificate, if it shows one, and the headers that it adds.
 pub type Client<'a> = (Option<&'a [u8]>, &'a [(&'a str, &'a str)]);
 
+fn is_for_clients(cert: &pem::Pem) -> bool {
+    let (_, cert) = x509_parser::parse_x509_certificate(cert.contents()).unwrap();
+    cert.extended_key_usage().unwrap().is_none_or(|usage| usage.value.client_auth)
+}
+
 impl World {
     fn trusts(&mut self, machine: usize, pod: &str, ca: &str, chain: &[u8]) -> bool {
         let Some(pod) = self.machines[machine].pods.get(pod).filter(|pod| !pod.keys.is_empty()) else { return true };
         let is_trusted = || {
             let each = pem::parse_many(chain).unwrap();
-            each.iter().any(|cert| verifies(pem::encode(cert).as_bytes(), content(&pod.keys, ca)))
+            each.iter()
+                .filter(|cert| is_for_clients(cert))
+                .any(|cert| verifies(pem::encode(cert).as_bytes(), content(&pod.keys, ca)))
         };
         *self.checked_clients.entry((pod.id, ca.into(), chain.into())).or_insert_with(is_trusted)
     }

@@ -276,6 +276,11 @@ impl Edge {
         Ok(pem::parse(certificate.context("it has no certificate")?.content)?.into_contents())
     }
 
+    pub async fn accepts_client(self, server: &Endpoint, chain: &[u8]) -> Result<bool> {
+        let (machine, _) = self.dial(&server.url()).await?;
+        Ok(with(|world| world.etcd_accepts(machine, chain)))
+    }
+
     // etcd
 
     /// Waits for the member to be able to answer, as a request does.
@@ -345,7 +350,10 @@ impl Edge {
     // Kubernetes
 
     pub fn api(self, url: &str, credentials: &Credentials) -> Result<Api> {
-        let certificate = if let Credentials::Certificate(own) = credentials { Some(own.cert.clone()) } else { None };
+        let certificate = match credentials {
+            Credentials::Certificate(own) | Credentials::Probe(own) => Some(own.cert.clone()),
+            _ => None,
+        };
         Ok(Api::detached(url, certificate))
     }
 

@@ -75,6 +75,10 @@ pub async fn run(machine: usize, line: &str, fault: Option<(When, Fault)>) -> Re
     let ended = || Outcome { code: None, json: Value::Null, message: String::new() };
     let (edge, host, before) = with(|world| {
         world.write();
+        // After a `reset` the operator brings the password again.
+        if !world.machines[machine].path("/password").exists() {
+            world.machines[machine].put("/password", "simulated");
+        }
         (
             Edge(world.begin_run(machine, line, fault)),
             world.machines[machine].is_on.then(|| world.machines[machine].host.clone()),

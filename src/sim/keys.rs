@@ -4,8 +4,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::cipher::{AES_256, PaddedBlockEncryptingKey, UnboundCipherKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use crypto_secretbox::{KeyInit, XSalsa20Poly1305, aead::Aead};
 use serde_json::Value;
 
 use super::world::{Phase, World};
@@ -43,13 +43,12 @@ impl World {
         let Some(cluster) = self.ready_api(machine).filter(|it| self.clusters[it].takes_writes()) else { return };
         let config: Value =
             yaml::parse(content(&self.machines[machine].pods[API_SERVER].keys, "encryption-config.yaml")).unwrap();
-        let key = &config["resources"][0]["providers"][0]["aescbc"]["keys"][0];
+        let key = &config["resources"][0]["providers"][0]["secretbox"]["keys"][0];
         let secret = BASE64_STANDARD.decode(key["secret"].as_str().unwrap()).unwrap();
-        let cipher = PaddedBlockEncryptingKey::cbc_pkcs7(UnboundCipherKey::new(&AES_256, &secret).unwrap()).unwrap();
-        let mut body = b"k8s\0secret".to_vec();
-        let context = cipher.encrypt(&mut body).unwrap();
-        let prefix = format!("k8s:enc:aescbc:v1:{}:", key["name"].as_str().unwrap());
-        let stored = Stored { value: [prefix.as_bytes(), (&context).try_into().unwrap(), &body].concat(), lease: 0 };
+        let (cipher, nonce) = (XSalsa20Poly1305::new_from_slice(&secret).unwrap(), [7; 24]);
+        let body = cipher.encrypt(&nonce.into(), &b"k8s\0secret"[..]).unwrap();
+        let prefix = format!("k8s:enc:secretbox:v1:{}:", key["name"].as_str().unwrap());
+        let stored = Stored { value: [prefix.as_bytes(), &nonce, &body].concat(), lease: 0 };
         self.clusters.get_mut(&cluster).unwrap().commit(|log| drop(log.keys.insert(format!("{STORED}{name}"), stored)));
     }
 

@@ -193,7 +193,9 @@ pub async fn heal() -> Result<()> {
 pub async fn end_rotation() -> Result<()> {
     let (hosts, mut status) = (with(|world| if world.has_secrets { world.machines.len() } else { 0 }), Value::Null);
     for machine in (0..ROUNDS).flat_map(|_| 0..hosts) {
-        run(machine, "rotate --no-wait", None).await?;
+        if run(machine, "rotate --no-wait", None).await?.message.contains("run `agent rotate abort`") {
+            run(machine, "rotate abort --no-wait", None).await?;
+        }
         status = run(machine, "rotate status", None).await?.json;
         let is_followed = status["dependents"].as_array().is_some_and(|all| all.iter().all(|it| it["blocks"] == false));
         if status["underWay"] == false && is_followed {

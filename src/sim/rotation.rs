@@ -6,9 +6,10 @@ use fastrand::Rng;
 
 use super::{
     explore::{self, outcome, search},
-    history::{Action, block_on, cluster_of, play, transcript, wait},
+    history::{Action, block_on, cluster_of, play, run, transcript, wait},
     world::{Fault, Happening, When, World, with},
 };
+use crate::{config::paths, pki};
 
 const DEFAULT_EVERY: usize = 1200;
 const GO_ON: &str = "rotate --no-wait";
@@ -17,7 +18,9 @@ const FINISH: &str = "rotate finish --no-wait";
 const ABORT: &str = "rotate abort --no-wait";
 /// For the seeded histories. Going on is the most common.
 pub const COMMANDS: [&str; 7] = [BEGIN, BEGIN, GO_ON, GO_ON, GO_ON, FINISH, ABORT];
-const UNTIL_HALF_SWITCHED: [(usize, &str); 4] = [(0, BEGIN), (1, GO_ON), (2, GO_ON), (0, GO_ON)];
+/// The second and the third host ask for the new keys, and the first seals them.
+const UNTIL_HALF_SWITCHED: [(usize, &str); 7] =
+    [(0, BEGIN), (1, GO_ON), (2, GO_ON), (0, GO_ON), (1, GO_ON), (2, GO_ON), (0, GO_ON)];
 
 /// A run, and the world just before it.
 struct Turn {
@@ -112,22 +115,75 @@ fn a_rotation_killed_at_every_step_and_followed_by_every_command_or_a_lost_host(
     );
 }
 
+fn ca(world: &World) -> Vec<u8> {
+    world.machines[0].host.require(paths::CA_CERT).unwrap()
+}
+
+fn passes(start: &World, history: &[Action]) {
+    outcome(start, history).unwrap_or_else(|(violation, transcript)| panic!("{violation}\n{transcript}"));
+}
+
 #[test]
-fn an_older_backup_brings_its_keys_back_unless_todays_are_kept() {
+fn an_older_backup_gets_todays_keys_unless_its_own_are_asked_for() {
     let start = with_secrets(1);
     let first = start.backups.iter().flatten().last().unwrap().listed["id"].as_str().unwrap().to_owned();
-    let ca = |world: &World| world.machines[0].host.require(crate::config::paths::CA_CERT).unwrap();
     let (old, (_, finished)) = (ca(&start), turns(start.clone(), &[(0, BEGIN), (0, FINISH)]));
-    for (flag, expected) in [("", old), (" --keep-keys", ca(&finished))] {
+    for (flag, expected) in [("", ca(&finished)), (" --old-keys", old)] {
         let line = format!("restore --replace --snapshot {first}{flag}").leak();
         let killed =
             Action::Disturbed(0, line, When::Step("await-pods", crate::base::events::State::Started), Fault::Kill);
-        for history in [&[Action::Run(0, line)][..], &[killed, Action::Run(0, "up")]] {
-            outcome(&finished, history).unwrap_or_else(|(violation, transcript)| panic!("{violation}\n{transcript}"));
+        let (run, lost) = (Action::Run(0, line), Action::Happen(Happening::LoseDisk(0)));
+        for history in [&[run][..], &[killed, Action::Run(0, "up")], &[run, run], &[run, lost, run]] {
+            passes(&finished, history);
             assert!(with(|world| ca(world)) == expected, "{}", transcript(false));
-            assert_eq!(transcript(true).contains("Retired credentials work again"), flag.is_empty());
+            assert_eq!(transcript(true).contains("Retired credentials work again"), !flag.is_empty());
         }
     }
+}
+
+#[test]
+fn no_key_from_before_opens_what_etcd_holds_of_a_rotation() {
+    let start = with_secrets(3);
+    let stolen = pki::sealing_key(&pki::read(&start.machines[0].host).unwrap()).unwrap();
+    let (_, sealed) = turns(start, &UNTIL_HALF_SWITCHED[..4]);
+    let record = &sealed.clusters[&sealed.current.unwrap()].committed.keys["/controlplane-agent/rotations/current"];
+    let record: serde_json::Value = serde_json::from_slice(&record.value).unwrap();
+    assert_eq!((&record["version"], &record["sealedKeys"]), (&2.into(), &serde_json::Value::Null));
+    let parcels =
+        Vec::from_iter(record["handover"]["sealed"].as_object().unwrap().values().filter_map(|it| it.as_str()));
+    assert_eq!(parcels.len(), 3);
+    for bytes in parcels.iter().map(|text| hex::decode(text).unwrap()) {
+        assert!(pki::unseal(&stolen, &bytes).is_err() && pki::unseal(&stolen, &bytes[32..]).is_err());
+    }
+    let own = pki::OneTimeKey::load(&sealed.machines[1].host, record["rotation"]["id"].as_str().unwrap());
+    let own = own.unwrap().unwrap();
+    assert_eq!(parcels.iter().filter(|text| own.open(text).is_ok()).count(), 1);
+}
+
+#[test]
+fn a_rotation_whose_only_copy_of_the_new_keys_is_lost_can_be_aborted() {
+    let (_, begun) = turns(with_secrets(3), &UNTIL_HALF_SWITCHED[..2]);
+    let lost = [Action::Happen(Happening::LoseDisk(0)), Action::Wait(60), Action::Run(1, "etcd remove cp1")];
+    passes(&begun, &[&lost[..], &[Action::Run(1, GO_ON)]].concat());
+    assert!(transcript(true).contains("the only host that had the new keys is gone"), "{}", transcript(true));
+}
+
+#[test]
+fn finish_fails_and_status_has_a_fault_while_a_host_takes_an_old_key() {
+    let (_, switched) = turns(half_switched(), &[(1, GO_ON), (0, GO_ON), (2, GO_ON)]);
+    block_on(async {
+        switched.fork().enter();
+        let finish = run(0, "rotate finish --now", None).await.unwrap();
+        assert!(finish.code == Some(1) && finish.message.contains("etcd on cp2 accepts"), "{}", finish.message);
+        let faults = run(0, "status", None).await.unwrap().json["faults"].to_string();
+        assert!(faults.contains("the API server on cp3 accepts a credential of the dropped ca"), "{faults}");
+        for machine in [1, 2, 0, 1] {
+            run(machine, GO_ON, None).await.unwrap();
+        }
+        let finish = run(0, "rotate finish", None).await.unwrap();
+        assert!(finish.json["summary"].to_string().contains("no longer work"), "{}", transcript(true));
+        assert_eq!(run(0, "status", None).await.unwrap().json["faults"], serde_json::json!([]));
+    });
 }
 
 #[test]

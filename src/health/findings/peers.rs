@@ -30,6 +30,8 @@ fn differences(one: &Keys, other: &Keys) -> BTreeSet<PathBuf> {
 impl Findings {
     pub(super) fn peers(&mut self, facts: &Facts) {
         facts.peers.iter().for_each(|peer| self.peer(peer));
+        self.faults.extend(facts.old_credentials.working.iter().cloned());
+        self.unchecked.extend(facts.old_credentials.unproven.iter().map(|it| it.problem.clone()));
         // Hosts differ on purpose during a rotation, and copying a key would break it. Without a quorum, nobody can tell.
         if self.rotation(facts) || (facts.records.is_none() && facts.keys.is_rotating) {
             return;
@@ -66,7 +68,7 @@ impl Findings {
         else {
             return false;
         };
-        let (rotation, late) = (&progress.rotation, progress.late_members(cluster));
+        let (rotation, late) = (&progress.rotation, progress.awaited_members(cluster));
         let problem = format!(
             "the rotation of {}, begun {} ago, is not finished",
             rotation.names(),
@@ -77,7 +79,11 @@ impl Findings {
             None if progress.has_ended() => return false,
             None => "`agent rotate status` says what is next".into(),
         };
-        self.warn("rotation", problem, remedy);
+        match rotation.phase.is_last() && !progress.is_settled {
+            true if late.is_empty() => self.fault("old-credentials", problem, "run `agent rotate`"),
+            true => self.fault("old-credentials", format!("{problem}, so dropped keys still work"), remedy),
+            false => self.warn("rotation", problem, remedy),
+        }
         true
     }
 

@@ -25,7 +25,7 @@ pub fn flags(settings: &Settings) -> Flags {
         // Without this the server waits for open watches until it is killed.
         flags.set("shutdown-send-retry-after", true);
     }
-    if api.encrypt_secrets {
+    if api.encrypt_secrets && !api.awaits_encryption {
         flags.set("encryption-provider-config", paths::ENCRYPTION_CONFIG);
     }
     if api.verify_kubelets {

@@ -5,9 +5,12 @@ use std::{io::Write, path::Path};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
+use super::rollout::Rollout;
 use crate::{
-    base::{Usage, refuse_unless},
-    config::{Config, yaml},
+    base::{Usage, clock, refuse_unless},
+    config::{Config, paths, yaml},
+    pki,
+    remote::input,
 };
 
 /// It may be the operator's only key to other clusters.
@@ -30,7 +33,18 @@ fn draft(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))
 }
 
-pub fn write(path: &Path, kubeconfig: &Value) -> Result<()> {
+/// Each new kubeconfig is one more that only a rotation revokes, so the file stays while it is good.
+pub async fn refresh(path: &Path, rollout: &Rollout<'_>) -> Result<()> {
+    let helper = &rollout.hosts[rollout.helper.get()];
+    let bundle: Vec<u8> = helper.remote.run(r#"cat "$1""#, &[paths::CA_CERT], || input("")).await?.into();
+    let (user, server) = (format!("{}-admin", rollout.config.cluster_name()), helper.settings.endpoint.url());
+    if std::fs::read(path).is_ok_and(|own| pki::is_current_kubeconfig(&own, &user, &server, &bundle, clock::now())) {
+        return Ok(());
+    }
+    write(path, &rollout.ask_helper(&["kubeconfig"]).await?)
+}
+
+fn write(path: &Path, kubeconfig: &Value) -> Result<()> {
     let mut file = draft(path)?;
     file.write_all(yaml::to_string(kubeconfig)?.as_bytes())?;
     file.persist(path).map(drop).with_context(|| format!("cannot write {}", path.display()))

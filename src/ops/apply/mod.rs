@@ -7,6 +7,7 @@ mod kubeconfig;
 mod needs;
 mod plan;
 mod rollout;
+mod rotation;
 mod stock;
 #[cfg(test)]
 mod tests;
@@ -126,7 +127,7 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         let rotated =
             if rotates && !dry_run { Box::pin(rollout.rotate(&request.rotation)).await? } else { Default::default() };
         if let Some(path) = request.kubeconfig.as_ref().filter(|_| !dry_run) {
-            kubeconfig::write(path, &rollout.ask_helper(&["kubeconfig"]).await?)?;
+            kubeconfig::refresh(path, &rollout).await?;
         }
         let done = format!("{} is as the config says, at {}.", config.cluster_name(), hosts[0].settings.endpoint.url());
         return Ok(report.saying(rotated["summary"].as_str().unwrap_or(&done), "Every host is up to date."));

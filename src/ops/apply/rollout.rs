@@ -21,7 +21,7 @@ use crate::{
     config::{Config, Role, yaml},
     node::{Agent, delivered},
     pki,
-    remote::{PARALLEL, Remote, Standing},
+    remote::{Remote, Standing},
     supply::{self, Arch},
 };
 
@@ -111,33 +111,6 @@ impl Rollout<'_> {
             self.helper.set(index);
         }
         Ok(())
-    }
-
-    /// `words` follow `agent rotate`. Each host also follows by itself, unless it has no service.
-    pub async fn rotate(&self, words: &[String]) -> Result<Value> {
-        let run = async |index: usize, words: &[&str]| {
-            let mut all = [&[self.program(index), "rotate"], words].concat();
-            all.extend(self.agent.options.yes.then_some("--yes"));
-            self.hosts[index].remote.perform(&all, b"").await
-        };
-        let words = Vec::from_iter(words.iter().map(String::as_str));
-        let mut answer = run(self.helper.get(), &words).await?;
-        let is_done = async || {
-            let status = self.ask_helper(&["rotate", "status"]).await?;
-            let mut dependents = status["dependents"].as_array().into_iter().flatten();
-            anyhow::Ok(!dependents.any(|it| it["kind"] == "host" || it["kind"] == "kubelet"))
-        };
-        for is_control_plane in [true, false] {
-            if !is_done().await? {
-                let hosts =
-                    self.hosts.iter().enumerate().filter(|(_, host)| host.is_control_plane() == is_control_plane);
-                let steps =
-                    hosts.map(|(index, host)| ("rotate", format!("{}: follow the rotation", host.name()), index));
-                run_steps(steps, PARALLEL / 2, async |index| run(index, &[]).await.map(drop)).await?;
-                answer = self.ask_helper(&["rotate", "status"]).await?;
-            }
-        }
-        Ok(answer)
     }
 
     /// The machine at its address is touched only if it proves to be that Node of this cluster.

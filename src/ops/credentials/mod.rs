@@ -7,14 +7,16 @@ use serde_json::json;
 
 use crate::{
     backup,
-    base::{Usage, clock, events, refuse_unless},
+    base::{Usage, clock, events, refuse_unless, within},
     cluster::{objects::FOR_TICKETS, ticket::Ticket},
     config::{Role, paths, yaml},
-    fleet::{Session, refusals},
+    fleet::{Session, kubeconfigs::IssuedKubeconfig, refusals},
     host::File,
     node::{Agent, Applied, target::inheritable},
     pki,
 };
+
+const RECORDING: Duration = Duration::from_secs(5);
 
 pub fn check(agent: &Agent) -> Result<Vec<pki::Report>> {
     let session = Session::open(agent)?;
@@ -23,18 +25,32 @@ pub fn check(agent: &Agent) -> Result<Vec<pki::Report>> {
 }
 
 /// By default an admin whose rights end when the binding `kubeadm:cluster-admins` is deleted.
-pub fn kubeconfig(
+pub async fn kubeconfig(
     agent: &Agent,
     user: Option<String>,
     mut groups: Vec<String>,
     ttl: Option<Duration>,
 ) -> Result<String> {
-    let Session { settings, credentials, .. } = &Session::on_control_plane(agent, "kubeconfig")?;
+    let session = Session::on_control_plane(agent, "kubeconfig")?;
+    let (Session { settings, credentials, .. }, now) = (&session, clock::now());
     if user.is_none() && groups.is_empty() {
         groups.push("kubeadm:cluster-admins".into());
     }
     let user = user.unwrap_or_else(|| format!("{}-admin", settings.cluster_name));
-    pki::kubeconfig(settings, credentials, &user, &groups, ttl.unwrap_or(settings.certificates.validity), clock::now())
+    let text =
+        pki::kubeconfig(settings, credentials, &user, &groups, ttl.unwrap_or(settings.certificates.validity), now)?;
+    // It may be needed to repair a cluster whose etcd takes no writes.
+    let recording = session.record_kubeconfig(pki::Issued::of(&text, credentials, now)?);
+    if !agent.options.dry_run
+        && let Err(error) = within(RECORDING, recording).await
+    {
+        events::warn(format!("`agent kubeconfig --list` may not show this one: {error:#}"));
+    }
+    Ok(text)
+}
+
+pub async fn issued_kubeconfigs(agent: &Agent) -> Result<Vec<IssuedKubeconfig>> {
+    Session::on_control_plane(agent, "kubeconfig")?.issued_kubeconfigs().await
 }
 
 /// `secret` is the namespace and name of a Secret to store it in.

@@ -1,6 +1,7 @@
 //! Taking a host out: `stop`, `leave`, `reset`, and `etcd remove` for one that cannot do it itself.
 
 mod erase;
+mod password;
 mod plan;
 mod rehearsal;
 
@@ -60,7 +61,7 @@ pub async fn leave(agent: &Agent, accepting: Accepting) -> Result<Report> {
     .await
 }
 
-pub async fn reset(agent: &Agent, accepting: Accepting) -> Result<Report> {
+pub async fn reset(agent: &Agent, accepting: Accepting, keeps_password: bool) -> Result<Report> {
     drive(agent, Command::Reset, async |_| {
         if Lifecycle::read(&agent.host)? == Lifecycle::Rehearsal {
             return rehearsal::propose_removal(agent);
@@ -71,9 +72,14 @@ pub async fn reset(agent: &Agent, accepting: Accepting) -> Result<Report> {
             None => agent.current_settings(&Config::minimal("kubernetes", "localhost")?)?,
         };
         let session = Session::new(agent, settings, pki::read(&agent.host)?)?;
-        let plan = plan::reset(&observe(&session, "reset").await?, accepting)?;
-        let question = "This deletes the host's etcd data and keys, with all that was set aside.";
-        let change = Proposal::journalled(plan, Work::new(session)?).asking(Some(question.into()), None);
+        let mut plan = plan::reset(&observe(&session, "reset").await?, accepting)?;
+        let mut question = String::from("This deletes the host's etcd data and keys, with all that was set aside.");
+        let secrets = if keeps_password { Vec::new() } else { password::own_files(&session)? };
+        if !secrets.is_empty() {
+            question += &format!(" It also deletes {}: no backup opens without a copy.", password::names(&secrets));
+            plan = plan.before_last(password::erase(secrets));
+        }
+        let change = Proposal::journalled(plan, Work::new(session)?).asking(Some(question), None);
         Ok(change.saying("This host is blank.", ""))
     })
     .await

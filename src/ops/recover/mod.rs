@@ -67,6 +67,7 @@ async fn propose(agent: &Agent, lose_data: bool) -> Result<Proposal> {
         (timeline, warning) = (Some(compared.timeline), compared.warning);
     }
     let staging = host.stage()?;
+    session.settings.api_server.awaits_encryption = fixed::awaits_encryption(host, &session.credentials)?;
     let etcd = running::pod(host, ETCD)?;
     let mut target = steps::lone_member(&session, &staging, etcd.as_ref().and_then(|pod| pod.images().next())).await?;
     fixed::check_data(|name| running::pod(host, name), &target)?;

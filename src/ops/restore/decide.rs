@@ -66,13 +66,13 @@ impl Resume {
         }
     }
 
-    /// A rerun keeps the choice of the interrupted run, since `up` passes no options.
+    /// Once the data is in place, the choice of the interrupted run stands.
     pub fn keys(&self, backup: &str, request: &Request) -> WantedKeys {
         match self {
-            _ if self.interrupted().is_some_and(|it| it.backup == backup && it.keeps_keys) => WantedKeys::OfToday,
-            Self::Finish(_) => WantedKeys::AsAgreed,
-            _ if request.keep_keys => WantedKeys::OfToday,
-            _ => WantedKeys::OfBackup,
+            Self::Finish(earlier) if earlier.backup == backup && earlier.keeps_keys => WantedKeys::OfToday,
+            Self::Finish(earlier) if earlier.backup == backup => WantedKeys::AsAgreed,
+            _ if request.old_keys => WantedKeys::OfBackup,
+            _ => WantedKeys::OfToday,
         }
     }
 
@@ -149,18 +149,18 @@ mod tests {
     }
 
     #[test]
-    fn a_rerun_keeps_the_choice_of_keys() {
+    fn old_keys_come_back_only_when_asked_for() {
         let kept = || Restoring { keeps_keys: true, ..earlier() };
-        for (resume, backup, keep_keys, expected) in [
-            (Nothing, "a", false, WantedKeys::OfBackup),
-            (Nothing, "a", true, WantedKeys::OfToday),
-            (StartAgain(earlier()), "a", true, WantedKeys::OfToday),
-            (StartAgain(kept()), "a", false, WantedKeys::OfToday),
-            (StartAgain(kept()), "b", false, WantedKeys::OfBackup),
-            (Finish(kept()), "a", false, WantedKeys::OfToday),
-            (Finish(earlier()), "a", true, WantedKeys::AsAgreed),
+        for (resume, backup, old_keys, expected) in [
+            (Nothing, "a", false, WantedKeys::OfToday),
+            (Nothing, "a", true, WantedKeys::OfBackup),
+            (StartAgain(earlier()), "a", false, WantedKeys::OfToday),
+            (StartAgain(kept()), "a", true, WantedKeys::OfBackup),
+            (Finish(kept()), "a", true, WantedKeys::OfToday),
+            (Finish(earlier()), "a", false, WantedKeys::AsAgreed),
+            (Finish(earlier()), "b", false, WantedKeys::OfToday),
         ] {
-            assert_eq!(resume.keys(backup, &Request { keep_keys, ..Request::default() }), expected, "{resume:?}");
+            assert_eq!(resume.keys(backup, &Request { old_keys, ..Request::default() }), expected, "{resume:?}");
         }
     }
 

@@ -61,7 +61,7 @@ pub async fn download(
         Some(earlier) => Box::pin(chosen.announce(catalog, entry, &contents, earlier.reached)).await.unwrap_or(None),
         None => Box::pin(chosen.announce(catalog, entry, &contents, None)).await?,
     };
-    let keys = Keys::find(resume.keys(&entry.id, request), catalog, entry, &contents, &staging).await?;
+    let keys = Keys::find(resume.keys(&entry.id, request), host, catalog, entry, &contents, &staging).await?;
     let restoring = Restoring {
         backup: entry.id.clone(),
         replay: chosen.replay,

@@ -37,25 +37,15 @@ pub struct Request {
     pub replace: bool,
     /// Go on although the cluster still lives.
     pub take_over: bool,
-    pub keep_keys: bool,
-    /// Somebody is there to answer a question.
-    pub can_ask: bool,
+    /// Bring back the backup's keys, also if they have been retired since.
+    pub old_keys: bool,
 }
 
 /// A plain `agent restore`, unattended: the latest moment.
 impl Default for Request {
     fn default() -> Self {
         let (choice, goal) = (Choice::Newest, Some(Goal::Latest));
-        Self {
-            choice,
-            goal,
-            cluster: None,
-            timeline: None,
-            replace: false,
-            take_over: false,
-            keep_keys: false,
-            can_ask: false,
-        }
+        Self { choice, goal, cluster: None, timeline: None, replace: false, take_over: false, old_keys: false }
     }
 }
 
@@ -69,7 +59,7 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         Decision::FromBackup(resume) => Box::pin(from_backup(agent, request, observed, &resume)).await?,
         Decision::FromHost(restoring) => Box::pin(prepare::from_host(agent, &observed, restoring)).await?,
     };
-    Ok(plan::plan(prepared, request))
+    Ok(plan::plan(prepared))
 }
 
 /// The repository is watched for signs of life meanwhile, so that this costs little time.

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Request, keys};
+use super::keys;
 use crate::{
     backup::{stream::Moment, timeline::Timeline},
     base::clock,
@@ -41,7 +41,7 @@ pub enum Source {
     Host,
 }
 
-pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
+pub fn plan(prepared: Prepared) -> Proposal {
     let Prepared { session, staging, target, install, local, config, restoring, origin, source, timeline, .. } =
         prepared;
     let mut plan =
@@ -50,12 +50,11 @@ pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
         plan = plan.before_last(keys::record_rotation());
     }
     let warning = prepared.brings_retired_keys.then(|| keys::OTHER_KEYS.to_owned());
-    let question = (warning.is_some() && request.can_ask).then(|| "The retired keys would come back.".into());
     let cluster = session.settings.cluster_name.clone();
     let change = Proposal::journalled(plan, Work::toward(session, staging, target))
         .intending(Intent::Restore { restoring: restoring.clone(), stage: Stage::Preparing, timeline })
         .applying(&config)
-        .asking(question, warning);
+        .asking(None, warning);
     let Source::Backup { moment, time } = source else {
         return change.saying("The interrupted restore is finished.", "");
     };

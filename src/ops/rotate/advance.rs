@@ -1,4 +1,4 @@
-//! The phases that only the operator begins: `finish`, `abort`, and the switch to a CA without a cross certificate.
+//! The phases that only the operator begins: `finish`, `abort`, and a switch that had to wait.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     dependents::{self, Dependent, Kind, listing},
-    objects,
+    issuer, objects,
 };
 use crate::{
     base::{Refusal, clock, events, refuse, refuse_unless},
@@ -22,9 +22,12 @@ use crate::{
 /// client-go reads a pod's token file again each minute.
 const TOKEN_CACHE: Duration = Duration::from_secs(62);
 
+/// A longer wait for the caches of an issuer's keys is left to a later run.
+const SHORT_WAIT: Duration = Duration::from_secs(120);
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Goal {
-    Switch,
+    Switch { now: bool },
     Finish { now: bool },
     Revert,
     Withdraw { now: bool },
@@ -33,11 +36,11 @@ pub enum Goal {
 /// The phase to enter, or `None` if there is nothing to enter.
 fn next_phase(progress: Option<&Progress>, goal: Goal) -> Result<Option<Phase>, Refusal> {
     let Some(progress) = progress else {
-        refuse_unless!(goal == Goal::Switch, "no rotation is under way; `agent rotate all` begins one");
+        refuse_unless!(matches!(goal, Goal::Switch { .. }), "no rotation is under way; `agent rotate all` begins one");
         return Ok(None);
     };
     Ok(match (goal, progress.rotation.phase) {
-        (Goal::Switch, Phase::Trust) => progress.is_settled.then_some(Phase::Switch),
+        (Goal::Switch { .. }, Phase::Trust) => progress.is_settled.then_some(Phase::Switch),
         (Goal::Finish { .. }, Phase::Switch) => Some(Phase::Finish),
         (Goal::Finish { .. }, Phase::Trust) => refuse!("the new keys are not in use yet; see `agent rotate status`"),
         (Goal::Finish { .. }, Phase::Revert | Phase::Withdraw) => {
@@ -70,11 +73,18 @@ pub async fn propose(agent: &Agent, goal: Goal) -> Result<Proposal> {
     let (rotation, mut plan) = (&progress.rotation, Plan::new(OPERATION));
     // Going back to keys that every host still has breaks nothing.
     if phase != Phase::Revert && (phase, rotation.phase) != (Phase::Withdraw, Phase::Trust) {
-        let now = matches!(goal, Goal::Finish { now: true } | Goal::Withdraw { now: true });
+        let now =
+            matches!(goal, Goal::Switch { now: true } | Goal::Finish { now: true } | Goal::Withdraw { now: true });
+        if phase == Phase::Switch
+            && !now
+            && let Some(step) = note_issuer(&session, &progress).await?
+        {
+            return Ok(Proposal::unjournalled(plan.then([step]), Work::new(session)?).saying("", ""));
+        }
         let mut blocking = dependents::find(&session, &cluster, &progress).await?;
         blocking.retain(|it| it.blocks);
-        if phase == Phase::Switch && !blocking.is_empty() {
-            events::warn(format!("the new CA is not used yet, because of:{}", listing(&blocking, 10)));
+        if phase == Phase::Switch && !now && !blocking.is_empty() {
+            events::warn(format!("the new keys are not used yet, because of:{}", listing(&blocking, 10)));
             return Ok(Proposal::idle(OPERATION, ""));
         }
         check(&progress, &blocking, now)?;
@@ -107,10 +117,27 @@ fn check(progress: &Progress, blocking: &[Dependent], now: bool) -> Result<(), R
             "these still depend on the keys to be dropped:{}\n`agent rotate status` lists all. After a leak, --now goes on and breaks them",
             listing(breaking, 10)
         );
-        let rejoin = "A worker that has not followed must be reset and joined again";
-        events::warn(format!("these stop working:{}\n{rejoin}", listing(breaking, usize::MAX)));
+        let has_worker = breaking.iter().any(|it| it.kind == Kind::Kubelet);
+        let rejoin = if has_worker { "\nA worker that has not followed must be reset and joined again" } else { "" };
+        events::warn(format!("these stop working:{}{rejoin}", listing(breaking, usize::MAX)));
     }
     Ok(())
+}
+
+/// The verifiers' caches run out from the moment at which the issuer is first seen with the new key.
+async fn note_issuer(session: &Session, progress: &Progress) -> Result<Option<Step>> {
+    let Some(url) = issuer::of(session, progress)?.filter(|_| progress.issuer_ready.is_none()) else { return Ok(None) };
+    let published = issuer::published(session, &url).await.ok();
+    let Some(keys) = published.filter(|keys| keys.has_any(&progress.rotation.new_token_keys)) else { return Ok(None) };
+    let description = format!("record that {url} has the new key, and may be cached for {} s", keys.cache.as_secs());
+    Ok(Some(Step::new("note-issuer", description, Recovery::Keep, async move |work| {
+        let ready = clock::now() + keys.cache;
+        Progress::update(&work.session, |progress| progress.issuer_ready = Some(ready)).await?;
+        if keys.cache <= SHORT_WAIT {
+            tokio::time::sleep(keys.cache).await;
+        }
+        Ok(())
+    })))
 }
 
 /// A key is never dropped while an object needs it.

@@ -2,26 +2,34 @@
 
 use anyhow::Result;
 
-use super::{manifests, objects};
+use super::{issuer, manifests, objects};
 use crate::{
     backup::Reason,
     base::{clock, events, refuse_unless, retry},
     config::paths,
     driver::{Plan, Proposal, Recovery, Step, Work},
-    etcd::Cluster,
+    etcd::{
+        Cluster,
+        records::{ENCRYPTION, EncryptionRecord},
+    },
     fleet::{
         Session,
-        rotation::{OPERATION, Progress},
+        rotation::{OPERATION, Progress, Purpose},
     },
-    pki::{Key, Lineage, Phase, Rotation, Sides},
+    pki::{Key, Lineage, Phase, Rotation},
     steps,
 };
 
 pub async fn propose(session: Session, cluster: &Cluster, progress: Progress) -> Result<Proposal> {
     let (lineage, rotation) = (Lineage::among(&session.credentials)?, &progress.rotation);
-    let (phase, has_cross) = (rotation.phase, lineage.sides.as_ref().is_some_and(Sides::has_cross_certificate));
-    // With a cross certificate, nodes and pods need not know the new CA before the servers use it.
-    let goes_on = phase == Phase::Trust && (has_cross || !rotation.has(Key::Ca));
+    let phase = rotation.phase;
+    let tells_nodes = rotation.reaches_nodes() && (phase != Phase::Trust || lineage.awaits_clients());
+    let awaits_issuer = issuer::of(&session, &progress)?.is_some() && !progress.is_after_leak();
+    let next = match phase {
+        Phase::Trust if !lineage.awaits_clients() && !awaits_issuer => Some(Phase::Switch),
+        Phase::Switch if progress.purpose() == Purpose::TurnOnEncryption => Some(Phase::Finish),
+        _ => None,
+    };
     let may_pause =
         cluster.unhealthy_members().is_empty() && steps::require_room_to_defragment(&session, cluster).is_ok();
     let purged = progress.rewritten_at.filter(|_| phase == Phase::Finish);
@@ -33,8 +41,8 @@ pub async fn propose(session: Session, cluster: &Cluster, progress: Progress) ->
     );
     let mut plan = Plan::new(OPERATION)
         .then([
-            steps::publish_keys(rotation.reaches_nodes() && !goes_on),
-            update_objects(rotation.clone(), lineage.encrypts),
+            steps::publish_keys(tells_nodes),
+            update_objects(progress.clone(), lineage.encrypts || progress.purpose() == Purpose::TurnOnEncryption),
         ])
         .then(
             (rotation.has(Key::Encryption) && matches!(phase, Phase::Switch | Phase::Revert))
@@ -46,17 +54,20 @@ pub async fn propose(session: Session, cluster: &Cluster, progress: Progress) ->
         Some(_) => events::warn("etcd's files still have data under the old key; run `agent etcd defrag` when it can"),
         None => {}
     }
-    // Nothing uses a key before a backup has it.
-    let backup =
-        has_repository.then(|| steps::take_labelled_backup(Reason::Regular, Some(format!("rotation: {phase}"))));
-    let plan = plan.then(backup).then([settle(phase, goes_on)]);
+    // Nothing uses a key before a backup has it. A restore has taken its own, and its repository may be read-only.
+    let backup = (has_repository && !rotation.id.starts_with(Rotation::OF_RESTORE)).then(|| match phase {
+        // Every older backup has the stream's key, and whoever could read etcd has it too.
+        Phase::Finish => steps::renew_stream_key(None),
+        _ => steps::take_labelled_backup(Reason::Regular, Some(format!("rotation: {phase}"))),
+    });
+    let plan = plan.then(backup).then([settle(phase, next)]);
     Ok(Proposal::unjournalled(plan, work).saying("", ""))
 }
 
-fn update_objects(rotation: Rotation, has_turned_on: bool) -> Step {
+fn update_objects(progress: Progress, has_turned_on: bool) -> Step {
     let description = "bring kubeadm's records, tickets and aggregated API servers up to date";
     Step::new("update-objects", description, Recovery::Keep, async move |Work { session, .. }| {
-        let (host, api) = (session.host(), session.api().await?);
+        let (host, api, rotation) = (session.host(), session.api().await?, &progress.rotation);
         let (ca, front_proxy) = (host.require(paths::CA_CERT)?, host.require(paths::FRONT_PROXY_CA_CERT)?);
         let is_encrypted = manifests::encryption_path(session)?.is_some();
         let update = async || {
@@ -68,6 +79,8 @@ fn update_objects(rotation: Rotation, has_turned_on: bool) -> Step {
                 api.narrow_authentication(&ca, &front_proxy).await?;
             }
             if rotation.phase == Phase::Finish {
+                // A thief could read or make any of them until now.
+                api.delete_bootstrap_tokens(|token| progress.is_after_leak() || progress.retires(token)).await?;
                 // They no longer work, and whoever reads them from their Secret gets a new one.
                 for (namespace, name) in api.legacy_tokens(|id| rotation.has_retired_token(id)).await? {
                     api.reissue_legacy_token(&namespace, &name).await?;
@@ -86,16 +99,23 @@ fn compact(revision: i64) -> Step {
     })
 }
 
-fn settle(phase: Phase, goes_on: bool) -> Step {
-    let description = if goes_on { "let the hosts use the new keys" } else { "record that this phase is done" };
-    Step::new("end-phase", description, Recovery::Keep, async move |work| {
-        Progress::update(&work.session, |progress| {
-            if progress.rotation.phase == phase {
-                progress.is_settled = true;
-                progress.trusted.get_or_insert(clock::now());
+fn settle(phase: Phase, next: Option<Phase>) -> Step {
+    let description =
+        next.map_or("record that this phase is done".into(), |it| format!("let the hosts {}", it.purpose()));
+    Step::new("end-phase", description, Recovery::Keep, async move |Work { session, .. }| {
+        let rotation = Lineage::among(&session.credentials)?.rotation;
+        if phase == Phase::Finish && rotation.is_some_and(|it| it.has(Key::Encryption)) {
+            session.store().await?.delete::<EncryptionRecord>(ENCRYPTION).await?;
+        }
+        Progress::update(session, |progress| {
+            if progress.rotation.phase != phase {
+                return;
             }
-            if goes_on {
-                progress.enter(Phase::Switch);
+            progress.is_settled = true;
+            progress.trusted.get_or_insert(clock::now());
+            // `finish` names the objects that could not be written again.
+            if let Some(next) = next.filter(|next| !next.is_last() || progress.rewritten_at.is_some()) {
+                progress.enter(next);
             }
         })
         .await

@@ -7,16 +7,17 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use serde::Serialize;
 
-use super::objects;
+use super::{issuer, objects};
 use crate::{
     base::clock,
-    cluster::trust::Holder,
+    cluster::{Api, trust::Holder},
     config::Role,
     etcd::Cluster,
     fleet::{
         Session,
         rotation::{OPERATION, Progress, id_of},
     },
+    health::{Depth, OldCredentials},
     node::Agent,
     pki::{self, Key, Lineage, NodeTrust, Phase},
 };
@@ -28,11 +29,14 @@ pub enum Kind {
     File,
     Kubelet,
     PodToken,
+    PluginToken,
     LegacyToken,
+    Issuer,
     Object,
     /// It has run since before the new CA was published, and most clients read their CA only once.
     Pod,
     BootstrapToken,
+    Kubeconfig,
 }
 
 #[derive(Debug, Serialize)]
@@ -81,9 +85,18 @@ impl Kind {
                 "pods that may trust only the old CA",
                 "restart them before it expires, and at once if its key has leaked",
             ),
+            Self::PluginToken => (
+                "network plugins with a token of the unused key",
+                "restart the plugin's pod on that node, or wait until it renews the file. Without that token, no pod starts there",
+            ),
+            Self::Issuer => (
+                "outside verifiers of this issuer",
+                "publish `kubectl get --raw /openid/v1/jwks` there. If the rotation has paused, then run `agent rotate`, with --now if nobody outside verifies tokens",
+            ),
             Self::BootstrapToken => {
-                ("bootstrap tokens from before", "after a leak, delete them with `kubeadm token delete`")
+                ("bootstrap tokens from before", "`agent rotate finish` deletes them; make new tickets")
             }
+            Self::Kubeconfig => ("people's kubeconfigs of the unused CA", "issue new ones with `agent kubeconfig`"),
         }
     }
 }
@@ -113,21 +126,29 @@ pub async fn status(agent: &Agent) -> Result<Status> {
     let session = Session::on_control_plane(agent, OPERATION)?;
     let cluster = session.held_cluster().await?;
     let Some(progress) = Progress::read(&session, &cluster).await? else {
-        return Ok(Status { summary: summary(&session).await?, ..Status::default() });
+        return Ok(Status { summary: summary(&session, None).await?, ..Status::default() });
     };
+    let old_credentials = OldCredentials::check(&session, &cluster, Depth::Quick).await?;
     Ok(Status {
         under_way: !progress.has_ended(),
         dependents: find(&session, &cluster, &progress).await?,
         keys: progress.rotation.keys.into_iter().collect(),
         phase: Some(progress.rotation.phase),
         started: Some(progress.rotation.started),
-        summary: summary(&session).await?,
+        summary: summary(&session, Some(&old_credentials)).await?,
     })
+}
+
+/// Nodes have no part in *trust*, unless they must know the new CA before it is used.
+fn involves_nodes(session: &Session, progress: &Progress) -> Result<bool> {
+    let has_paused = progress.rotation.phase == Phase::Trust && progress.is_settled;
+    Ok(progress.rotation.reaches_nodes()
+        && (!has_paused || Lineage::among(&pki::read(session.host())?)?.awaits_clients()))
 }
 
 /// The nodes that do not hold what the cluster has published, and when the last of the others reported.
 pub async fn late_nodes(session: &Session, progress: &Progress) -> Result<(Vec<Holder>, Option<Timestamp>)> {
-    if !progress.rotation.reaches_nodes() {
+    if !involves_nodes(session, progress)? {
         return Ok((Vec::new(), None));
     }
     let api = session.any_api().await?;
@@ -174,7 +195,7 @@ pub async fn find(session: &Session, cluster: &Cluster, progress: &Progress) -> 
             };
             Some((kind, format!("{}/{}", pod.metadata.namespace?, pod.metadata.name?)))
         };
-        let needs_restart = phase == Phase::Trust && progress.is_settled;
+        let needs_restart = phase == Phase::Trust && progress.is_settled && lineage.awaits_clients();
         for (kind, name) in api.list_parts("/api/v1/pods", part).await?.into_iter().flatten() {
             add(kind, kind == Kind::PodToken || needs_restart, name);
         }
@@ -185,17 +206,53 @@ pub async fn find(session: &Session, cluster: &Cluster, progress: &Progress) -> 
         }
         objects::outdated(session).await?.iter().for_each(|key| add(Kind::Object, true, objects::name(key)));
     }
-    if rotation.has(Key::Ca) && phase.uses_new() {
-        let earlier = api.bootstrap_tokens().await?.into_iter().filter(|(_, made)| *made < Some(rotation.started));
-        earlier.for_each(|(id, _)| add(Kind::BootstrapToken, false, id));
+    found.extend(outside(session, &api, progress, &lineage).await?);
+    Ok(found)
+}
+
+/// The credentials and copies of keys that no host and no kubelet renews.
+async fn outside(session: &Session, api: &Api, progress: &Progress, lineage: &Lineage) -> Result<Vec<Dependent>> {
+    let (rotation, mut found) = (&progress.rotation, Vec::new());
+    let mut add = |kind, blocks, name| found.push(Dependent { kind, name, blocks });
+    let is_in_use = matches!(rotation.phase, Phase::Switch | Phase::Revert);
+    if rotation.has(Key::ServiceAccount) && rotation.phase != Phase::Trust {
+        for node in api.holders().await? {
+            node.old_tokens
+                .iter()
+                .for_each(|file| add(Kind::PluginToken, is_in_use, format!("{file} on {}", node.name)));
+        }
+    }
+    if progress.is_settled {
+        issuer::shortfall(session, progress)
+            .await?
+            .into_iter()
+            .for_each(|it| add(Kind::Issuer, rotation.phase == Phase::Trust, it));
+    }
+    if let Some(bundle) = lineage.signing_bundle().filter(|_| is_in_use) {
+        let tokens = api.bootstrap_tokens().await?;
+        tokens.into_iter().filter(|it| progress.retires(it)).for_each(|it| add(Kind::BootstrapToken, false, it.id));
+        for issued in session.issued_kubeconfigs().await?.into_iter().map(|it| it.certificate) {
+            if !issued.works_under(bundle.as_bytes(), clock::now()) {
+                add(Kind::Kubeconfig, false, format!("{}, issued {:.0}", issued.user, issued.issued));
+            }
+        }
     }
     Ok(found)
 }
 
-fn first_few(names: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn first_few(names: impl IntoIterator<Item = impl ToString>) -> String {
     let names = Vec::from_iter(names.into_iter().map(|name| name.to_string()));
     let more = (names.len() > 5).then(|| format!(" and {} more", names.len() - 5));
     names[..names.len().min(5)].join(", ") + &more.unwrap_or_default()
+}
+
+/// What is left for the operator when a rotation has ended.
+pub async fn aftermath(session: &Session) -> Result<String> {
+    let Some(progress) = Progress::read(session, &session.held_cluster().await?).await? else {
+        return Ok(String::new());
+    };
+    let left = outside(session, &session.any_api().await?, &progress, &Lineage::default()).await?;
+    Ok(listing(&left, 10))
 }
 
 /// Who is expected to follow by itself, and whether a host is at work. A node that is down is not waited for.
@@ -217,22 +274,27 @@ pub async fn awaited(session: &Session) -> Result<Option<(String, bool)>> {
         .then(|| (format!("the kubelet on {} must follow", first_few(late.iter().map(|it| &it.name))), false)))
 }
 
-/// How far it is, and what to do next.
-pub async fn summary(session: &Session) -> Result<String> {
+/// How far it is, and what to do next. Only the result of a check lets it say that keys no longer work.
+pub async fn summary(session: &Session, checked: Option<&OldCredentials>) -> Result<String> {
     let cluster = session.held_cluster().await?;
     let Some(progress) = Progress::read(session, &cluster).await? else {
         return Ok("No key has been rotated; `agent rotate all` begins that.".into());
     };
     let (rotation, hosts) = (&progress.rotation, progress.late_members(&cluster));
     let which = format!("The rotation of {}, begun {} ago,", rotation.names(), clock::age(rotation.started));
-    if !hosts.is_empty() || !progress.is_settled {
-        let (names, purpose) = (first_few(hosts.iter().map(|it| it.label())), rotation.phase.purpose());
-        return Ok(match hosts.is_empty() {
-            true => format!("{which} is not done: run `agent rotate`."),
-            false => {
-                format!("{which} is not done: {names} must still {purpose}. Run `agent rotate` there, and then here.")
-            }
-        });
+    if !hosts.is_empty() {
+        let [late, next] =
+            [hosts, progress.awaited_members(&cluster)].map(|all| first_few(all.iter().map(|it| it.label())));
+        let purpose = rotation.phase.purpose();
+        return Ok(format!(
+            "{which} is not done: {late} must still {purpose}. Run `agent rotate` on {next}, and then here."
+        ));
+    }
+    if !progress.is_settled {
+        return Ok(format!("{which} is not done: run `agent rotate`."));
+    }
+    if let Some(found) = checked.filter(|found| progress.has_ended() && !found.are_dead()) {
+        return Ok(format!("{which} has ended, but the dropped keys may still give access:{}", found.listing()));
     }
     let (nodes, _) = late_nodes(session, &progress).await?;
     let nodes = match first_few(nodes.iter().map(|it| &it.name)) {
@@ -240,6 +302,9 @@ pub async fn summary(session: &Session) -> Result<String> {
         names => format!(" The kubelet on {names} has not followed yet; `agent rotate` there does that."),
     };
     let state = match rotation.phase {
+        Phase::Trust if !Lineage::among(&session.credentials)?.awaits_clients() => {
+            "waits for the tokens' issuer to have the new key; see `agent rotate status`. Then run `agent rotate`."
+        }
         Phase::Trust => {
             "waits for every pod to restart and trust the new CA; see `agent rotate status`. Then run `agent rotate`."
         }
@@ -248,7 +313,8 @@ pub async fn summary(session: &Session) -> Result<String> {
         }
         Phase::Revert => "has gone back to the old keys; `agent rotate abort` drops the new ones.",
         Phase::Finish if rotation.keeps_encryption_keys => "is finished, but an old encryption key stays for reading.",
-        Phase::Finish => "is finished: the old keys no longer work.",
+        Phase::Finish if checked.is_some() => "is finished: the old keys no longer work.",
+        Phase::Finish => "is finished.",
         Phase::Withdraw => "was aborted: the cluster has its earlier keys.",
     };
     Ok(format!("{which} {state}{nodes}"))

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::Result;
 
-use super::{manifests, proof};
+use super::{handover, manifests, proof, review};
 use crate::{
-    base::{Refusal, clock, refuse, refuse_unless},
+    base::{Refusal, clock, refuse, refuse_unless, retry},
     config::paths,
     driver::{Plan, Proposal, Recovery, Step, Work},
     etcd::{Cluster, Member},
@@ -16,7 +16,7 @@ use crate::{
     },
     kubeadm::static_pod::{CONTROLLER_MANAGER, CORE, ETCD},
     node::{changes::Changes, identity},
-    pki::{self, Lineage, Phase, Sides},
+    pki::{self, Key, Lineage, OneTimeKey, Phase, Sides},
     steps,
 };
 
@@ -28,7 +28,9 @@ pub async fn propose(
     resumes: bool,
 ) -> Result<Proposal> {
     identity::require_address(&session.settings)?;
-    let lineage = lineage_for(&session, &progress)?;
+    let Some(lineage) = lineage_for(&session, &progress, own)? else {
+        return handover::propose_offer(session, cluster, own, &progress);
+    };
     let changes = changes_toward(&mut session, &lineage)?;
     let (disturbs, was_begun) = (!changes.restart.is_empty(), resumes || progress.busy == Some(id_of(own)));
     // Its own half-done part may be why a member is down.
@@ -49,6 +51,8 @@ pub async fn propose(
     let proves_leader = progress.late_members(cluster).len() == 1 && changes.restarts(CONTROLLER_MANAGER);
     let (phase, leftovers) = (progress.rotation.phase, lineage.leftovers(&session.credentials));
     let (is_due, ends) = (!changes.is_empty(), phase.is_last() && lineage.sides.is_some());
+    let signs_first =
+        phase == Phase::Switch && progress.rotation.has(Key::ServiceAccount) && progress.new_proof_token.is_none();
     let plan = Plan::new(OPERATION)
         .then(stopping.map(|own| steps::hand_over(own.into())))
         .then(stopping.map(|own| steps::confirm_safe(own, disruption)))
@@ -56,7 +60,9 @@ pub async fn propose(
         .then(is_due.then(|| steps::swap(changes, disruption)))
         .then((is_due || was_begun).then(|| [steps::root_kubeconfig(), steps::await_pods(pods)]).into_iter().flatten())
         .then((disturbs || was_begun).then(|| steps::confirm_stable(restarted, proves_leader)))
-        .then(ends.then(|| proof::prove(lineage.clone(), progress.proof_token.clone())))
+        .then(signs_first.then(keep_new_token))
+        .then(ends.then(|| proof::prove(lineage.clone(), progress.clone(), own.clone())))
+        .then(review::record_audit_log(&progress, own))
         .then(ends.then(|| forget(lineage)))
         .then([report(id_of(own), leftovers)]);
     Ok(Proposal::journalled(plan, Work::new(session)?).saying("", ""))
@@ -74,24 +80,33 @@ pub fn propose_repair(mut session: Session, quorum: &Quorum) -> Result<Proposal>
     Ok(Proposal::journalled(plan.then([steps::await_pods(CORE)]), Work::new(session)?).saying("", ""))
 }
 
-fn lineage_for(session: &Session, progress: &Progress) -> Result<Lineage> {
+/// `None` if this host must first ask for the new keys.
+fn lineage_for(session: &Session, progress: &Progress, member: &Member) -> Result<Option<Lineage>> {
     let (own, rotation) = (Lineage::among(&session.credentials)?, progress.rotation.clone());
     const REJOIN: &str = "run `agent leave`, and then `agent join`, which gives it the cluster's";
-    match (own.rotation.as_ref().filter(|known| known.id == rotation.id), &progress.sealed_keys) {
-        (Some(known), _) if own.sides.is_some() || known.phase == rotation.phase => Ok(own.with(rotation)),
-        (None, Some(sealed)) => {
-            let old = manifests::own_keys(session, &rotation.keys)?;
-            let new = pki::unseal(&pki::sealing_key(&session.credentials)?, &hex::decode(sealed)?).ok();
-            let Some(new) = new.filter(|_| old.digest() == progress.old_keys_digest) else {
-                refuse!("this host's keys differ from those of the host that began the rotation; {REJOIN}")
-            };
-            manifests::require_usual_files(session, &rotation.keys)?;
-            Ok(own.beginning(rotation, Sides { old, new: serde_json::from_slice(&new)? }))
-        }
+    if let Some(known) = own.rotation.as_ref().filter(|known| known.id == rotation.id) {
+        refuse_unless!(
+            own.sides.is_some() || known.phase == rotation.phase,
+            "this host lacks the keys of the rotation; {REJOIN}"
+        );
+        return Ok(Some(own.with(rotation)));
+    }
+    match rotation.phase {
+        Phase::Trust => {}
         // The rotation was given up before this host had heard of it.
-        (None, None) if rotation.phase == Phase::Withdraw => Ok(own.with(rotation).ended()),
+        Phase::Withdraw => return Ok(Some(own.with(rotation).ended())),
         _ => refuse!("this host lacks the keys of the rotation; {REJOIN}"),
     }
+    let old = manifests::own_keys(session, &rotation.keys)?;
+    let is_mixed = progress.start.as_ref().is_some_and(|start| start.has_mixed_encryption);
+    let digest = if is_mixed { old.without_encryption().digest() } else { old.digest() };
+    let new = handover::new_keys(session, progress, member)?;
+    refuse_unless!(
+        digest == progress.old_keys_digest && (new.is_some() || progress.handover.is_some()),
+        "this host's keys differ from those of the host that began the rotation; {REJOIN}"
+    );
+    manifests::require_usual_files(session, &rotation.keys)?;
+    Ok(new.map(|new| own.beginning(rotation, Sides { old, new })))
 }
 
 /// From now on the session has the credentials that the host will have. Those of neighbouring phases work together.
@@ -112,7 +127,16 @@ fn take_turn(lineage: Lineage, busy: Option<String>, phase: Phase) -> Step {
         if busy.is_some() {
             Progress::update(session, |progress| progress.busy.clone_from(&busy)).await?;
         }
-        session.host().write(paths::LINEAGE, &lineage.to_file()?).map(drop)
+        session.host().write(paths::LINEAGE, &lineage.to_file()?)?;
+        OneTimeKey::delete(session.host())
+    })
+}
+
+fn keep_new_token() -> Step {
+    let description = "keep a token of the new key, to check after an abort that it is refused";
+    Step::new("keep-token", description, Recovery::Keep, async |Work { session, .. }| {
+        let token = retry("the API server to sign a token", async || session.api().await?.proof_token().await).await?;
+        Progress::update(session, |progress| progress.new_proof_token = Some(token.clone())).await
     })
 }
 

@@ -4,19 +4,30 @@ mod advance;
 mod begin;
 mod cluster;
 mod dependents;
+mod encryption;
+mod handover;
 mod host;
+mod issuer;
+mod leak;
 mod manifests;
 mod node;
 mod objects;
 mod proof;
+mod repository;
+mod review;
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
 use self::advance::Goal;
-pub use self::dependents::status;
+pub use self::{
+    begin::Begin,
+    dependents::status,
+    encryption::turn_on_encryption,
+    leak::{Leak, after_leak},
+};
 use crate::{
     base::{
         Refusal,
@@ -29,8 +40,9 @@ use crate::{
         Diagnosis, Session, refusals,
         rotation::{self, OPERATION, Part, Progress},
     },
+    health::OldCredentials,
     node::{Admission, Agent, Command, journal::Outcome},
-    pki::Key,
+    pki::Phase,
     steps,
 };
 
@@ -38,60 +50,59 @@ use crate::{
 const QUIET: Duration = Duration::from_secs(30);
 const QUEUE: Duration = Duration::from_secs(3600);
 
+/// With `now`, it goes on although that breaks what still depends on a key.
 pub enum Request {
-    /// `from` is a folder with the operator's own CAs.
-    Begin {
-        keys: BTreeSet<Key>,
-        is_all: bool,
-        from: Option<PathBuf>,
-    },
-    Continue,
-    Finish {
-        now: bool,
-    },
-    Abort {
-        now: bool,
-    },
+    Begin { begin: Begin, now: bool },
+    Continue { now: bool },
+    Finish { now: bool },
+    Abort { now: bool },
 }
 
 /// With `waits`, it stays until the other hosts and the nodes have followed, or have stopped doing so.
 pub async fn run(agent: &Agent, request: Request, waits: bool) -> Result<Report> {
-    let mut run =
-        Run { agent, waits, report: Report { dry_run: agent.options.dry_run, ..Report::idle(OPERATION, "") } };
+    let mut run = Run::new(agent, waits);
     run.claim_host().await?;
-    let is_worker = open(agent)?.settings.node.role == Role::Worker;
-    match request {
-        _ if is_worker => run.follow().await?,
-        Request::Begin { keys, is_all, from } => {
-            run.drive(async |_| begin::propose(agent, &keys, is_all, from.as_deref()).await).await?;
+    if open(agent)?.settings.node.role == Role::Worker {
+        run.follow().await?;
+        return run.concluded(None).await;
+    }
+    match &request {
+        Request::Begin { begin, now } => {
+            run.begin(begin).await?;
             run.follow().await?;
-            run.advance(Goal::Switch).await?;
+            run.advance(Goal::Switch { now: *now }).await?;
         }
-        Request::Continue => {
+        Request::Continue { now } => {
             run.follow().await?;
-            run.advance(Goal::Switch).await?;
+            run.advance(Goal::Switch { now: *now }).await?;
         }
         Request::Finish { now } => {
             // What is still to do here may be all that is missing.
             run.follow_here().await?;
-            run.advance(Goal::Finish { now }).await?;
+            run.advance(Goal::Finish { now: *now }).await?;
         }
         Request::Abort { now } => {
-            run.advance(Goal::Revert).await?;
-            run.advance(Goal::Withdraw { now }).await?;
+            // No host needs the new keys to go back from *trust*, and they may be lost.
+            if phase(&open(agent)?).await? != Some(Phase::Trust) {
+                run.advance(Goal::Revert).await?;
+            }
+            run.advance(Goal::Withdraw { now: *now }).await?;
         }
     }
-    let summary = match run.is_planned() {
-        true => "Dry run: nothing was changed. The other hosts and the later phases would follow.".into(),
-        false if is_worker => "This worker has the keys that the cluster has published.".into(),
-        false => dependents::summary(&open(agent)?).await?,
-    };
-    Ok(Report { summary, ..run.report })
+    if matches!(request, Request::Finish { .. } | Request::Abort { .. }) && waits && !agent.options.dry_run {
+        proof::require_dead(&open(agent)?).await?;
+        return run.concluded(Some(&OldCredentials::default())).await;
+    }
+    run.concluded(None).await
+}
+
+async fn phase(session: &Session) -> Result<Option<Phase>> {
+    Ok(Progress::read(session, &session.held_cluster().await?).await?.map(|it| it.rotation.phase))
 }
 
 /// For `up` and its like: does what a rotation has left for this host, and waits for nobody.
 pub async fn catch_up(agent: &Agent) -> Result<Report> {
-    let mut run = Run { agent, waits: false, report: Report::idle(OPERATION, "") };
+    let mut run = Run::new(agent, false);
     let is_due = async { rotation::is_due(&open(agent)?).await };
     if !agent.options.dry_run && is_due.await.unwrap_or(false) {
         match run.follow_here().await {
@@ -118,7 +129,32 @@ struct Run<'a> {
     report: Report,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    fn new(agent: &'a Agent, waits: bool) -> Self {
+        Self { agent, waits, report: Report { dry_run: agent.options.dry_run, ..Report::idle(OPERATION, "") } }
+    }
+
+    /// `checked` is what a check of the old credentials has found, if there was one.
+    async fn concluded(self, checked: Option<&OldCredentials>) -> Result<Report> {
+        let session = open(self.agent)?;
+        let summary = match self.is_planned() {
+            true => "Dry run: nothing was changed. The other hosts and the later phases would follow.".into(),
+            false if session.settings.node.role == Role::Worker => {
+                "This worker has the keys that the cluster has published.".into()
+            }
+            false if checked.is_some() => {
+                dependents::summary(&session, checked).await? + &dependents::aftermath(&session).await?
+            }
+            false => dependents::summary(&session, None).await?,
+        };
+        Ok(Report { summary, ..self.report })
+    }
+
+    async fn begin(&mut self, request: &Begin) -> Result<()> {
+        let agent = self.agent;
+        self.drive(async |_| begin::propose(agent, request).await).await.map(drop)
+    }
+
     /// A dry run can show only the next plan, since each one follows from what the last has done.
     fn is_planned(&self) -> bool {
         self.agent.options.dry_run && !self.report.steps.is_empty()
@@ -148,7 +184,12 @@ impl Run<'_> {
 
     async fn advance(&mut self, goal: Goal) -> Result<()> {
         let agent = self.agent;
-        if self.drive(async |_| advance::propose(agent, goal).await).await? || goal != Goal::Switch {
+        if !matches!(goal, Goal::Switch { .. }) {
+            self.drive(async |_| advance::propose(agent, goal).await).await?;
+            return self.follow().await;
+        }
+        // A switch may first have to note what the issuer has published.
+        while self.drive(async |_| advance::propose(agent, goal).await).await? {
             self.follow().await?;
         }
         Ok(())
@@ -223,6 +264,7 @@ async fn propose_next(agent: &Agent, admission: Admission) -> Result<Proposal> {
     }
     match due {
         Some((Part::Host, progress, own)) => host::propose(session, quorum.held()?, &own, progress, resumes).await,
+        Some((Part::Handover, progress, own)) => handover::propose_sealing(session, quorum.held()?, &own, &progress),
         _ if resumes => {
             let plan = Plan::new(OPERATION).then([steps::close_journal(Outcome::Done)]);
             Ok(Proposal::unjournalled(plan, Work::new(session)?).saying("", ""))

@@ -9,7 +9,10 @@ use crate::{
     cluster::{Api, Credentials, answered},
     config::{Role, paths},
     driver::{Plan, Proposal, Recovery, Step, Work},
-    fleet::{Disruption, Session, rotation::OPERATION},
+    fleet::{
+        Disruption, Session,
+        rotation::{NodePart, OPERATION, node_part, old_plugin_tokens},
+    },
     host::{Host, services::KUBELET},
     node::changes::Changes,
     pki::{self, NodeTrust},
@@ -20,22 +23,22 @@ use crate::{
 const REMOUNT: Duration = Duration::from_secs(150);
 
 pub async fn propose(session: Session) -> Result<Proposal> {
-    let (name, is_worker) = (&session.settings.node.name, session.settings.node.role == Role::Worker);
-    let look = async || match session.api().await?.trust_due_on(name).await {
+    let is_worker = session.settings.node.role == Role::Worker;
+    let look = async || match node_part(&session, &session.api().await?).await {
         Err(error) if is_worker && is_locked_out(&error) => Ok(Err(error)),
         other => other.map(Ok),
     };
-    let trust = match retry("the API server to show the cluster's keys", look).await? {
-        Ok(Some(trust)) => trust,
+    let plan = match retry("the API server to show the cluster's keys", look).await? {
+        Ok(Some(NodePart::Follow(trust))) => Plan::new(OPERATION)
+            .then([renew_kubelet(trust.clone())])
+            .then((!trust.unused_token_keys.is_empty()).then(|| renew_tokens(trust.clone())))
+            .then([report(trust)]),
+        Ok(Some(NodePart::Report(trust))) => Plan::new(OPERATION).then([report(trust)]),
         Ok(None) => return Ok(Proposal::idle(OPERATION, "")),
         Err(error) => refuse!(
             "the cluster no longer takes this worker's keys ({error:#}); run `agent reset`, and join it with a new ticket"
         ),
     };
-    let plan = Plan::new(OPERATION)
-        .then([renew_kubelet(trust.clone())])
-        .then((!trust.unused_token_keys.is_empty()).then(|| renew_tokens(trust.clone())))
-        .then([report(trust)]);
     Ok(Proposal::unjournalled(plan, Work::new(session)?).saying("", ""))
 }
 
@@ -109,7 +112,8 @@ fn report(trust: NodeTrust) -> Step {
     Step::new("report-trust", "record on the Node that it has followed", Recovery::Keep, async move |work| {
         let session = &work.session;
         retry("the API server to mark the Node", async || {
-            session.api().await?.report_trust(&session.settings.node.name, &trust).await
+            let old_tokens = old_plugin_tokens(session.host(), &trust);
+            session.api().await?.report_trust(&session.settings.node.name, &trust, &old_tokens).await
         })
         .await
     })

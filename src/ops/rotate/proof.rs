@@ -1,67 +1,63 @@
-//! Showing that this host's servers refuse a credential of each dropped key, on new connections.
+//! The ends of a rotation that show that the dropped keys are refused: on this host, and in the whole cluster.
 
-use anyhow::{Result, bail, ensure};
-use http::StatusCode;
+use anyhow::{Result, bail};
 
+use super::dependents;
 use crate::{
     base::{clock, events, retry},
-    cluster::{Api, Credentials, answered},
     driver::{Recovery, Step, Work},
-    etcd::{Etcd, lock, request::Request},
-    fleet::Session,
-    pki::{Identity, Key, Lineage, Phase},
+    etcd::Member,
+    fleet::{
+        Session,
+        rotation::{NAME, Probes, Progress},
+    },
+    health::{Depth, Dropped, OldCredentials},
+    pki::Lineage,
 };
 
-/// What a front proxy adds to say who its user is.
-const AS_PROXY: &[(&str, &str)] = &[("x-remote-user", "rotation-proof"), ("x-remote-group", "system:masters")];
-const PRIVATE: &str = "/api/v1/namespaces/kube-system";
-
-pub fn prove(lineage: Lineage, old_token: Option<String>) -> Step {
+pub fn prove(lineage: Lineage, progress: Progress, own: Member) -> Step {
     let description = "check that credentials of the dropped keys are refused";
     Step::new("prove-refused", description, Recovery::Keep, async move |Work { session, .. }| {
-        let Some(rotation) = &lineage.rotation else { return Ok(()) };
-        for key in &rotation.keys {
-            let token = old_token.as_deref().filter(|_| *key == Key::ServiceAccount && rotation.phase == Phase::Finish);
-            let identity = lineage.unused_identity(*key, &session.credentials, clock::now());
-            let check = async || is_accepted(session, *key, identity.as_ref(), token).await;
-            match retry("this host's servers to answer", check).await? {
-                Some(true) => bail!(
+        // They outlast the keys, so that `status` can try them again.
+        let probes = Probes { rotation: progress.rotation.id.clone(), probes: lineage.probes(clock::now())? };
+        retry("etcd to accept the record", async || session.store().await?.put(NAME, &probes).await).await?;
+        let dropped = Dropped::new(&progress, Some(&probes), Depth::Full);
+        let answers = async || {
+            let trials = dropped.try_control_plane(session, &own).await;
+            trials.into_iter().map(|it| Ok((it.key, it.is_accepted?))).collect::<Result<Vec<_>>>()
+        };
+        for (key, is_accepted) in retry("this host's servers to answer", answers).await? {
+            if is_accepted {
+                bail!(
                     "this host still accepts a credential of the dropped {key}. Find the flag or the file that names that \
                      key in the manifests, remove it, and run `agent rotate`"
-                ),
-                Some(false) => events::note(format!("a credential of the dropped {key} is refused")),
-                None => {}
+                );
             }
+            events::note(format!("a credential of the dropped {key} is refused"));
         }
         Ok(())
     })
 }
 
-/// `None` if there is no credential to try. Each refusal counts only beside a request that succeeds.
-async fn is_accepted(
-    session: &Session,
-    key: Key,
-    identity: Option<&Identity>,
-    token: Option<&str>,
-) -> Result<Option<bool>> {
-    let (settings, own) = (&session.settings, session.api().await?);
-    match (identity, token) {
-        (Some(identity), _) if key == Key::EtcdCa => {
-            let (url, read) = (settings.etcd_client_url(), Request::Get(lock::KEY.into()));
-            let answer = Etcd::new(identity).call(&url, &read).await;
-            session.etcd()?.call(&url, &read).await?;
-            Ok(Some(answer.is_ok()))
-        }
-        (Some(identity), _) => {
-            let api = Api::new(&settings.local_api(), &Credentials::Certificate(identity)).await?;
-            let answer = api.with_headers(if key == Key::FrontProxyCa { AS_PROXY } else { &[] }).text(PRIVATE).await;
-            own.text(PRIVATE).await?;
-            let is_refusal =
-                |error| answered(error, StatusCode::UNAUTHORIZED) || answered(error, StatusCode::FORBIDDEN);
-            ensure!(answer.as_ref().err().is_none_or(is_refusal), "it has neither accepted nor refused");
-            Ok(Some(answer.is_ok()))
-        }
-        (None, Some(token)) => own.accepts_proof_token(token).await.map(Some),
-        (None, None) => Ok(None),
+/// The promise of `finish` and `abort`. It fails unless the rotation has ended and every server refuses the dropped keys.
+pub async fn require_dead(session: &Session) -> Result<()> {
+    let cluster = session.held_cluster().await?;
+    let Some(progress) = Progress::read(session, &cluster).await? else { return Ok(()) };
+    let mut found = OldCredentials::check(session, &cluster, Depth::Full).await?;
+    if !found.are_dead() {
+        // A server may be just starting.
+        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+        found = OldCredentials::check(session, &cluster, Depth::Full).await?;
     }
+    if !progress.has_ended() {
+        bail!("{}{}", dependents::summary(session, None).await?, found.listing());
+    }
+    if !found.are_dead() {
+        bail!("the dropped keys may still give access. Correct this, and run the command again:{}", found.listing());
+    }
+    if !found.unreached.is_empty() {
+        let names = dependents::first_few(&found.unreached);
+        events::warn(format!("these have dropped the old keys, but cannot be reached from here to try them: {names}"));
+    }
+    Ok(())
 }

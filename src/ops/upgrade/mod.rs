@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 
 use self::{
-    encryption::Round,
+    encryption::Note,
     objects::Objects,
     plan::{Facts, Peers},
 };
@@ -35,19 +35,6 @@ use crate::{
 const BOOT: Duration = Duration::from_secs(60);
 
 pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
-    let mut report = round(agent, drain).await?;
-    // On the last host, every API server can now read with a new encryption key.
-    if report.changed && report.steps.iter().any(|step| step.name == "share-key") {
-        let second = round(agent, drain).await?;
-        if second.steps.iter().all(|step| step.name != "encrypt-secrets") {
-            events::note("once every control-plane host has this config, run `agent upgrade` here again to encrypt");
-        }
-        report.steps.extend(second.steps);
-    }
-    Ok(report)
-}
-
-async fn round(agent: &Agent, drain: bool) -> Result<Report> {
     drive(agent, Command::Upgrade, async |admission| {
         let config = Wanted::to_apply(agent, admission)?.ok_or_else(Wanted::missing)?;
         match agent.current_settings(&config)?.node.role {
@@ -64,6 +51,7 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
     let wanted = config.kubernetes_version().unwrap_or(installed);
     let mut session = Session::new(agent, agent.settings(config, wanted)?, pki::read(host)?)?;
     session.require_control_plane("upgrade")?;
+    session.settings.api_server.awaits_encryption = fixed::awaits_encryption(host, &session.credentials)?;
     let local = session.local()?;
     let resuming = local.intent() == Some(&Intent::Upgrade { is_swapping: true });
     if resuming {
@@ -96,8 +84,8 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
     }
 
     let encryption = match quorum.held() {
-        Ok(cluster) => encryption::choose(&session, cluster, &mut target).await?,
-        Err(_) => encryption::require_given_key(&session).map(|()| None)?,
+        Ok(cluster) => encryption::due_note(&session, cluster).await?,
+        Err(_) => None,
     };
     let mut changes = Changes::toward(host, &target)?.with_components(&target);
     adopted::guard(host, &session.settings, &mut changes)?;
@@ -132,7 +120,6 @@ async fn prepare(session: &Session, staging: &Staging, installed: Version, resum
         refuse_unless!(has_data, "this host has neither etcd's manifest nor its data; run `agent join`");
         target.first_start(&format!("{}={}", settings.node.etcd_name, settings.etcd_peer_url()), "existing", None)?;
     }
-    encryption::give_provisional_key(session, &mut target)?;
     target.require_whole(agent)?;
     kubelet::check(host, settings, &target).await?;
     kubelet::warn_of_old_runtime(host, settings).await;
@@ -174,7 +161,7 @@ async fn observe(
     changes: Changes,
     installed: Version,
     drain: bool,
-    encryption: Option<Round>,
+    encryption: Option<Note>,
 ) -> Result<Facts> {
     let (session, target, local) = (&work.session, work.target()?, work.session.local()?);
     let resuming = local.intent() == Some(&Intent::Upgrade { is_swapping: true });
@@ -238,7 +225,18 @@ async fn repairs(session: &Session, quorum: &Quorum, changes: &Changes) -> bool 
 /// For when the cluster cannot show its own ClusterConfiguration.
 fn check_against_own_record(session: &Session, target: &Target) -> Result<()> {
     let own = fixed::cluster_configuration(&session.host().read_tree(paths::KUBEADM_SHARED_CONFIG)?);
-    own.map_or(Ok(()), |own| fixed::check_cluster(&own, target))
+    own.map_or(Ok(()), |own| check_cluster(session, own, target))
+}
+
+/// Another host may be ahead of this one in turning encryption on.
+fn check_cluster(session: &Session, mut record: serde_json::Value, target: &Target) -> Result<()> {
+    let api = &session.settings.api_server;
+    if let Some(flags) = record.pointer_mut("/apiServer/extraArgs").and_then(|it| it.as_array_mut()) {
+        flags.retain(|flag| {
+            !(api.encrypt_secrets && api.awaits_encryption && flag["name"] == "encryption-provider-config")
+        });
+    }
+    fixed::check_cluster(&record, target)
 }
 
 async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, may_be_down: bool) -> Result<Peers> {
@@ -254,7 +252,7 @@ async fn observe_peers(session: &Session, cluster: &Cluster, target: &Target, ma
     match session.api_of(cluster.serving()).await {
         Ok(api) => {
             match api.kubeadm_config().await? {
-                Some(uploaded) => fixed::check_cluster(&uploaded, target)?,
+                Some(uploaded) => check_cluster(session, uploaded, target)?,
                 None => check_against_own_record(session, target)?,
             }
             let is_interrupted = session.local()?.intent().is_some();

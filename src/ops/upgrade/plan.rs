@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{
-    encryption::{self, Round},
+    encryption::{self, Note},
     objects::Objects,
     own_steps,
 };
@@ -46,7 +46,7 @@ pub struct Facts {
     pub resuming: bool,
     /// Its control plane is down for a manifest that is missing or was edited, and the upgrade writes that again.
     pub repairs: bool,
-    pub encryption: Option<Round>,
+    pub encryption: Option<Note>,
     /// Some earlier run did not get to its end.
     pub unfinished: bool,
     pub has_repository: bool,
@@ -162,10 +162,7 @@ fn check(facts: &Facts) -> Result<(), Refusal> {
 pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
     check(facts)?;
     let Peers { rollout, versions, objects, .. } = facts.peers.clone().unwrap_or_default();
-    let mut plan = Plan::new("upgrade");
-    if let Some(Round::Read(record)) = &facts.encryption {
-        plan = plan.then([encryption::share_key(record.clone())]);
-    }
+    let mut plan = Plan::new("upgrade").then(facts.encryption.map(encryption::record));
     let swaps = !facts.changes.is_empty() || facts.resuming;
     if swaps {
         facts.missing_image.clone().map_or(Ok(()), Err)?;
@@ -173,16 +170,14 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
     } else {
         plan = plan.then(steps::record_files(&facts.changes));
     }
-    let own_part =
-        swaps || facts.unfinished || !rollout.is_done_here || objects.need_repair || facts.encryption.is_some();
+    let own_part = swaps || facts.unfinished || !rollout.is_done_here || objects.need_repair;
     if own_part {
         let relabel =
             own_steps::relabel(objects.earlier_marks.unwrap_or_else(Marks::usual)).with_effects(&objects.of_marking);
         plan = plan
             .then((objects.need_repair || facts.repairs).then(steps::repair_node))
             .then([own_steps::uncordon()])
-            .then([steps::root_kubeconfig(), steps::service(), relabel, steps::record_host()])
-            .then(matches!(facts.encryption, Some(Round::Write)).then(encryption::encrypt_stored));
+            .then([steps::root_kubeconfig(), steps::service(), relabel, steps::record_host()]);
     }
     if facts.peers.is_none() {
         // Nothing is known of the rollout; the next run, with a quorum again, does the cluster's part.

@@ -36,10 +36,23 @@ fn values_that_cannot_be_opened_are_told_apart() {
     let open = |value: &[u8]| decrypt_stored(ENCRYPTION, b"/a", value).map_err(|error| error.to_string());
     assert_eq!(open(b"k8s\0plain"), Ok(Some(b"k8s\0plain".to_vec())));
     assert_eq!(open(b"k8s:enc:kms:v2:vault:x"), Ok(None));
-    assert_eq!(open(b"k8s:enc:secretbox:v1:key1:x"), Ok(None));
+    assert!(open(b"k8s:enc:secretbox:v1:key1:x").unwrap_err().contains("lacks the secretbox key"));
     assert!(open(b"k8s:enc:aescbc:v1:key2:x").unwrap_err().contains("lacks the aescbc key"));
     for length in 0..50 {
         let value = [b"k8s:enc:aescbc:v1:key1:".to_vec(), vec![9; length]].concat();
         assert!(open(&value).unwrap_err().contains("does not decrypt"));
     }
+}
+
+#[test]
+fn a_secretbox_value_opens_unless_a_byte_is_changed() {
+    // From the tests of golang.org/x/crypto/nacl/secretbox, which the API server uses.
+    let sealed = "8442bc313f4626f1359e3b50122b6ce6fe66ddfe7d39d14e637eb4fd5b45beadab55198df6ab5368439792a23c87db70\
+                  acb6156dc5ef957ac04f6276cf6093b84be77ff0849cc33e34b7254d5a8f65ad";
+    let config = b"resources: [{providers: [{secretbox: {keys: [{name: k, secret: AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=}]}}]}]";
+    let mut value = [&b"k8s:enc:secretbox:v1:k:"[..], &[2; 24], &hex::decode(sealed).unwrap()].concat();
+    assert_eq!(decrypt_stored(config, b"/a", &value).unwrap().unwrap(), [3; 64]);
+    assert!(decrypt_stored(config, b"/a", &value[..40]).is_err());
+    value[70] ^= 1;
+    assert!(decrypt_stored(config, b"/a", &value).is_err());
 }

@@ -207,7 +207,8 @@ fn the_pin_is_the_hash_that_openssl_gives() {
 
 #[test]
 fn an_aescbc_value_opens_with_its_own_key_only() {
-    let [own, other] = [(); 2].map(|()| crypto::new_encryption_config().unwrap().into_bytes());
+    let [own, other] =
+        [(); 2].map(|()| crypto::new_encryption_config().unwrap().replace("secretbox", "aescbc").into_bytes());
     let config: Value = yaml::parse(&own).unwrap();
     let secret = config["resources"][0]["providers"][0]["aescbc"]["keys"][0]["secret"].as_str().unwrap();
     let (scratch, key, iv) = (Scratch::new(), hex::encode(BASE64_STANDARD.decode(secret).unwrap()), random_hex(16));

@@ -167,12 +167,12 @@ fn each_kind_of_encryption_config_gets_the_new_key_where_it_has_one_of_its_own()
         Vec::from_iter(config["resources"].as_array().unwrap().iter().map(of)).join("; ")
     };
     for (entries, trusting, finished) in [
-        (vec![], "identity aescbc:new", "aescbc:new identity"),
+        (vec![], "identity secretbox:new", "secretbox:new identity"),
         (vec![entry("secrets", &key("secretbox"))], "secretbox:old secretbox:new", "secretbox:new"),
         (
             vec![entry("secrets", &format!("{plain}, {}", key("aesgcm")))],
-            "identity aesgcm:old aescbc:new",
-            "aescbc:new identity",
+            "identity aesgcm:old secretbox:new",
+            "secretbox:new identity",
         ),
         (
             vec![entry("secrets", kms), entry("configmaps", &key("aesgcm"))],
@@ -191,4 +191,36 @@ fn each_kind_of_encryption_config_gets_the_new_key_where_it_has_one_of_its_own()
     }
     let only_kms = format!("resources: [{}]", entry("secrets", &format!("{kms}, {plain}")));
     assert!(Encryption::parse(Some(only_kms.as_bytes())).unwrap().with_new_key("new").is_none());
+}
+
+/// As a server with these CAs does.
+fn accepts_client(bundle: &[u8], chain: &[u8]) -> bool {
+    use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
+    let ders = |text| Vec::from_iter(CertificateDer::pem_slice_iter(text).flatten());
+    let (chain, mut roots) = (ders(chain), rustls::RootCertStore::empty());
+    roots.add_parsable_certificates(ders(bundle));
+    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build().unwrap();
+    let now = UnixTime::since_unix_epoch(Duration::from_secs(day(2).as_second().unsigned_abs()));
+    verifier.verify_client_cert(&chain[0], &chain[1..], now).is_ok()
+}
+
+#[test]
+fn the_old_ca_admits_the_api_server_at_kubelets_and_no_other_client_of_the_new_one() {
+    let settings = settings();
+    let files = cluster(&settings);
+    let lineage = begin(&settings, &files, &FileSet::new(), "1").unwrap();
+    let switched = through(&settings, &files, &lineage, &FORWARD[..2]);
+    let (old, both) = (&files[&at("pki/ca.crt")].content, &switched[&at("pki/ca.crt")].content);
+    let new = Chain::parse(both).unwrap().first().pem().into_bytes();
+    let at_kubelets = &switched[&at("pki/apiserver-kubelet-client.crt")].content;
+    assert!(accepts_client(old, at_kubelets) && accepts_client(&new, at_kubelets));
+
+    let probe = lineage.probes(day(1)).unwrap()[&Key::Ca].identity().cert;
+    assert_eq!(Chain::parse(&probe).unwrap().all().len(), 2, "it lacks the cross certificate");
+    assert!(accepts_client(&new, &probe) && !accepts_client(old, &[probe, at_kubelets.clone()].concat()));
+
+    let aborted = through(&settings, &switched, &lineage, &[Phase::Revert, Phase::Withdraw]);
+    assert!(!Lineage::among(&aborted).unwrap().admits_withdrawn_ca(&aborted, day(2)));
+    assert_eq!(Chain::parse(&aborted[&at("pki/apiserver-kubelet-client.crt")].content).unwrap().all().len(), 1);
 }
