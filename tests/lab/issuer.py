@@ -27,6 +27,7 @@ class Documents(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(answer)))
+        self.send_header("Cache-Control", f"max-age={self.server.max_age}")
         self.end_headers()
         self.wfile.write(answer)
 
@@ -37,11 +38,14 @@ class Documents(BaseHTTPRequestHandler):
 class Issuer(ThreadingHTTPServer):
     """One key serves its TLS and signs its tokens."""
 
+    max_age = 3600
+
     def __init__(self, folder):
         with lab_network():
             super().__init__((ADDRESS, 0), Documents)
         cert, self.key = folder / "cert.pem", folder / "key.pem"
         subject = ["-subj", "/CN=issuer", "-addext", f"subjectAltName=IP:{ADDRESS}"]
+        subject += ["-addext", "basicConstraints=CA:FALSE"]
         openssl("req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", cert, "-keyout", self.key, *subject)
         self.url, self.ca = f"https://{ADDRESS}:{self.server_port}", cert.read_text()
         modulus = bytes.fromhex(openssl("rsa", "-in", self.key, "-noout", "-modulus").decode().split("=")[1])

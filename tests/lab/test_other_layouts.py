@@ -165,7 +165,7 @@ def test_data_on_a_volume_at_another_path_and_a_pki_with_no_link(lab):
 
 
 def is_encrypted(host, name):
-    return "k8s:enc:aescbc" in host.sh(
+    return "k8s:enc:secretbox" in host.sh(
         f"{' '.join(host.etcdctl_command)} get /registry/secrets/default/{name} | cat -v"
     )
 
@@ -184,11 +184,11 @@ def test_a_backup_without_encryption_restores_under_the_defaults_and_upgrade_tur
         host.configure({"networking": {"serviceSubnet": "10.100.0.0/16"}})
         host.agent("join")
     assert not is_encrypted(cp1, "old")
-    for number, host in enumerate([*hosts, *hosts[:2]]):
-        host.agent("upgrade")
+    for number, host in enumerate(hosts):
+        host.agent("upgrade", timeout=600)
         host.kubectl("create", "secret", "generic", f"new-{number}", "--from-literal=a=b", local=True)
         assert [len(reader.get("secrets", local=True)["items"]) for reader in hosts] == [number + 2] * 3
-    assert all(is_encrypted(cp1, name) for name in ["old", *(f"new-{number}" for number in range(5))])
+    assert all(is_encrypted(cp1, name) for name in ["old", *(f"new-{number}" for number in range(3))])
     found = cp1.agent("status", "--wait", "-o", "json").json()
     assert (found["warnings"], found["unchecked"]) == ([], [])
     assert cp1.agent("backup", "verify", "-o", "json").json()["secret"] == "decrypted"

@@ -257,7 +257,7 @@ def test_a_rehearsal_fails_if_a_secret_cannot_be_read(hosts):
     cp1, spare = hosts
     spare.configure({})
     key = "/registry/secrets/default/lost-key"
-    cp1.etcdctl("put", key, "k8s:enc:aescbc:v1:gone:0123456789abcdef")
+    cp1.etcdctl("put", key, "k8s:enc:secretbox:v1:gone:0123456789abcdef")
     # Only the newest Secret is checked before the servers start.
     cp1.kubectl("create", "secret", "generic", "newer", "--from-literal=a=b")
     revision = cp1.get("secret", "newer")["metadata"]["resourceVersion"]

@@ -42,7 +42,7 @@ def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(
 
     assert "has switched" in cp1.agent("rotate", "all").stdout
     assert not cp1.agent("rotate", "all", "-o", "json").json()["changed"]
-    assert stolen.accepted_by(cp1) == ALL and stored_prefix(cp1, "before").startswith("aescbc:key-")
+    assert stolen.accepted_by(cp1) == ALL and stored_prefix(cp1, "before").startswith("secretbox:key-")
     assert blocking(cp1) == {("legacy-token", "ci-token -n default")}
     assert "ci-token" in cp1.agent("rotate", "finish", code=3).stderr
 
@@ -127,16 +127,16 @@ def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_
     cp1.agent("restore")
     assert [read_secret(cp1, name) for name in ("before", "between", "after")] == ["before", "between", "after"]
 
-    cp1.agent("restore", "--replace", "--snapshot", before, "--keep-keys")
+    cp1.agent("restore", "--replace", "--snapshot", before)
     assert read_secret(cp1, "before") == "before" and cp1.read(f"{PKI}/ca.crt") == today
     assert today in cp1.get("-n", "kube-system", "configmap/kube-root-ca.crt", local=True)["data"]["ca.crt"]
     stolen.host.write("/root/stolen/admin.conf", lab.restic("dump", before, "/files/etc/kubernetes/admin.conf").stdout)
     assert not stolen.accepted_by(cp1)
 
     for backup in (backups["rotation: trust"], before, backups["rotation: switch"]):
-        restored = cp1.agent("restore", "--replace", "--snapshot", backup, timeout=600)
+        restored = cp1.agent("restore", "--replace", "--snapshot", backup, "--old-keys", timeout=600)
         assert read_secret(cp1, "before") == "before"
-        assert backup != before or "--keep-keys" in restored.stderr
+        assert backup != before or "Retired credentials work again" in restored.stderr
         assert {"admin", "token"} <= stolen.accepted_by(cp1)
     cp1.agent("rotate", "finish", "--now")
     assert not stolen.accepted_by(cp1) and read_secret(cp1, "before") == "before"
@@ -179,7 +179,7 @@ def test_an_adopted_cluster_gets_encryption_and_the_operators_ca_after_an_abort(
 
 @pytest.mark.full
 @pytest.mark.minutes(3)
-def test_the_runbook_for_a_leak_with_konnectivity_and_then_a_later_end_for_the_cas(lab):
+def test_a_rotation_with_konnectivity_and_then_a_later_end_for_the_cas(lab):
     options = {
         "config": {"konnectivity": {"enabled": True}, "certificates": {"caValidity": "400d"}},
         "images": ["extras"],

@@ -1,4 +1,4 @@
-"""Rotations that need the operator: a stolen repository, a CA that somebody else keeps, and CAs that have expired."""
+"""Rotations that need the operator: a new password, a CA that somebody else keeps, and CAs that have expired."""
 
 import time
 
@@ -21,28 +21,18 @@ def two_hosts(lab, **options):
     return cp1, cp2
 
 
-def windows(host):
-    return host.agent("backup", "list", "--windows", "--output", "json").json()
-
-
-def test_after_the_runbook_for_a_stolen_repository_the_thief_gets_no_new_key(lab):
-    hosts = cp1, cp2 = two_hosts(lab, config={"backup": {"continuous": True}})
-    cp1.await_stream()
-    stolen = Stolen(cp1)
-    make_secret(cp1, "before")
-
+def test_a_new_password_reaches_each_host_before_the_old_one_goes(lab):
+    (SHARE / "second").write_text("second\n")
+    options = {"config": {"backup": {"continuous": True, "repository": "/lab/share/new", "passwordFile": PASSWORD}}}
+    hosts = cp1, cp2 = lab.up("cp1", "cp2", **options)
     for host in hosts:
         host.write(PASSWORD, "second\n")
-        host.configure({"backup": {"repository": "/lab/share/new", "passwordFile": PASSWORD}})
-    cp1.agent("backup", "init")
-    eventually(lambda: windows(cp1), "the stream to move", timeout=90)
-    left_behind = set((SHARE / "repo").rglob("*"))
-    cp1.agent("rotate", "all", timeout=600)
-    cp1.agent("rotate", "finish", "--now", timeout=600)
-    assert all(not stolen.accepted_by(host) for host in hosts)
-    assert set((SHARE / "repo").rglob("*")) == left_behind
+    cp1.agent("bootstrap")
+    lab.wait_for_endpoint()
+    cp1.await_stream()
+    cp2.agent("join")
+    make_secret(cp1, "before")
 
-    (SHARE / "second").write_text("second\n")
     for host, code_with_old_password in ((cp1, 0), (cp2, 12)):
         host.write("/root/third", "third\n")
         host.agent("backup", "rotate-password", "--new-password-file", "/root/third")

@@ -8,10 +8,10 @@ from harness import eventually
 pytestmark = pytest.mark.full
 
 
-def test_a_plain_backup_of_the_previous_minor_with_a_provider_that_only_the_api_server_opens(lab):
+def test_a_plain_backup_of_the_previous_minor_with_the_provider_of_older_clusters(lab):
     cp1 = lab.one_host(images=["kubernetes-1.34.3"])
     path = "/etc/kubernetes/pki/encryption-config.yaml"
-    cp1.write(path, cp1.read(path).replace("aescbc", "secretbox"))
+    cp1.write(path, cp1.read(path).replace("secretbox", "aescbc"))
     cp1.sh("pkill kube-apiserver")
     eventually(lambda: not cp1.api_ready(), "the API server to stop")
     eventually(cp1.api_ready, "the API server")
