@@ -194,3 +194,20 @@ fn the_end_of_a_rotation_sees_a_credential_of_each_dropped_key_refused() {
     // The three CAs and the key for tokens.
     assert_eq!(refusals.count(), 4, "{log:#?}");
 }
+
+#[test]
+fn the_answer_to_a_leak_goes_on_after_a_kill_and_rotates_once() {
+    const LEAKED: &str = "rotate --leaked --keep-repository";
+    let start = with_secrets(1);
+    for step in ["begin-rotation", "swap", "review-audit-log", "renew-stream"] {
+        block_on(async {
+            start.fork().enter();
+            run(0, LEAKED, Some((When::Step(step, crate::base::events::State::Done), Fault::Kill))).await.unwrap();
+            wait(20).await;
+            let rerun = run(0, LEAKED, None).await.unwrap();
+            assert!(rerun.json["summary"].to_string().contains("no longer work"), "{}", transcript(true));
+            assert!(!rerun.json["steps"].to_string().contains("begin-rotation"), "{step}");
+            assert!(!pki::share_a_ca(&ca(&start), &with(|world| ca(world))));
+        });
+    }
+}

@@ -224,3 +224,41 @@ fn the_old_ca_admits_the_api_server_at_kubelets_and_no_other_client_of_the_new_o
     assert!(!Lineage::among(&aborted).unwrap().admits_withdrawn_ca(&aborted, day(2)));
     assert_eq!(Chain::parse(&aborted[&at("pki/apiserver-kubelet-client.crt")].content).unwrap().all().len(), 1);
 }
+
+#[test]
+fn a_cross_certificate_that_admits_the_clients_of_a_withdrawn_ca_is_found_until_its_signer_is_replaced() {
+    use super::super::{authority::Authority, layout::Ca, sign};
+    let settings = settings();
+    let (mut files, key) = (cluster(&settings), sign::new_key(settings.certificates.key_algorithm).unwrap());
+    let (profile, period) =
+        (sign::Profile::new(sign::Usage::Authority, "withdrawn"), sign::Period::new(day(1), DAY * 9));
+    let cross = Authority::load(Ca::Cluster, &files).unwrap().sign(&profile, &key, period).unwrap();
+    let lineage = Lineage { cross_certificates: cross.pem(), ..Lineage::default() };
+    assert!(lineage.admits_withdrawn_ca(&files, day(2)) && !lineage.admits_withdrawn_ca(&files, day(20)));
+    files.insert(paths::LINEAGE.into(), lineage.to_file().unwrap());
+    let after = through(&settings, &files, &begin(&settings, &files, &FileSet::new(), "1").unwrap(), &FORWARD);
+    assert!(!Lineage::among(&after).unwrap().admits_withdrawn_ca(&after, day(2)));
+}
+
+#[test]
+fn a_kubeconfig_is_current_until_its_last_third_or_a_change_of_the_cas() {
+    let settings = settings();
+    let files = cluster(&settings);
+    let text = kubeconfig(&settings, &files, "ada", &[], DAY * 30, day(1)).unwrap();
+    let trusting = through(&settings, &files, &begin(&settings, &files, &FileSet::new(), "1").unwrap(), &FORWARD[..1]);
+    let (own, other) = (settings.endpoint.url(), "https://other:6443");
+    for (user, server, hosts, now, expected) in [
+        ("ada", &*own, &files, day(20), true),
+        ("ada", &own, &files, day(22), false),
+        ("bob", &own, &files, day(2), false),
+        ("ada", other, &files, day(2), false),
+        ("ada", &own, &trusting, day(2), false),
+    ] {
+        let bundle = &hosts[&at("pki/ca.crt")].content;
+        assert_eq!(
+            is_current_kubeconfig(text.as_bytes(), user, server, bundle, now),
+            expected,
+            "{user} {server} {now}"
+        );
+    }
+}
