@@ -50,7 +50,7 @@ class Thief:
                 "pod token": f"-H 'Authorization: Bearer {self.pod_token}' {at}:6443/api",
                 "ticket": f"-H 'Authorization: Bearer {ticket_token}' {at}:6443/api",
                 "etcd": f"{pair('etcd/peer')} {at}:2379/version",
-                "etcd peers": f"{pair('etcd/peer')} {at}:2380/version",
+                "etcd peers": f"{pair('etcd/healthcheck-client')} {at}:2380/version",
                 "status port": f"{pair('etcd/peer')} {at}:9480/log",
             }
         # curl's codes for a server that is silent or not there.
@@ -90,7 +90,7 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     for host in (cp1, cp2):
         host.write(NEW["passwordFile"], "second\n")
         host.configure({"backup": NEW})
-    leaked, *others = runbook.commands("A credential has leaked")
+    leaked, upgrade, *others = runbook.commands("A credential has leaked")
     killed = cp1.start_agent("rotate", "--leaked", "-o", "json")
     killed.wait_step("begin-rotation", "done")
     killed.kill()
@@ -101,8 +101,9 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     assert "created clusterrolebindings way-back by kubernetes-admin" in result.stdout
     assert [thief.opens(host) for host in (cp1, cp2, w6)] == [set()] * 3
     lab.wait_for_endpoint()
-    for line in others:
-        cp1.sh(f"cd /root; {line}")
+    cp2.sh(upgrade)
+    for line in (upgrade, *others):
+        cp1.sh(f"cd /root; {line}", timeout=120)
     cp1.sh("kubectl --kubeconfig /root/admin.yaml get secret before")
 
     # The old repository has nothing new. Neither its password nor any key that etcd has shown opens the new one.
