@@ -167,12 +167,12 @@ fn each_kind_of_encryption_config_gets_the_new_key_where_it_has_one_of_its_own()
         Vec::from_iter(config["resources"].as_array().unwrap().iter().map(of)).join("; ")
     };
     for (entries, trusting, finished) in [
-        (vec![], "identity aescbc:new", "aescbc:new identity"),
+        (vec![], "identity secretbox:new", "secretbox:new identity"),
         (vec![entry("secrets", &key("secretbox"))], "secretbox:old secretbox:new", "secretbox:new"),
         (
             vec![entry("secrets", &format!("{plain}, {}", key("aesgcm")))],
-            "identity aesgcm:old aescbc:new",
-            "aescbc:new identity",
+            "identity aesgcm:old secretbox:new",
+            "secretbox:new identity",
         ),
         (
             vec![entry("secrets", kms), entry("configmaps", &key("aesgcm"))],
@@ -191,4 +191,74 @@ fn each_kind_of_encryption_config_gets_the_new_key_where_it_has_one_of_its_own()
     }
     let only_kms = format!("resources: [{}]", entry("secrets", &format!("{kms}, {plain}")));
     assert!(Encryption::parse(Some(only_kms.as_bytes())).unwrap().with_new_key("new").is_none());
+}
+
+/// As a server with these CAs does.
+fn accepts_client(bundle: &[u8], chain: &[u8]) -> bool {
+    use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
+    let ders = |text| Vec::from_iter(CertificateDer::pem_slice_iter(text).flatten());
+    let (chain, mut roots) = (ders(chain), rustls::RootCertStore::empty());
+    roots.add_parsable_certificates(ders(bundle));
+    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+    let verifier = rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build().unwrap();
+    let now = UnixTime::since_unix_epoch(Duration::from_secs(day(2).as_second().unsigned_abs()));
+    verifier.verify_client_cert(&chain[0], &chain[1..], now).is_ok()
+}
+
+#[test]
+fn the_old_ca_admits_the_api_server_at_kubelets_and_no_other_client_of_the_new_one() {
+    let settings = settings();
+    let files = cluster(&settings);
+    let lineage = begin(&settings, &files, &FileSet::new(), "1").unwrap();
+    let switched = through(&settings, &files, &lineage, &FORWARD[..2]);
+    let (old, both) = (&files[&at("pki/ca.crt")].content, &switched[&at("pki/ca.crt")].content);
+    let new = Chain::parse(both).unwrap().first().pem().into_bytes();
+    let at_kubelets = &switched[&at("pki/apiserver-kubelet-client.crt")].content;
+    assert!(accepts_client(old, at_kubelets) && accepts_client(&new, at_kubelets));
+
+    let probe = lineage.probes(day(1)).unwrap()[&Key::Ca].identity().cert;
+    assert_eq!(Chain::parse(&probe).unwrap().all().len(), 2, "it lacks the cross certificate");
+    assert!(accepts_client(&new, &probe) && !accepts_client(old, &[probe, at_kubelets.clone()].concat()));
+
+    let aborted = through(&settings, &switched, &lineage, &[Phase::Revert, Phase::Withdraw]);
+    assert!(!Lineage::among(&aborted).unwrap().admits_withdrawn_ca(&aborted, day(2)));
+    assert_eq!(Chain::parse(&aborted[&at("pki/apiserver-kubelet-client.crt")].content).unwrap().all().len(), 1);
+}
+
+#[test]
+fn a_cross_certificate_that_admits_the_clients_of_a_withdrawn_ca_is_found_until_its_signer_is_replaced() {
+    use super::super::{authority::Authority, layout::Ca, sign};
+    let settings = settings();
+    let (mut files, key) = (cluster(&settings), sign::new_key(settings.certificates.key_algorithm).unwrap());
+    let (profile, period) =
+        (sign::Profile::new(sign::Usage::Authority, "withdrawn"), sign::Period::new(day(1), DAY * 9));
+    let cross = Authority::load(Ca::Cluster, &files).unwrap().sign(&profile, &key, period).unwrap();
+    let lineage = Lineage { cross_certificates: cross.pem(), ..Lineage::default() };
+    assert!(lineage.admits_withdrawn_ca(&files, day(2)) && !lineage.admits_withdrawn_ca(&files, day(20)));
+    files.insert(paths::LINEAGE.into(), lineage.to_file().unwrap());
+    let after = through(&settings, &files, &begin(&settings, &files, &FileSet::new(), "1").unwrap(), &FORWARD);
+    assert!(!Lineage::among(&after).unwrap().admits_withdrawn_ca(&after, day(2)));
+}
+
+#[test]
+fn a_kubeconfig_is_current_until_its_last_third_or_a_change_of_the_cas() {
+    let settings = settings();
+    let files = cluster(&settings);
+    let text = kubeconfig(&settings, &files, "ada", &[], DAY * 30, day(1)).unwrap();
+    let trusting = through(&settings, &files, &begin(&settings, &files, &FileSet::new(), "1").unwrap(), &FORWARD[..1]);
+    let (own, other) = (settings.endpoint.url(), "https://other:6443");
+    for (user, server, hosts, now, expected) in [
+        ("ada", &*own, &files, day(20), true),
+        ("ada", &own, &files, day(22), false),
+        ("bob", &own, &files, day(2), false),
+        ("ada", other, &files, day(2), false),
+        ("ada", &own, &trusting, day(2), false),
+    ] {
+        let bundle = &hosts[&at("pki/ca.crt")].content;
+        assert_eq!(
+            is_current_kubeconfig(text.as_bytes(), user, server, bundle, now),
+            expected,
+            "{user} {server} {now}"
+        );
+    }
 }
