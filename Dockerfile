@@ -35,8 +35,8 @@ ARG KUBERNETES_VERSION=1.37.2
 ARG ETCD_VERSION=3.7.0
 # `etcd recover` needs the etcd of the cluster's own minor. These are installed as etcd-3.5 and so on.
 ARG OTHER_ETCD_VERSIONS="3.5.32 3.6.11"
-ARG HELM_VERSION=3.19.0
-ARG RESTIC_VERSION=0.18.1
+ARG HELM_VERSION=3.22.2
+ARG RESTIC_VERSION=0.19.1
 ARG KUBERNETES_URL=https://dl.k8s.io/release
 ARG ETCD_URL=https://github.com/etcd-io/etcd/releases/download
 ARG HELM_URL=https://get.helm.sh

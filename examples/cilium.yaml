@@ -1,7 +1,8 @@
 # Cilium in place of kube-proxy and Flannel. This example has not been run.
 # Its values' keys were checked against the values.yaml of Cilium's main branch at the time of 1.16.
 clusterName: prod
-kubernetesVersion: v1.37.2
+# Cilium 1.19 supports Kubernetes up to 1.35.
+kubernetesVersion: v1.35.4
 endpoint: api.example.org:6443
 
 networking:

@@ -25,9 +25,12 @@ HOME = SHARE / "laptop"
 class Laptop:
     """Root logs in to the control-plane hosts, and `admin` with sudo to the workers."""
 
-    def __init__(self, lab: Lab, names: list[str], parts: list[str]) -> None:
-        """`parts` are what the mirror serves. The first is the config's Kubernetes."""
-        self.lab = lab
+    def __init__(self, lab: Lab, names: list[str], parts: list[str], root: str = "bare") -> None:
+        """`parts` are what the mirror serves. The first is the config's Kubernetes.
+
+        The config names Debian's stand-in for each program, unless `parts` have the default, as `mirror.CURRENT` do.
+        """
+        self.lab, self.binary = lab, AGENT
         lab_command("setup", *parts)
         self.downloads = mirror.build(LAB_DIR, parts)
         HOME.mkdir()
@@ -36,9 +39,8 @@ class Laptop:
         # The default key exchange costs both ends 40 ms, and here they share two cores with every host.
         settings.append("KexAlgorithms curve25519-sha256")
         (HOME / "ssh_config").write_text("\n".join([*settings, "User root", "IdentityAgent none", ""]))
-        self.hosts = self.boot(*names)
-        key = (LAB_DIR / "bare/etc/ssh/ssh_host_ed25519_key.pub").read_text()
-        (HOME / "known_hosts").write_text(f"10.77.0.* {key}")
+        (HOME / "known_hosts").touch()
+        self.hosts = self.boot(*names, root=root)
         dns = next((part.split("-")[1] for part in parts if part.startswith("coredns")), None)
         self.config: Config = {
             "clusterName": "lab",
@@ -46,7 +48,7 @@ class Laptop:
             "virtualIP": VIRTUAL_IP,
             "podNetwork": "routed",
             "nodes": {host.name: self.entry(host) for host in self.hosts},
-            "downloads": {"mirror": mirror.URL, "registryMirror": mirror.URL} | mirror.VERSIONS,
+            "downloads": {"mirror": mirror.URL, "registryMirror": mirror.URL} | mirror.stand_ins(parts),
             "etcd": {"imageTag": f"{mirror.ETCD}-0"},
             "coreDNS": {"imageTag": f"v{dns}"} if dns else {"enabled": False},
         } | {key: example()[key] for key in ("kubelet", "kubeProxy")}
@@ -56,11 +58,14 @@ class Laptop:
     def entry(host: Host) -> Config:
         return {"address": host.address} | ({"role": "worker", "ssh": {"user": "admin"}} if host.name[0] == "w" else {})
 
-    def boot(self, *names: str) -> list[Host]:
-        """On blank disks."""
-        hosts = [Host(name, "bare", {}, None, False) for name in names]
+    def boot(self, *names: str, root: str = "bare") -> list[Host]:
+        """On blank disks, with Debian 13, or with Debian 12 if `root` is "bare-12"."""
+        hosts = [Host(name, root, {}, None, False) for name in names]
         self.lab.hosts |= {host.name: host for host in hosts}
-        lab_command("up", "bare", *names)
+        lab_command("up", root, *names)
+        key = (LAB_DIR / root / "etc/ssh/ssh_host_ed25519_key.pub").read_text()
+        if key not in (known := (HOME / "known_hosts").read_text()):
+            (HOME / "known_hosts").write_text(f"{known}10.77.0.* {key}")
         script = f"""useradd -m admin; echo 'admin ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/admin
             install -D -m 644 /lab/share/{HOME.name}/key.pub /root/.ssh/authorized_keys
             cp -r /root/.ssh /home/admin/; chown -R admin /home/admin; rm -f /run/nologin"""
@@ -85,7 +90,8 @@ class Laptop:
     def start(self, *args: str) -> Process:
         """With no proxy of this machine, and `agent.yaml` in the working directory."""
         ssh = ["--ssh-config=ssh_config"] if args[0] in ("apply", "status") else []
-        return self.lab.start("env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}", str(AGENT), *args, *ssh)
+        environment = ["env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}"]
+        return self.lab.start(*environment, str(self.binary), *args, *ssh)
 
     def agent(self, *args: str, code: int | None = 0, timeout: float = 900) -> Result:
         return self.start(*args).wait(code, timeout)

@@ -18,6 +18,11 @@ from typing import Any
 URL = "http://10.77.0.1:5000"
 # Debian's builds stand in for the makers' own.
 VERSIONS = {"containerd": "1.7.24", "runc": "1.1.15", "cniPlugins": "1.1.1", "restic": "0.18.0", "helm": "3.15.1"}
+# The parts with the agent's default versions. Helm is apart, since it compiles for long and only charts need it.
+CURRENT = ["containerd-2.3.8", "runc-1.5.4", "cni-1.9.1", "restic-0.19.1"]
+CURRENT_HELM = "helm-3.22.2"
+# From the name of a part to its key under `downloads`.
+KEYS = {"containerd": "containerd", "runc": "runc", "cni": "cniPlugins", "restic": "restic", "helm": "helm"}
 ETCD = "3.5.16"
 MANIFEST, INDEX = (f"application/vnd.oci.image.{kind}.v1+json" for kind in ("manifest", "index"))
 
@@ -37,28 +42,45 @@ def publish(path: Path, checksums: str, content: Path | bytes | dict[str, Path])
     path.with_name(checksums).write_text(digest if path.name.startswith("kube") else f"{digest}  {path.name}\n")
 
 
-def publish_tools(lab: Path, root: Path) -> None:
+def stand_ins(parts: list[str]) -> dict[str, str]:
+    """The versions that a config must name, because `parts` lack the agent's default."""
+    served = {KEYS[part.split("-")[0]] for part in parts if part in (*CURRENT, CURRENT_HELM)}
+    return {key: version for key, version in VERSIONS.items() if key not in served}
+
+
+def release(root: Path, project: str, version: str) -> Path:
+    return root / f"github.com/{project}/releases/download/v{version}"
+
+
+def publish_tool(root: Path, key: str, version: str, programs: Path) -> None:
+    """`key` is one of VERSIONS, and `programs` the folder that has that version."""
+    match key:
+        case "containerd":
+            name = f"containerd-static-{version}-linux-amd64.tar.gz"
+            files = {f"bin/{it}": programs / it for it in ("containerd", "containerd-shim-runc-v2", "ctr")}
+            publish(release(root, "containerd/containerd", version) / name, f"{name}.sha256sum", files)
+        case "runc":
+            runc = (programs / "runc").read_bytes()
+            publish(release(root, "opencontainers/runc", version) / "runc.amd64", "runc.sha256sum", runc)
+        case "cniPlugins":
+            name = f"cni-plugins-linux-amd64-v{version}.tgz"
+            files = {f"./{it}": programs / it for it in ("host-local", "loopback", "portmap", "ptp")}
+            publish(release(root, "containernetworking/plugins", version) / name, f"{name}.sha256", files)
+        case "restic":
+            packed = bz2.compress((programs / "restic").read_bytes(), 1)
+            publish(release(root, "restic/restic", version) / f"restic_{version}_linux_amd64.bz2", "SHA256SUMS", packed)
+        case "helm":
+            name = f"helm-v{version}-linux-amd64.tar.gz"
+            publish(root / "get.helm.sh" / name, f"{name}.sha256sum", {"linux-amd64/helm": programs / "helm"})
+
+
+def publish_stand_ins(lab: Path, root: Path) -> None:
     programs = lab / "base/usr/bin"
-
-    def release(project: str, version: str) -> Path:
-        return root / f"github.com/{project}/releases/download/v{version}"
-
-    version = VERSIONS["containerd"]
-    name = f"containerd-static-{version}-linux-amd64.tar.gz"
-    files = {f"bin/{it}": programs / it for it in ("containerd", "containerd-shim-runc-v2", "ctr")}
-    publish(release("containerd/containerd", version) / name, f"{name}.sha256sum", files)
-    runc = (programs / "runc").read_bytes()
-    publish(release("opencontainers/runc", VERSIONS["runc"]) / "runc.amd64", "runc.sha256sum", runc)
-    version = VERSIONS["cniPlugins"]
-    name = f"cni-plugins-linux-amd64-v{version}.tgz"
-    files = {f"./{it}": lab / "base/usr/lib/cni" / it for it in ("host-local", "loopback", "portmap", "ptp")}
-    publish(release("containernetworking/plugins", version) / name, f"{name}.sha256", files)
-    version, packed = VERSIONS["restic"], bz2.compress((programs / "restic").read_bytes(), 1)
-    publish(release("restic/restic", version) / f"restic_{version}_linux_amd64.bz2", "SHA256SUMS", packed)
+    elsewhere = {"cniPlugins": lab / "base/usr/lib/cni", "helm": lab / "tools/bin"}
+    for key, version in VERSIONS.items():
+        publish_tool(root, key, version, elsewhere.get(key, programs))
     files = {f"etcd-v{ETCD}-linux-amd64/{it}": programs / it for it in ("etcd", "etcdctl", "etcdutl")}
-    publish(release("etcd-io/etcd", ETCD) / f"etcd-v{ETCD}-linux-amd64.tar.gz", "SHA256SUMS", files)
-    name = f"helm-v{VERSIONS['helm']}-linux-amd64.tar.gz"
-    publish(root / "get.helm.sh" / name, f"{name}.sha256sum", {"linux-amd64/helm": lab / "tools/bin/helm"})
+    publish(release(root, "etcd-io/etcd", ETCD) / f"etcd-v{ETCD}-linux-amd64.tar.gz", "SHA256SUMS", files)
 
 
 def publish_images(archive_path: Path, root: Path) -> None:
@@ -92,10 +114,13 @@ def publish_images(archive_path: Path, root: Path) -> None:
 
 
 def publish_all(lab: Path, parts: list[str], root: Path) -> None:
-    publish_tools(lab, root)
+    publish_stand_ins(lab, root)
     for part in parts:
-        publish_images(lab / "images" / f"{part}.tar", root)
         kind, version = part.split("-")
+        if kind in KEYS:
+            publish_tool(root, KEYS[kind], version, lab / "programs" / part / "bin")
+            continue
+        publish_images(lab / "images" / f"{part}.tar", root)
         for name in ("kubeadm", "kubelet", "kubectl") if kind == "kubernetes" else ():
             path = root / f"dl.k8s.io/release/v{version}/bin/linux/amd64/{name}"
             publish(path, f"{name}.sha256", lab / "k8s" / version / "bin" / name)

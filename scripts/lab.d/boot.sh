@@ -17,7 +17,7 @@ cmd__boot() {
   local dir=$STATE/hosts/$1 root=$STATE/hosts/$1/root base=base layer name legacy=(SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
   layer=$LAB/layers/$(<"$dir/layer")
   cgroup_v2 && legacy=()
-  if is_bare "$1"; then base=bare; fi
+  if is_bare "$1"; then base=$(<"$dir/layer"); fi
   mount -t overlay overlay -o "lowerdir=$layer:$LAB/$base,upperdir=$dir/upper,workdir=$dir/work" "$root"
   mount --bind "$dir/var" "$root/var" # containerd cannot stack overlayfs on overlayfs
   mkdir -p "$root"/lab/{base,k8s,images,programs,tools,layer,share}

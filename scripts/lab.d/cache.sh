@@ -17,13 +17,15 @@ mask_units() {
     sys-fs-fuse-connections.mount fstrim.timer apt-daily.timer apt-daily-upgrade.timer
 }
 
-# What `agent apply` starts from.
+# install_bare bare|bare-12: what `agent apply` starts from, as Debian 13 or 12.
 install_bare() {
-  [[ -d $LAB/bare ]] && return
-  debian trixie "$LAB/bare.part" --variant=apt --include=systemd,systemd-sysv,dbus,openssh-server,sudo
-  mask_units "$LAB/bare.part"
-  mkdir -p "$LAB/layers/bare"
-  mv "$LAB/bare.part" "$LAB/bare"
+  local suite=trixie
+  [[ $1 == bare ]] || suite=bookworm
+  [[ -d $LAB/$1 ]] && return
+  debian "$suite" "$LAB/$1.part" --variant=apt --include=systemd,systemd-sysv,dbus,openssh-server,sudo
+  mask_units "$LAB/$1.part"
+  mkdir -p "$LAB/layers/$1"
+  mv "$LAB/$1.part" "$LAB/$1"
 }
 
 build_base() {
@@ -44,6 +46,17 @@ build_testing() {
   cp "$LAB"/testing.part/usr/bin/{containerd,containerd-shim-runc-v2,ctr,runc,restic} "$LAB/programs/testing.part/bin/"
   rm -rf --one-file-system "$LAB/testing.part"
   mv "$LAB/programs/testing.part" "$LAB/programs/testing"
+}
+
+# install_restic VERSION: from Debian testing, since restic is not served as a Go module.
+install_restic() {
+  local to=$LAB/programs/restic-$1
+  [[ -d $to ]] && return
+  locked testing install_part testing
+  [[ $("$LAB/programs/testing/bin/restic" version) == "restic $1 "* ]] || die "Debian testing's restic is not $1"
+  mkdir -p "$to.part/bin"
+  cp -lf "$LAB/programs/testing/bin/restic" "$to.part/bin/"
+  mv "$to.part" "$to"
 }
 
 # Laid over the base by the test of services under OpenRC.
@@ -82,13 +95,17 @@ parts_of() {
   esac
 }
 
+has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity)- ]]; }
+
 install_part() {
   case $1 in
+    bare | bare-12) install_bare "$1" ;;
+    restic-*) install_restic "${1#*-}" ;;
     testing) [[ -d $LAB/programs/testing ]] || build_testing ;;
     kubernetes-1.*.*) install_kubernetes "${1#*-}" ;;
     *) go_build "$1" "$LAB/programs/$1" ;;
   esac
-  [[ $1 == testing || -f $LAB/images/$1.tar ]] || python3 "$PARTS/images.py" "$LAB" "$1"
+  if has_images "$1" && [[ ! -f $LAB/images/$1.tar ]]; then python3 "$PARTS/images.py" "$LAB" "$1"; fi
 }
 
 # Hosts of the releases that are compiled get today's container runtime and restic.

@@ -21,17 +21,17 @@ new_disk() {
   echo "$layer" >"$dir/layer"
 }
 
-# bare_disk HOST dual|ipv6
+# bare_disk HOST bare|bare-12 dual|ipv6
 bare_disk() {
   local dir=$STATE/hosts/$1
-  locked bare install_bare
+  locked "$2" install_bare "$2"
   mkdir -p "$dir"/{upper,work,root} "$STATE/share"
-  cp -aT "$LAB/bare/var" "$dir/var"
-  echo "$2" >"$dir/family"
-  echo bare >"$dir/layer"
+  cp -aT "$LAB/$2/var" "$dir/var"
+  echo "$3" >"$dir/family"
+  echo "$2" >"$dir/layer"
 }
 
-is_bare() { [[ $(<"$STATE/hosts/$1/layer") == bare ]]; }
+is_bare() { [[ $(<"$STATE/hosts/$1/layer") == bare* ]]; }
 
 power_on() {
   cmd_off "$1"
@@ -61,8 +61,8 @@ cmd_up() {
   for host; do
     [[ $host =~ ^(cp[1-5]|w[6-9])$ ]] || die "no host is called '$host': there are cp1 to cp5 and w6 to w9"
     init_pid "$host" >/dev/null && continue
-    if [[ ! -f $STATE/hosts/$host/layer && $images == bare ]]; then
-      bare_disk "$host" "$family"
+    if [[ ! -f $STATE/hosts/$host/layer && $images =~ ^bare(-12)?$ ]]; then
+      bare_disk "$host" "$images" "$family"
     elif [[ ! -f $STATE/hosts/$host/layer ]]; then
       locked "store-$images" store "$images"
       new_disk "$host" "$images" "$family"
@@ -77,7 +77,7 @@ cmd_load() {
   local part
   cmd_setup "$2"
   for part in $(parts_of "$2"); do
-    [[ $part == testing ]] || (cmd_exec "$1" ctr -n k8s.io images import --local "/lab/images/$part.tar" >/dev/null)
+    ! has_images "$part" || (cmd_exec "$1" ctr -n k8s.io images import --local "/lab/images/$part.tar" >/dev/null)
   done
 }
 

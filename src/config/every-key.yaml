@@ -11,11 +11,11 @@ downloads:
   mirror: https://mirror.example.org
   registryMirror: https://registry.example.org
   images: [nginx]
-  containerd: 2.1.4
-  runc: 1.3.3
-  cniPlugins: 1.8.0
-  restic: 0.18.1
-  helm: 3.19.0
+  containerd: 2.3.8
+  runc: 1.5.4
+  cniPlugins: 1.9.1
+  restic: 0.19.1
+  helm: 3.22.2
   etcd: 3.5.32
 domain: example.org
 cloudProvider: external

@@ -30,11 +30,12 @@ section!(Downloads {
     registry_mirror: Option<Url>,
     /// More images for a bundle.
     images: List<Word>,
-    containerd: Tag = Tag("2.1.4".into()),
-    runc: Tag = Tag("1.3.3".into()),
-    cni_plugins: Tag = Tag("1.8.0".into()),
-    restic: Tag = Tag("0.18.1".into()),
-    helm: Tag = Tag("3.19.0".into()),
+    /// This and the next four are by default the versions that the agent supports with the cluster's Kubernetes.
+    containerd: Option<Tag>,
+    runc: Option<Tag>,
+    cni_plugins: Option<Tag>,
+    restic: Option<Tag>,
+    helm: Option<Tag>,
     /// Of etcd's tools. By default one that fits the cluster's etcd.
     etcd: Option<Tag>,
 });

@@ -5,6 +5,7 @@ pub mod bundle;
 mod images;
 mod packages;
 pub mod registry;
+pub mod versions;
 
 pub use blob::{Blob, append};
 pub use images::{is_for_workers, kubeadm_images, pause_image};

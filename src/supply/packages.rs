@@ -5,7 +5,7 @@ use std::{fmt, io::Read, path::Path};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::Blob;
+use super::{Blob, versions};
 use crate::{
     base::{refuse, refuse_unless, secrets},
     config::{Role, Settings, Version, addons::Action, remote::Downloads, values::Url},
@@ -73,15 +73,17 @@ impl Package {
     }
 
     pub fn release(self, settings: &Settings, downloads: &Downloads, arch: Arch) -> Release {
-        let version = match self {
-            Self::Runc => downloads.runc.0.clone(),
-            Self::CniPlugins => downloads.cni_plugins.0.clone(),
-            Self::Containerd => downloads.containerd.0.clone(),
-            Self::Kubeadm | Self::Kubelet | Self::Kubectl => settings.kubernetes_version.to_string(),
-            Self::Restic => downloads.restic.0.clone(),
-            Self::Etcd => downloads.etcd.as_ref().map_or_else(|| etcd_for(settings), |tag| tag.0.clone()),
-            Self::Helm => downloads.helm.0.clone(),
+        let supported = versions::programs_for(settings.kubernetes_version);
+        let (given, default) = match self {
+            Self::Runc => (&downloads.runc, supported.runc),
+            Self::CniPlugins => (&downloads.cni_plugins, supported.cni_plugins),
+            Self::Containerd => (&downloads.containerd, supported.containerd),
+            Self::Kubeadm | Self::Kubelet | Self::Kubectl => (&None, settings.kubernetes_version),
+            Self::Restic => (&downloads.restic, supported.restic),
+            Self::Etcd => (&downloads.etcd, etcd_for(settings)),
+            Self::Helm => (&downloads.helm, supported.helm),
         };
+        let version = given.as_ref().map_or(default.to_string(), |tag| tag.0.clone());
         Release { package: self, version: version.trim_start_matches('v').into(), arch }
     }
 }
@@ -117,14 +119,14 @@ pub fn agent_for(arch: Arch) -> Result<Blob> {
 }
 
 /// `etcd recover` needs an etcd of the cluster's own minor.
-fn etcd_for(settings: &Settings) -> String {
+fn etcd_for(settings: &Settings) -> Version {
     let own = settings.etcd.image_tag.as_ref().and_then(|tag| Version::of_image(&format!("etcd:{tag}")));
     let usual = match settings.kubernetes_version.minor {
         ..=33 => Version::new(3, 5, 32),
         34..=36 => Version::new(3, 6, 11),
         _ => Version::new(3, 7, 0),
     };
-    own.unwrap_or(usual).to_string()
+    own.unwrap_or(usual)
 }
 
 impl fmt::Display for Release {
