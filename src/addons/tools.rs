@@ -8,24 +8,17 @@ use tokio::process::Command;
 use super::Context;
 use crate::host::process;
 
-/// What downloads need, and `PATH`, where Kustomize finds helm and git.
-const INHERITED: [&str; 9] = [
-    "PATH",
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "NO_PROXY",
-    "http_proxy",
-    "https_proxy",
-    "no_proxy",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-];
+/// What downloads need.
+const INHERITED: [&str; 8] =
+    ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR"];
 /// Where `helm registry login` leaves root's credentials.
 const REGISTRY_LOGINS: &str = "/root/.config/helm/registry/config.json";
 
 pub fn command(context: &Context, program: &str) -> Result<Command> {
     let mut command = process::command(program)?;
     command.envs(INHERITED.iter().filter_map(|name| Some((name, env::var_os(name)?))));
+    // Kustomize looks for helm and git there.
+    command.env("PATH", process::search_path());
     // A proxy is for downloads, not for the API server.
     let exempt = env::var("NO_PROXY").or(env::var("no_proxy")).unwrap_or_default();
     let own = format!("{},{}", context.settings.node.address, context.settings.endpoint.host);

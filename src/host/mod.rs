@@ -5,6 +5,7 @@ pub mod download;
 mod files;
 pub mod links;
 mod lock;
+pub mod name_service;
 mod namespaces;
 pub mod network;
 pub mod output;

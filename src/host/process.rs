@@ -1,7 +1,7 @@
 //! Child processes: a clean environment, a bounded time, the tail of stderr on failure, and no life after the agent's.
 
 use std::{
-    ffi::{CString, OsStr},
+    ffi::{CString, OsStr, OsString},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     process::{Output, Stdio},
@@ -20,7 +20,6 @@ use crate::{
 };
 
 /// Flatcar keeps what is installed by hand in `/opt/bin`, which is not on the `PATH` of its services.
-const OPT_BIN: &str = "/opt/bin";
 pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
 /// A program whose version cannot do the job. It is found before the program has done anything.
@@ -28,10 +27,16 @@ pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/
 #[error("{0}")]
 pub struct WrongVersion(pub String);
 
+/// The caller's `PATH`, and then the usual folders: sudo on RHEL leaves out `/usr/local/bin`.
+pub fn search_path() -> OsString {
+    let own = std::env::var_os("PATH").filter(|path| !path.is_empty());
+    Vec::from_iter(own.into_iter().chain([HOST_PATH.into()])).join(OsStr::new(":"))
+}
+
 /// Where a program beside the agent is.
 pub fn find(program: impl AsRef<OsStr>) -> Option<PathBuf> {
     simulated!(find(program.as_ref()));
-    which::which(&program).or_else(|_| which::which_in(&program, Some(OPT_BIN), "/")).ok()
+    which::which_in(&program, Some(search_path()), std::env::current_dir().unwrap_or("/".into())).ok()
 }
 
 /// The first word of the command's output that is a version.
