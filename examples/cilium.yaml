@@ -11,6 +11,10 @@ networking:
 kubeProxy:
   enabled: false
 
+# For `agent bundle`, which cannot read that add-on's file on the hosts.
+downloads:
+  addonImages: {gateway-api: []}
+
 addons:
   # Save standard-install.yaml here, from the Gateway API release that your Cilium asks for: v1.4.1 for 1.19.
   - name: gateway-api

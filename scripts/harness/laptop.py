@@ -1,5 +1,6 @@
 """The operator's machine: this one, on the lab's network, with bare hosts to reach over SSH."""
 
+import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -81,6 +82,24 @@ class Laptop:
                 return connection.getresponse().status == 200
 
         eventually(answers, "the mirror", timeout=20, every=0.05)
+        return server
+
+    def serve_private_registry(self, login: str) -> Process:
+        """The same images at `mirror.PRIVATE`, for that USER:PASSWORD. Its CA is `ca.crt` in HOME."""
+        if not (HOME / "ca.crt").exists():
+            new = "openssl req -x509 -newkey rsa:2048 -nodes -days 2"
+            script = f"""{new} -subj /CN=ca -keyout ca.key -out ca.crt
+                {new} -subj /CN=registry -CA ca.crt -CAkey ca.key -keyout - -addext subjectAltName=IP:10.77.0.1 \\
+                    -addext basicConstraints=CA:FALSE >registry.pem"""
+            subprocess.run(["sh", "-ec", script], cwd=HOME, check=True, capture_output=True)
+        arguments = (str(self.downloads), str(HOME / "registry.pem"), login)
+        server = self.lab.start(sys.executable, "-P", mirror.__file__, *arguments)
+
+        def listens() -> bool:
+            with lab_network(), socket.create_connection(("10.77.0.1", 5443), timeout=2):
+                return True
+
+        eventually(listens, "the private registry", timeout=20, every=0.05)
         return server
 
     def configure(self, overrides: Config) -> None:

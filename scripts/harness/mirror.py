@@ -1,14 +1,17 @@
 """The makers' downloads and a registry, made from the lab's own programs and images.
 
 usage: mirror.py FOLDER, which serves that folder at the lab's own address
+       mirror.py FOLDER PEM USER:PASSWORD, which serves it as a private registry, with the key and certificate in PEM
 """
 
+import base64
 import bz2
 import fcntl
 import hashlib
 import json
 import os
 import shutil
+import ssl
 import sys
 import tarfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 URL = "http://10.77.0.1:5000"
+PRIVATE = "10.77.0.1:5443"
 # Debian's builds stand in for the makers' own.
 VERSIONS = {"containerd": "1.7.24", "runc": "1.1.15", "cniPlugins": "1.1.1", "restic": "0.18.0", "helm": "3.15.1"}
 # The parts with the agent's default versions. Helm is apart, since it compiles for long and only charts need it.
@@ -106,8 +110,11 @@ def publish_images(archive_path: Path, root: Path) -> None:
                 layers = [store(blobs, "application/vnd.oci.image.layer.v1.tar", read(it)) for it in image["Layers"]]
                 manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers}
                 own = store(manifests, MANIFEST, json.dumps(manifest).encode())
-                other = own | {"digest": "sha256:" + "0" * 64, "platform": {"os": "linux", "architecture": "s390x"}}
-                platforms = [other, own | {"platform": {"os": "linux", "architecture": "amd64"}}]
+                missing = own | {"digest": "sha256:" + "0" * 64}
+                platforms = [
+                    entry | {"platform": {"os": "linux", "architecture": architecture}}
+                    for architecture, entry in (("s390x", missing), ("386", missing), ("amd64", own))
+                ]
                 index = json.dumps({"schemaVersion": 2, "mediaType": INDEX, "manifests": platforms}).encode()
                 store(manifests, INDEX, index)
                 (manifests / tag).write_bytes(index)
@@ -140,17 +147,25 @@ def build(lab: Path, parts: list[str]) -> Path:
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Asks for a token that anybody gets, as public registries do."""
+    """Asks for a token that anybody gets, as public registries do, unless there is a login."""
+
+    url, login, token = URL, "", "anybody"
 
     def send_head(self) -> Any:
         if self.path.startswith("/token"):
+            if self.login and self.headers["Authorization"] != f"Basic {self.login}":
+                self.send_error(401)
+                return None
+            body = json.dumps({"token": self.token}).encode()
             self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(b'{"token": "anybody"}')
+            self.wfile.write(body)
             return None
-        if self.path.startswith("/v2/") and self.headers["Authorization"] != "Bearer anybody":
+        if self.path.startswith("/v2/") and self.headers["Authorization"] != f"Bearer {self.token}":
             self.send_response(401)
-            self.send_header("WWW-Authenticate", f'Bearer realm="{URL}/token",service="lab"')
+            self.send_header("Content-Length", "0")
+            self.send_header("WWW-Authenticate", f'Bearer realm="{self.url}/token",service="lab"')
             self.end_headers()
             return None
         return super().send_head()
@@ -167,6 +182,17 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+def private_server(pem: str, login: str) -> ThreadingHTTPServer:
+    Handler.url, Handler.login = f"https://{PRIVATE}", base64.b64encode(login.encode()).decode()
+    Handler.token = os.urandom(8).hex()
+    server, tls = ThreadingHTTPServer(("10.77.0.1", 5443), Handler), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    return server
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    ThreadingHTTPServer(("10.77.0.1", 5000), Handler).serve_forever()
+    (
+        private_server(*sys.argv[2:]) if sys.argv[2:] else ThreadingHTTPServer(("10.77.0.1", 5000), Handler)
+    ).serve_forever()

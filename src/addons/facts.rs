@@ -18,10 +18,14 @@ pub struct Facts<'a> {
 }
 
 pub async fn gather<'a>(api: &Api, settings: &'a Settings) -> Result<Facts<'a>> {
-    Ok(Facts { settings, nodes: api.nodes().await?.len() })
+    Ok(Facts::new(settings, api.nodes().await?.len()))
 }
 
-impl Facts<'_> {
+impl<'a> Facts<'a> {
+    pub fn new(settings: &'a Settings, nodes: usize) -> Self {
+        Self { settings, nodes }
+    }
+
     pub fn fill(&self, template: &impl Serialize) -> Result<Value> {
         facts::fill(&json!(template), &|fact| self.value(fact))
     }

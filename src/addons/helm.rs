@@ -157,7 +157,7 @@ async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[V
 }
 
 /// Helm's errors quote values and whole objects, so whatever lies under a key that sounds secret is blanked.
-fn redact(message: String, layers: &[Vec<u8>]) -> String {
+pub fn redact(message: String, layers: &[Vec<u8>]) -> String {
     fn collect(value: &Value, secret: bool, found: &mut Vec<String>) {
         match value {
             Value::Object(map) => map.iter().for_each(|(key, value)| {

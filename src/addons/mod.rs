@@ -18,6 +18,7 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
+pub use self::{facts::Facts, helm::redact, manifests::documents};
 use self::{
     objects::Objects,
     record::{Applied, Record},

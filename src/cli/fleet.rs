@@ -34,7 +34,7 @@ pub struct Apply {
     /// Write an admin's kubeconfig
     #[arg(long, value_name = "FILE")]
     kubeconfig_out: Option<PathBuf>,
-    /// Send FILE to the control-plane hosts that lack PATH, the config's backup.passwordFile or environmentFile
+    /// Send FILE to the hosts that lack PATH: backup.passwordFile, backup.environmentFile or a registry's loginFile
     #[arg(long, value_name = "PATH=FILE", value_parser = parse_secret)]
     secret: Vec<(String, PathBuf)>,
     /// Drain and remove the Nodes that are not in the config
@@ -59,6 +59,9 @@ pub struct Bundle {
     /// The hosts' processors; may be repeated
     #[arg(long, value_delimiter = ',', default_values_t = [Arch::OWN])]
     arch: Vec<Arch>,
+    /// Read FILE in place of PATH, a registry's loginFile
+    #[arg(long, value_name = "PATH=FILE", value_parser = parse_secret)]
+    secret: Vec<(String, PathBuf)>,
 }
 
 /// What `apply` runs on a host.
@@ -97,7 +100,8 @@ impl Apply {
 
 impl Bundle {
     pub async fn run(self, agent: &Agent) -> Result<Report> {
-        ops::bundle::run(agent, self.out, self.arch).await
+        ops::bundle::run(agent, ops::bundle::Request { out: self.out, architectures: self.arch, secrets: self.secret })
+            .await
     }
 }
 

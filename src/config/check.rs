@@ -55,6 +55,17 @@ const OWNED_PATHS: &[&str] = &[
 const OWNED_PODS: &[&str] =
     &["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "konnectivity-server"];
 
+fn downloads(file: &File) -> Result<(), Fault> {
+    let containerd = file.downloads.containerd.as_ref().and_then(|tag| tag.0.parse::<super::Version>().ok());
+    let can_log_in = containerd.is_none_or(|version| (version.major, version.minor) >= (2, 1));
+    require!(
+        can_log_in || file.downloads.login_files().next().is_none(),
+        ["downloads", "containerd"],
+        "a registry's loginFile needs containerd 2.1 or later"
+    );
+    Ok(())
+}
+
 pub fn file(file: &File) -> Result<(), Fault> {
     networking(&resolve::networking(file))?;
     images(file)?;
@@ -62,6 +73,7 @@ pub fn file(file: &File) -> Result<(), Fault> {
     api_server(file)?;
     host_contents(file)?;
     backup(file)?;
+    downloads(file)?;
     resolve::addons(file)?;
     if let Some(volume) = &file.etcd.volume {
         let data = &file.etcd.data_dir.0;

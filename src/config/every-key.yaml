@@ -10,7 +10,23 @@ ssh: {user: admin, port: 2222, identityFile: ~/.ssh/cluster}
 downloads:
   mirror: https://mirror.example.org
   registryMirror: https://registry.example.org
+  registries:
+    registry.example.org:
+      mirror: https://cache.example.org
+      loginFile: /etc/kubernetes/registry-login
+      ca: |
+        -----BEGIN CERTIFICATE-----
+        MIIBbjCCAROgAwIBAgIUJx/X+2EimY3rjd1hFLL/zi/nXiswCgYIKoZIzj0EAwIw
+        DDEKMAgGA1UEAwwBYTAeFw0yNzAxMDMwMTUxMTRaFw0yNzAxMDQwMTUxMTRaMAwx
+        CjAIBgNVBAMMAWEwWTATBgcqhkjOPQIBBggqhkjOPQMBBwNCAAQtzcrqAFPwb+Ed
+        eoR9xep9qpjI01w2BqnmR5UVBU0REZ35HJNA1nomyUM2pfxmg0vqpKsUaK/46Ccq
+        gyKNa1kao1MwUTAdBgNVHQ4EFgQUYkwjJ1oXvMTTVjGC8pHnSOeYOGUwHwYDVR0j
+        BBgwFoAUYkwjJ1oXvMTTVjGC8pHnSOeYOGUwDwYDVR0TAQH/BAUwAwEB/zAKBggq
+        hkjOPQQDAgNJADBGAiEAykIZK1+akRf6khN6VPi7A3EvUMRCY8peLnMYp6CG7qkC
+        IQDhU5eofBf9/ygQS7pWGBxHz4BBrtc90LiPlWsAhKN+BQ==
+        -----END CERTIFICATE-----
   images: [nginx]
+  addonImages: {web: [nginx]}
   containerd: 2.3.8
   runc: 1.5.4
   cniPlugins: 1.9.1

@@ -1,6 +1,6 @@
-//! The keys that only `apply` and `bundle` read. They change nothing on a host.
+//! The keys that only `apply` and `bundle` read. A change of them restarts no part of Kubernetes.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use schemars::JsonSchema;
 use serde::{
@@ -10,7 +10,7 @@ use serde::{
 
 use super::{
     parts::{List, section},
-    values::{Line, Tag, Url, Word, parse_port},
+    values::{CaBundle, HostPath, Line, ObjectName, RegistryName, Tag, Url, Word, parse_port},
 };
 
 section!(Ssh {
@@ -28,8 +28,12 @@ section!(Downloads {
     mirror: Option<Url>,
     /// A registry that has the images of all others under the same names.
     registry_mirror: Option<Url>,
+    /// By their names in images, as in docker.io. One that is listed here does not use registryMirror.
+    registries: BTreeMap<RegistryName, Registry>,
     /// More images for a bundle.
     images: List<Word>,
+    /// All images of an add-on, by its name, where `bundle` cannot tell them.
+    addon_images: BTreeMap<ObjectName, List<Word>>,
     /// This and the next four are by default the versions that the agent supports with the cluster's Kubernetes.
     containerd: Option<Tag>,
     runc: Option<Tag>,
@@ -39,6 +43,22 @@ section!(Downloads {
     /// Of etcd's tools. By default one that fits the cluster's etcd.
     etcd: Option<Tag>,
 });
+
+section!(Registry {
+    /// A server that has this registry's images under the same names.
+    mirror: Option<Url>,
+    /// Certificates in PEM, for the server of this name.
+    ca: Option<CaBundle>,
+    /// A file with USER:PASSWORD, for the server of this name.
+    login_file: Option<HostPath>,
+});
+
+impl Downloads {
+    pub fn login_files(&self) -> impl Iterator<Item = String> {
+        let files = self.registries.values().filter_map(|registry| registry.login_file.as_ref());
+        files.map(|path| path.0.to_string_lossy().into())
+    }
+}
 
 /// The keys of [`Ssh`], or `[USER@]HOST[:PORT]`.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -178,6 +178,16 @@ value!(Repository(String), "an image repository such as registry.example.org/k8s
     let repository = text.trim_end_matches('/');
     (is_word(repository, "-_.:/", 253) && !repository.contains("://")).then(|| repository.into())
 });
+value!(RegistryName, "a registry as images name it, such as docker.io or registry.example.org:5000", |text| {
+    let has_host = text.parse::<Endpoint>().is_ok() && !text.contains(|c: char| c == '/' || c.is_ascii_uppercase());
+    has_host && (text.contains(['.', ':']) || text == "localhost")
+});
+// It may be a key by mistake, so the message does not repeat it.
+value!(CaBundle(String), |text| {
+    let is_certificate = |block: &pem::Pem| x509_parser::parse_x509_certificate(block.contents()).is_ok();
+    let is_valid = pem::parse_many(text).is_ok_and(|blocks| !blocks.is_empty() && blocks.iter().all(is_certificate));
+    is_valid.then(|| text.into()).ok_or("expected certificates in PEM, from -----BEGIN CERTIFICATE----- on".into())
+});
 
 /// Takes `host`, `host:port` and `[address]:port`, also as an `https://` URL.
 impl FromStr for Endpoint {

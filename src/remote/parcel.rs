@@ -14,7 +14,7 @@ use crate::{
 /// The agent goes first and by itself, since the host has nothing yet that could read a parcel.
 const PUT_AGENT: &str = r#"umask 022; mkdir -p "${1%/*}" && cat >"$1.new" && chmod 755 "$1.new" || exit 1
 [ "$(sha256sum <"$1.new")" = "$2  -" ] || { echo "the agent was damaged on its way" >&2; exit 1; }
-"$1.new" --version >/dev/null || { rm "$1.new"; echo "this build of the agent does not run there; use a static one" >&2; exit 1; }
+"$1.new" --version >/dev/null || { rm "$1.new"; echo "this build of the agent does not run there; use a static one, as the README builds it" >&2; exit 1; }
 sync "$1.new" && mv "$1.new" "$1""#;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,6 +50,15 @@ pub enum Order {
     StartRuntime,
     Import {
         socket: PathBuf,
+    },
+    /// Keeps the kubelet from deleting these images, and no longer those of an earlier bundle.
+    Pin {
+        socket: PathBuf,
+        images: Vec<String>,
+    },
+    /// Gives containerd the mirrors, CAs and logins of the config at that path.
+    ConfigureRegistries {
+        config: PathBuf,
     },
 }
 

@@ -2,11 +2,13 @@
 
 mod blob;
 pub mod bundle;
+mod cache;
 mod images;
 mod packages;
 pub mod registry;
 pub mod versions;
 
 pub use blob::{Blob, append};
+pub use cache::Cache;
 pub use images::{is_for_workers, kubeadm_images, pause_image};
 pub use packages::{Arch, Package, Release, agent_for, masked, packages_of};

@@ -44,7 +44,7 @@ def assert_loads_no_nss_module(host):
 
     assert "exit 132" in with_module("getent hosts api.lab.test")
     # One looks up the user, and the other the mirror's name, where that version is missing.
-    assert "exit 0" in with_module("agent backup")
+    assert "exit 0" in with_module("agent etcd defrag")
     host.sh("sed -i 's/^kubernetesVersion:.*/kubernetesVersion: 1.33.99/' /root/names.yaml")
     assert "404" in with_module("agent bundle --config /root/names.yaml --out /root/none.tar")
 

@@ -96,8 +96,13 @@ impl Machine {
         if !has(AGENT) && has(PACKAGED_AGENT) { PACKAGED_AGENT } else { AGENT }
     }
 
-    /// The files that its config names for the repository.
-    pub fn secrets(settings: &Settings) -> Vec<String> {
+    /// The files that its config names for the repository and for registries.
+    pub fn secrets(settings: &Settings, config: &Config) -> Vec<String> {
+        let logins = BTreeSet::from_iter(config.downloads().login_files());
+        Self::repository_secrets(settings).into_iter().chain(logins).collect()
+    }
+
+    fn repository_secrets(settings: &Settings) -> Vec<String> {
         let Some(backup) = settings.backup.as_ref().filter(|_| settings.node.role == Role::ControlPlane) else {
             return Vec::new();
         };
@@ -131,7 +136,7 @@ pub async fn look(
 async fn look_once(config: &Config, version: Version, ssh_config: Option<&Path>) -> Result<Vec<Machine>> {
     let looks = remote::each(config, ssh_config, async |node, remote| {
         let settings = config.settings_of(node, version)?;
-        Ok(Machine { facts: remote.look(&settings, &Machine::secrets(&settings)).await?, remote, settings })
+        Ok(Machine { facts: remote.look(&settings, &Machine::secrets(&settings, config)).await?, remote, settings })
     });
     let (mut hosts, mut failures) = (Vec::new(), String::new());
     for (node, look) in config.nodes().iter().zip(looks.await) {

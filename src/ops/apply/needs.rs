@@ -17,6 +17,8 @@ pub struct Needs {
     /// By their names in the bundle.
     pub images: Vec<String>,
     pub downloads: Vec<String>,
+    /// All of the bundle's images for this host, by their own names.
+    pub pinned: Vec<String>,
     /// By their paths on the host.
     pub secrets: Vec<String>,
 }
@@ -49,11 +51,10 @@ impl Needs {
             agent: facts.agents.get(host.agent()).is_none_or(|own| own != agent),
             releases: releases(host, config),
             units: STARTED_UNITS.into_iter().take(count).filter(is_new).collect(),
-            secrets: Machine::secrets(settings).into_iter().filter(|path| !facts.has(path)).collect(),
+            secrets: Machine::secrets(settings, config).into_iter().filter(|path| !facts.has(path)).collect(),
             ..Self::default()
         };
         let Some(bundle) = bundle else { return needs };
-        // The kubelet deletes images that are not in use, so a host that stays as it is gets none again.
         let is_changing = facts.standing == Standing::Blank
             || facts.applied.as_deref() != Some(config.text())
             || facts.unfinished.is_some();
@@ -61,6 +62,7 @@ impl Needs {
             .into_iter()
             .filter(|is_for_workers| is_changing && (*is_for_workers || host.is_control_plane()));
         for folder in folders.map(|is_for_workers| bundle::images(facts.arch.unwrap_or(Arch::OWN), is_for_workers)) {
+            needs.pinned.extend(bundle.list(&folder).map(String::from));
             needs.images.extend(
                 bundle.list(&folder).filter(|it| !facts.images.contains(*it)).map(|it| format!("{folder}{it}")),
             );

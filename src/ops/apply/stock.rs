@@ -80,6 +80,11 @@ impl Stock {
         bundle: Option<&Bundle>,
         secrets: BTreeMap<String, Vec<u8>>,
     ) -> Result<Self> {
+        for (path, content) in
+            secrets.iter().filter(|(path, _)| config.downloads().login_files().any(|it| it == **path))
+        {
+            supply::registry::Login::parse(path, content)?;
+        }
         let get = async |release: &Release| {
             let programs = match bundle {
                 Some(bundle) => take_programs(bundle, release),
@@ -133,7 +138,7 @@ impl Stock {
         for release in &needs.releases {
             receipts.insert(release.package, release.version.clone());
             if release.package == Package::Containerd {
-                add_runtime(&mut parcel, host, config);
+                add_runtime(&mut parcel, host);
             }
             let mut programs = Vec::from_iter(&self.programs[release]);
             programs.sort_by_key(|(name, _)| name == release.package.program());
@@ -163,11 +168,15 @@ impl Stock {
         for name in &needs.images {
             parcel.add(Order::Import { socket: settings.node.cri_socket.clone() }, Some(self.bundled[name].clone()));
         }
+        if !needs.pinned.is_empty() {
+            parcel.add(Order::Pin { socket: settings.node.cri_socket.clone(), images: needs.pinned.clone() }, None);
+        }
         for name in &needs.downloads {
             let path = name.replace(bundle::DOWNLOADS, &format!("{}/", paths::BUNDLED)).into();
             parcel.add(Order::Write { path, mode: 0o600 }, Some(self.bundled[name].clone()));
         }
         needs.secrets.iter().for_each(|path| parcel.text(path, 0o600, &*self.secrets[path]));
+        add_registries(&mut parcel, host, needs, config);
         if is_blank || !has_task {
             parcel.text(paths::CONFIG, 0o600, config.text());
         }
@@ -199,7 +208,17 @@ fn add_unit(parcel: &mut Parcel, host: &Machine, unit: &str, text: &str) {
     }
 }
 
-fn add_runtime(parcel: &mut Parcel, host: &Machine, config: &Config) {
+/// After the logins' files. A runtime that `apply` has not installed is its owner's.
+fn add_registries(parcel: &mut Parcel, host: &Machine, needs: &Needs, config: &Config) {
+    let is_installed_now = needs.releases.iter().any(|release| release.package == Package::Containerd);
+    if is_installed_now || host.facts.receipts.contains_key(&Package::Containerd) {
+        parcel.add(Order::ConfigureRegistries { config: delivered::path(CONFIG).into() }, None);
+    } else if !config.downloads().registries.is_empty() {
+        events::warn(format!("{} has its own container runtime, which does not get downloads.registries", host.name()));
+    }
+}
+
+fn add_runtime(parcel: &mut Parcel, host: &Machine) {
     add_unit(parcel, host, "containerd.service", include_str!("containerd.service"));
     parcel.text("/etc/modules-load.d/controlplane-agent.conf", 0o644, "overlay\nbr_netfilter\n");
     if host.facts.has("/etc/containerd/config.toml") {
@@ -211,9 +230,5 @@ fn add_runtime(parcel: &mut Parcel, host: &Machine, config: &Config) {
         .replace("\"PAUSE\"", &json!(supply::pause_image(&host.settings)).to_string())
         .replace("\"PLUGINS\"", &json!(plugins).to_string())
         .replace("\"SOCKET\"", &json!(host.settings.node.cri_socket).to_string());
-    if let Some(mirror) = &config.downloads().registry_mirror {
-        let hosts = format!("[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\n", json!(mirror.0));
-        parcel.text("/etc/containerd/certs.d/_default/hosts.toml", 0o600, hosts);
-    }
     parcel.text("/etc/containerd/config.toml", 0o644, text);
 }

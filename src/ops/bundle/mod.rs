@@ -1,47 +1,54 @@
 //! `bundle`: one file with all that `apply` would download, and the images that the hosts would pull.
 
+mod addons;
+mod programs;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
-    os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use serde_json::Value;
 
+use self::{addons::Renderer, programs::Programs};
 use crate::{
-    base::{events, task},
+    addons::Facts,
+    base::{Refusal, events, refuse_unless, task},
     config::{Config, Role, Settings, Source, addons::Action, paths, sha256, yaml},
     driver::Report,
-    host::{
-        download,
-        process::{self, Run},
-    },
+    host::{Host, download},
     kubeadm::render,
     node::{Agent, Wanted},
     supply::{
-        self, Arch, Blob, Package,
+        self, Arch, Blob, Cache, Package,
         bundle::{self, Bundle},
-        registry,
+        registry::{self, Servers},
     },
 };
 
-const COMMAND: Duration = Duration::from_secs(300);
+const PULLS_AT_ONCE: usize = 4;
+
+pub struct Request {
+    pub out: Option<PathBuf>,
+    pub architectures: Vec<Arch>,
+    /// Local files, by the paths that the config names.
+    pub secrets: Vec<(String, PathBuf)>,
+}
 
 struct Packing<'a> {
     config: &'a Config,
     /// Of a control-plane host.
     settings: &'a Settings,
-    scratch: tempfile::TempDir,
     files: BTreeMap<String, Blob>,
     images: BTreeSet<String>,
 }
 
-pub async fn run(agent: &Agent, out: Option<PathBuf>, architectures: Vec<Arch>) -> Result<Report> {
+pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let (config, version) = Wanted::of_fleet(agent)?;
-    let out = out.unwrap_or(format!("{}-{version}.tar", config.cluster_name()).into());
+    let servers = Servers::new(config.downloads(), |path| read_login(&agent.host, &request.secrets, path))?;
+    let out = request.out.unwrap_or(format!("{}-{version}.tar", config.cluster_name()).into());
     if agent.options.dry_run {
         return Ok(Report {
             dry_run: true,
@@ -51,25 +58,23 @@ pub async fn run(agent: &Agent, out: Option<PathBuf>, architectures: Vec<Arch>) 
     let all: Vec<_> = config.nodes().iter().map(|node| config.settings_of(node, version)).collect::<Result<_, _>>()?;
     let settings =
         all.iter().find(|it| it.node.role == Role::ControlPlane).context("`nodes` has no control-plane host")?;
-    let mut packing = Packing {
-        config: &config,
-        settings,
-        scratch: tempfile::tempdir()?,
-        files: BTreeMap::new(),
-        images: BTreeSet::new(),
-    };
+    let scratch = programs::scratch_folder(&out)?;
+    let mut packing = Packing { config: &config, settings, files: BTreeMap::new(), images: BTreeSet::new() };
     let packages = BTreeSet::from_iter(all.iter().flat_map(supply::packages_of));
-    for arch in &architectures {
+    for arch in &request.architectures {
         packing.files.insert(bundle::agent(*arch), supply::agent_for(*arch)?);
         packing.add_programs(&packages, *arch).await?;
     }
-    packing.name_own_images(&all).await?;
-    packing.add_charts().await?;
+    let programs = Programs::new(settings, config.downloads(), &packing.files, scratch.path());
+    packing.name_own_images(&all, &programs).await?;
+    let facts = Facts::new(settings, all.len());
+    packing.add_addons(&Renderer { host: &agent.host, settings, facts, programs: &programs }).await?;
     packing.add_components(&all).await?;
-    for arch in &architectures {
-        packing.add_images(*arch).await?;
+    let cache = Cache::open(scratch.path())?;
+    for arch in &request.architectures {
+        packing.add_images(*arch, &servers, &cache).await?;
     }
-    let (count, files) = (packing.images.len(), std::mem::take(&mut packing.files));
+    let (count, files) = (packing.images.len(), packing.files);
     Bundle { kubernetes_version: version, files }
         .write(&out)
         .with_context(|| format!("cannot write {}", out.display()))?;
@@ -78,9 +83,21 @@ pub async fn run(agent: &Agent, out: Option<PathBuf>, architectures: Vec<Arch>) 
     Ok(Report { changed: true, ..Report::idle("bundle", summary) })
 }
 
+/// From the file that `--secret` gives for that path, or else from that path on this machine.
+fn read_login(host: &Host, given: &[(String, PathBuf)], path: &str) -> Result<Vec<u8>> {
+    if let Some((_, file)) = given.iter().find(|(own, _)| own == path) {
+        return std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+    }
+    let missing = Refusal::new(format!("the config names the login {path}; give it with --secret {path}=FILE"));
+    Ok(host.read(path)?.ok_or(missing)?.content)
+}
+
+/// Those of containers and of image volumes, at any depth.
 fn images_in(document: &Value, found: &mut BTreeSet<String>) {
-    let containers = ["containers", "initContainers"].into_iter().filter_map(|key| document[key].as_array()).flatten();
-    found.extend(containers.filter_map(|container| container["image"].as_str()).map(String::from));
+    let list = |key: &str| document[key].as_array().into_iter().flatten();
+    let containers = list("containers").chain(list("initContainers")).map(|container| &container["image"]);
+    let volumes = list("volumes").map(|volume| &volume["image"]["reference"]);
+    found.extend(containers.chain(volumes).filter_map(Value::as_str).filter(|it| !it.is_empty()).map(String::from));
     let inner =
         document.as_object().into_iter().flat_map(|map| map.values()).chain(document.as_array().into_iter().flatten());
     inner.for_each(|value| images_in(value, found));
@@ -101,37 +118,13 @@ impl Packing<'_> {
         Ok(())
     }
 
-    /// One that runs on this machine.
-    async fn program(&self, package: Package) -> Result<tokio::process::Command> {
-        let (release, mirror) = (
-            package.release(self.settings, self.config.downloads(), Arch::OWN),
-            self.config.downloads().mirror.clone(),
-        );
-        let (name, path) = (package.program(), self.scratch.path().join(package.program()));
-        if !path.exists() {
-            let blob = match self.files.get(&(bundle::programs(&release) + name)) {
-                Some(blob) => blob.clone(),
-                None => {
-                    let programs = task::blocking(move || release.download(mirror.as_ref())).await??;
-                    programs.into_iter().find(|(own, _)| own == name).context("its download lacks it")?.1
-                }
-            };
-            std::io::copy(
-                &mut blob.reader(),
-                &mut std::fs::File::options().write(true).create_new(true).mode(0o700).open(&path)?,
-            )?;
-        }
-        let mut command = process::command(path)?;
-        command.envs(std::env::vars_os()).current_dir(self.scratch.path());
-        Ok(command)
-    }
-
-    async fn name_own_images(&mut self, all: &[Settings]) -> Result<()> {
-        let kubeadm = self.program(Package::Kubeadm).await?;
-        self.images.extend(supply::kubeadm_images(kubeadm, self.settings, self.scratch.path()).await?);
+    async fn name_own_images(&mut self, all: &[Settings], programs: &Programs<'_>) -> Result<()> {
+        let kubeadm = programs.command(Package::Kubeadm).await?;
+        self.images.extend(supply::kubeadm_images(kubeadm, self.settings, programs.scratch()).await?);
         self.images.extend(self.config.downloads().images.0.iter().map(|image| image.0.clone()));
         render::objects(self.settings).iter().for_each(|object| images_in(object, &mut self.images));
         for settings in all {
+            settings.tuning.patches.iter().for_each(|patch| images_in(&patch.patch, &mut self.images));
             for (_, file) in render::files(settings)?.iter().filter(|(path, _)| path.starts_with(paths::MANIFESTS)) {
                 images_in(&yaml::parse(&file.content)?, &mut self.images);
             }
@@ -139,56 +132,31 @@ impl Packing<'_> {
         Ok(())
     }
 
-    async fn add_charts(&mut self) -> Result<()> {
+    /// Refuses if it cannot tell an add-on's images and the config does not list them.
+    async fn add_addons(&mut self, renderer: &Renderer<'_>) -> Result<()> {
+        let mut unknown = String::new();
         for addon in &self.settings.addons {
-            let unseen = || {
-                events::warn(format!(
-                    "the add-on {} has files on the hosts; list its images under downloads.images",
-                    addon.name
-                ))
-            };
-            match &addon.action {
-                Action::Helm(chart) if !chart.is_local() => {
-                    events::note(format!("downloading the chart of {}", addon.name));
-                    let dir = tempfile::tempdir_in(self.scratch.path())?;
-                    let mut pull = self.program(Package::Helm).await?;
-                    pull.arg("pull")
-                        .arg("--destination")
-                        .arg(dir.path())
-                        .args(chart.repository.iter().map(|url| format!("--repo={url}")));
-                    pull.args(chart.version.iter().map(|it| format!("--version={it}")))
-                        .args(["--", &chart.chart])
-                        .run(COMMAND)
-                        .await?;
-                    let archive = std::fs::read_dir(dir.path())?.next().context("helm has pulled nothing")??.path();
-                    self.files.insert(download_path(&chart.download_name()), Blob::open(&archive)?);
-
-                    let values = dir.path().join("values.json");
-                    std::fs::write(&values, serde_json::to_vec(&chart.values.clone().unwrap_or_default())?)?;
-                    let mut template = self.program(Package::Helm).await?;
-                    template
-                        .arg("template")
-                        .arg(archive)
-                        .arg("--values")
-                        .arg(values)
-                        .arg(format!("--kube-version={}", self.settings.kubernetes_version));
-                    match template.run(COMMAND).await.and_then(|printed| yaml::parse_foreign::<Value>(&printed)) {
-                        Ok(objects) => objects.iter().for_each(|object| images_in(object, &mut self.images)),
-                        Err(_) => events::warn(format!(
-                            "the chart of {} cannot be rendered here; list its images under downloads.images",
-                            addon.name
-                        )),
-                    }
-                    chart.values_files.0.first().into_iter().for_each(|_| unseen());
-                }
-                Action::Manifests(manifests) => {
-                    manifests.objects.iter().for_each(|object| images_in(&object.clone().into(), &mut self.images));
-                    manifests.paths.0.first().into_iter().for_each(|_| unseen());
-                }
-                Action::Helm(_) | Action::Kustomize(_) => unseen(),
-                _ => {}
+            let mut pulled = None;
+            if let Action::Helm(chart) = &addon.action
+                && !chart.is_local()
+            {
+                let archive = pulled.insert(renderer.pull(addon, chart).await?);
+                self.files.insert(download_path(&chart.download_name()), Blob::open(archive)?);
+            }
+            let listed = self.config.downloads().addon_images.iter().find(|(name, _)| name.0 == addon.name);
+            if let Some((_, images)) = listed {
+                self.images.extend(images.0.iter().map(|image| image.0.clone()));
+                continue;
+            }
+            match renderer.objects(addon, pulled).await {
+                Ok(objects) => objects.iter().for_each(|object| images_in(object, &mut self.images)),
+                Err(error) => unknown += &format!("\n  {}: {error:#}", addon.name),
             }
         }
+        refuse_unless!(
+            unknown.is_empty(),
+            "cannot tell the images of these add-ons; correct that, or list them under downloads.addonImages.NAME:{unknown}"
+        );
         Ok(())
     }
 
@@ -210,18 +178,15 @@ impl Packing<'_> {
         Ok(())
     }
 
-    async fn add_images(&mut self, arch: Arch) -> Result<()> {
-        let pull = async |image: String| {
+    async fn add_images(&mut self, arch: Arch, servers: &Servers<'_>, cache: &Cache) -> Result<()> {
+        let pull = async |image: &String| {
             events::note(format!("pulling {image} for {arch}"));
-            let is_for_workers = supply::is_for_workers(&image);
-            let (name, mirror) =
-                (bundle::images(arch, is_for_workers) + &image, self.config.downloads().registry_mirror.clone());
-            let pulling =
-                move || registry::pull(&image, arch, mirror.as_ref()).with_context(|| format!("cannot pull {image}"));
-            anyhow::Ok((name, task::blocking(pulling).await??))
+            let archive = registry::pull(image, arch, servers, cache).await;
+            let name = bundle::images(arch, supply::is_for_workers(image)) + image;
+            anyhow::Ok((name, archive.with_context(|| format!("cannot pull {image}"))?))
         };
         self.images = self.images.iter().map(|image| registry::full_name(image)).collect();
-        let pulled: Vec<_> = stream::iter(self.images.clone()).map(pull).buffer_unordered(4).try_collect().await?;
+        let pulled: Vec<_> = stream::iter(&self.images).map(pull).buffer_unordered(PULLS_AT_ONCE).try_collect().await?;
         self.files.extend(pulled);
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! The part of `apply` that runs on a host. Both ends are the same build, so none of it is a public interface.
 
+mod pins;
+mod registries;
+
 use std::{
     io::{BufReader, Read},
     time::Duration,
@@ -10,7 +13,7 @@ use futures::future::join_all;
 
 use crate::{
     base::{events, wait_for},
-    config::{Role, paths},
+    config::{Config, Role, paths},
     driver::Report,
     fleet::Session,
     host::{Host, Staging, process::Run},
@@ -38,8 +41,13 @@ pub async fn parcel(agent: &Agent) -> Result<Report> {
             Order::Import { socket } => {
                 let (copy, mut ctr) = (staging.path().join("image.tar"), host.command("ctr")?);
                 std::io::copy(&mut content, &mut std::fs::File::create(&copy)?)?;
-                ctr.arg("--address").arg(socket).args(["-n", "k8s.io", "images", "import"]).arg(copy);
-                ctr.run(COMMAND).await?;
+                ctr.arg("--address").arg(socket).args(["-n", "k8s.io", "images", "import"]);
+                // Otherwise containerd 1.7 also wants the layers of 386 on amd64, and of arm on arm64.
+                ctr.arg(format!("--platform=linux/{}", supply::Arch::OWN)).arg(copy).run(COMMAND).await?;
+            }
+            Order::Pin { socket, images } => pins::pin_only(host, &socket, &images).await?,
+            Order::ConfigureRegistries { config } => {
+                registries::configure(host, Config::parse("the config", &host.require(config)?)?.downloads())?;
             }
             // The operation pulls what is still missing, and says why that fails.
             Order::Pull { node } => drop(pull(agent, &staging, &node).await),
