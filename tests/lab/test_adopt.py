@@ -1,5 +1,7 @@
 """Taking over clusters of stock kubeadm and of KubeZero."""
 
+import json
+
 import pytest
 import yaml
 from stock import BACKUP, config_of, give_config, manifest_path, stock_cluster
@@ -50,6 +52,26 @@ def edit_kubelet(config):
 
 
 @pytest.mark.full
+def test_each_setting_of_kubeadm_config_is_carried_over_or_named(lab):
+    [cp1] = stock_cluster(lab, "cp1")
+    variables = [{"name": "GOGC", "value": "50"}]
+    kubeadm = yaml.safe_load(
+        cp1.get("-n", "kube-system", "configmap", "kubeadm-config")["data"]["ClusterConfiguration"]
+    )
+    kubeadm |= {"scheduler": {"extraEnvs": variables}, "featureGates": {"WaitForAllControlPlaneComponents": False}}
+    patch = json.dumps({"data": {"ClusterConfiguration": yaml.safe_dump(kubeadm)}})
+    cp1.kubectl("patch", "-n", "kube-system", "configmap", "kubeadm-config", "-p", patch)
+    cp1.write("/root/kubeadm.yaml", yaml.safe_dump(kubeadm))
+    cp1.sh("kubeadm init phase control-plane scheduler --config /root/kubeadm.yaml")
+
+    summary = cp1.agent("adopt", "-o", "json").json()["summary"]
+    assert "restart nothing" in summary and summary.endswith(": featureGates.WaitForAllControlPlaneComponents.")
+    config = config_of(cp1)
+    assert [patch["patch"]["spec"]["containers"][0]["env"] for patch in config["patches"]] == [variables]
+    assert "patches" not in config["nodes"]["cp1"]
+
+
+@pytest.mark.full
 def test_a_stock_host_with_edits_by_hand_is_adopted_as_it_is(lab):
     [cp1] = stock_cluster(lab, "cp1")
     edit(cp1, SCHEDULER, edit_scheduler)
@@ -60,7 +82,7 @@ def test_a_stock_host_with_edits_by_hand_is_adopted_as_it_is(lab):
     assert cp1.plan("adopt") == ["write-config", "record-files"]
     assert cp1.digest() == files
     listed = cp1.agent("adopt", "-o", "json", container=True).json()
-    assert "restart nothing" in listed["summary"], listed
+    assert "restart nothing" in listed["summary"] and "lacks" not in listed["summary"], listed
     assert files.items() <= cp1.digest().items()
     assert not cp1.agent("adopt", "-o", "json").json()["changed"]
     config = config_of(cp1)

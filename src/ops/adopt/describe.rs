@@ -4,7 +4,10 @@ use std::{net::IpAddr, path::Path};
 
 use serde_json::{Map, Value, json};
 
-use super::fit::{is_owned, items, set_values};
+use super::{
+    fit::{is_owned, items, set_values},
+    leftovers::variables_as_patches,
+};
 use crate::{
     backup::pki_dir,
     config::{Endpoint, parse_duration, paths},
@@ -149,6 +152,8 @@ impl Records {
             let days = parse_duration(text(pointer)?).ok()?.as_secs().div_ceil(86_400);
             (days != usual).then(|| format!("{days}d"))
         };
+        let is_ecdsa = kubeadm["featureGates"]["PublicKeysECDSA"] == true;
+        let key_algorithm = if is_ecdsa { Some("ECDSA-P256") } else { text("/encryptionAlgorithm") };
         let nodes: Map<_, _> = self.control_planes().map(|node| (name_of(node).into(), self.entry(node))).collect();
         let mut config = json!({
             "version": 1,
@@ -196,7 +201,7 @@ impl Records {
             "certificates": {
                 "approver": false,
                 "directory": self.pod(&self.own, API_SERVER).and_then(|pod| pki_dir(&pod.0)).filter(|dir| *dir != Path::new(paths::PKI)),
-                "keyAlgorithm": text("/encryptionAlgorithm").filter(|algorithm| *algorithm != "RSA-2048"),
+                "keyAlgorithm": key_algorithm.filter(|algorithm| *algorithm != "RSA-2048"),
                 "validity": days("/certificateValidityPeriod", 365),
                 "caValidity": days("/caCertificateValidityPeriod", 3_650),
             },
@@ -206,6 +211,7 @@ impl Records {
             config[section]["extraArgs"] = arguments(component, &kubeadm[section]["extraArgs"]);
             config[section]["extraVolumes"] = kubeadm[section]["extraVolumes"].clone();
         }
+        config["patches"] = json!(Some(variables_as_patches(kubeadm)).filter(|patches| !patches.is_empty()));
         config
     }
 

@@ -4,6 +4,7 @@ mod describe;
 mod draft;
 mod files;
 mod fit;
+mod leftovers;
 mod observe;
 mod self_hosted;
 
@@ -26,6 +27,8 @@ use crate::{
     node::{Agent, Command, Wanted, adopted::Edits, changes::Changes, fixed, running, state::HostState, target},
     pki,
 };
+
+const LEFTOVERS: &str = "The config lacks these settings of kubeadm-config";
 
 pub async fn run(agent: &Agent) -> Result<Report> {
     let linked = drive(agent, Command::Other("adopt"), async |_| propose_link(agent)).await?;
@@ -66,7 +69,9 @@ pub async fn run_self_hosted(agent: &Agent) -> Result<Report> {
         return Ok(converted);
     }
     let adopted = run(agent).await.context("this host runs static pods now; finish with `agent adopt`")?;
-    let outlook = adopted.summary.lines().nth(1).unwrap_or_default();
+    let is_outlook = |(number, line): &(usize, &str)| *number == 1 || line.starts_with(LEFTOVERS);
+    let outlook =
+        Vec::from_iter(adopted.summary.lines().enumerate().filter(is_outlook).map(|(_, line)| line)).join("\n");
     Ok(Report {
         summary: converted.summary.replacen('\n', &format!("\n{outlook}\n"), 1),
         diff: adopted.diff,
@@ -109,10 +114,12 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         changes = Changes::toward(host, &draft.target)?;
     }
     let has_more_hosts = records.control_planes().count() > 1 && writes_config;
+    let leftovers = leftovers_of(&records.kubeadm, &draft)?;
     let work = Work::new(Session::new(agent, draft.settings, credentials)?)?;
     Ok(Proposal::unjournalled(plan, work).concluding(async move |_, result| {
         let report = result?.saying("This host is adopted, and nothing was restarted.", "This host is adopted already.");
         let mut summary = vec![report.summary.clone(), outlook(&changes)];
+        summary.extend(leftovers);
         if has_more_hosts {
             summary.push(format!(
                 "Copy {} to the next control-plane host and run `agent adopt` there. Then copy the last host's file to all hosts.",
@@ -121,6 +128,14 @@ async fn propose(agent: &Agent) -> Result<Proposal> {
         }
         Ok(Report { diff: changes.diff(), summary: summary.join("\n"), ..report })
     }))
+}
+
+/// A line that names the settings of the cluster's ClusterConfiguration that the config lacks, if there are any.
+fn leftovers_of(theirs: &serde_json::Value, draft: &Draft) -> Result<Option<String>> {
+    let kubeadm = fixed::cluster_configuration(&draft.target.files).context("no ClusterConfiguration was rendered")?;
+    let patches = serde_json::json!(draft.settings.shared_tuning.patches);
+    let names = leftovers::Ours { kubeadm: &kubeadm, patches: &patches }.lacks(theirs).join(", ");
+    Ok((!names.is_empty()).then(|| format!("{LEFTOVERS}, so `agent upgrade` drops them there: {names}.")))
 }
 
 fn outlook(changes: &Changes) -> String {
