@@ -10,7 +10,7 @@ from statistics import median
 
 from harness import Host, Lab
 
-from . import fleet, floor, objects, rotation, stream, work
+from . import balancer, fleet, floor, objects, rotation, stream, work
 from .sides import Agent, Baseline, OtherBuild, Side
 from .work import Sample
 
@@ -34,6 +34,7 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "stream": stream.throughput,
     "stream-one-disk": stream.throughput_on_etcds_disk,
     "idle": stream.idle,
+    "balancer": balancer.beside_haproxy,
     "undelete": objects.undelete,
     "history": objects.history,
     "apply": fleet.five_hosts,

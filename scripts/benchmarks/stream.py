@@ -79,17 +79,17 @@ def throughput(lab: Lab, runs: int, repository: str = IN_MEMORY) -> None:
     peaks, pairs = [], []
 
     def streamed() -> Round:
-        host.sh("systemctl start agent-serve")
+        host.sh("systemctl start agent-streamer")
         mark = ("configmap", f"mark-{secrets.token_hex(4)}", "--output=jsonpath={.metadata.resourceVersion}")
         revision = int(host.kubectl("create", *mark))
         eventually(lambda: stored_revision(host, repository) >= revision, "its segment")
         eventually(lambda: not host.sh("pgrep -x restic || true"), "the check of the base, once at each start")
         result = measure_round(lab, host)
-        peaks.append(int(host.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-serve)/status").split()[1]))
+        peaks.append(int(host.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-streamer)/status").split()[1]))
         return result
 
     def plain() -> Round:
-        host.sh("systemctl stop agent-serve")
+        host.sh("systemctl stop agent-streamer")
         return measure_round(lab, host)
 
     for number in range(runs * 8):

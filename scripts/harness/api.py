@@ -19,14 +19,15 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 @contextmanager
-def lab_network() -> Iterator[None]:
-    """Sockets that this thread opens meanwhile are on the lab's network, and stay there."""
+def lab_network(host: str = "") -> Iterator[None]:
+    """Sockets that this thread opens meanwhile are on the lab's network, or on that host, and stay there."""
+    network = NETWORK.with_name(f"{NETWORK.name}-{host}") if host else NETWORK
 
     def enter(namespace: BinaryIO) -> None:
         if LIBC.setns(namespace.fileno(), 0):
             raise OSError(ctypes.get_errno(), "cannot change the network namespace")
 
-    with open("/proc/thread-self/ns/net", "rb") as home, NETWORK.open("rb") as lab:
+    with open("/proc/thread-self/ns/net", "rb") as home, network.open("rb") as lab:
         enter(lab)
         try:
             yield

@@ -215,7 +215,7 @@ class Host:
     def diagnosis(self) -> str:
         """What to read after a failure."""
         script = """journalctl -u kubelet -n 25 -o cat --no-pager
-            journalctl -u agent-serve -n 25 -o short --no-pager
+            journalctl -u 'agent-*' -n 40 -o short --no-pager
             find /var/log/pods -name '*.log' -exec tail -v -n 12 {} +"""
         logs = self.run("sh", "-c", script, code=None, timeout=30).output
         runs = "".join(f"$ {run.transcript()}\n" for run in self.agent_runs[-4:])

@@ -12,7 +12,10 @@ use super::{
     objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
 };
-use crate::config::{Role, parse_duration};
+use crate::{
+    config::{Role, parse_duration},
+    node::parts::Part,
+};
 
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
 #[derive(Parser)]
@@ -140,9 +143,13 @@ pub enum Command {
         #[arg(long, short = 'n', value_name = "COUNT", default_value = "100")]
         limit: usize,
     },
-    /// Keep streaming the backup, reporting to other hosts and approving certificates; the service agent-serve runs this
+    /// Keep streaming the backup, reporting to other hosts and approving certificates; the host's services run this
     #[command(after_help = "Example: agent serve")]
-    Serve,
+    Serve {
+        /// Run only this part, as each of the host's services does [default: control and streamer]
+        #[arg(long)]
+        part: Option<Part>,
+    },
     /// Print Prometheus metrics of backups, certificates and etcd
     #[command(after_help = "Example: agent metrics --textfile /var/lib/node_exporter/controlplane-agent.prom")]
     Metrics {
@@ -346,7 +353,7 @@ impl Command {
                 | Self::Remote(_)
                 | Self::Status { .. }
                 | Self::Log { .. }
-                | Self::Serve
+                | Self::Serve { .. }
                 | Self::Metrics { .. }
                 | Self::SupportBundle { .. }
                 | Self::Render { .. }
@@ -360,7 +367,7 @@ impl Command {
     /// The operation's name, if a signal is its normal end. A stopped unit must not count as failed.
     pub fn endless_operation(&self) -> Option<&'static str> {
         match self {
-            Self::Serve => Some("serve"),
+            Self::Serve { .. } => Some("serve"),
             Self::Metrics { listen: Some(_), .. } => Some("metrics"),
             Self::Certs(Certs::Approve { watch: true }) => Some("certs approve"),
             _ => None,

@@ -76,7 +76,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,
         Command::Apply(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Bundle(arguments) => Box::pin(arguments.run(agent)).await,
-        Command::Remote(command) => Box::pin(command.run(agent)).await,
+        Command::Remote(command) => return Box::pin(command.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
         Command::Join(joining) => {
             with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
@@ -194,7 +194,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Status { wait: false, .. } => return status::show(&ops::status::look(agent).await?),
         Command::Status { wait: true, .. } => return status::show(&ops::status::wait(agent).await?),
         Command::Log { limit } => return show::log(&ops::log::list(agent, limit).await?),
-        Command::Serve => match services::serve(agent).await? {},
+        Command::Serve { part } => match Box::pin(services::serve(agent, part)).await? {},
         Command::Metrics { textfile: Some(path), .. } => ops::metrics::write(agent, &path).await,
         Command::Metrics { listen: Some(address), .. } => match ops::metrics::serve(agent, address).await? {},
         Command::Metrics { .. } => return ops::metrics::text(agent).await.and_then(|it| Shown::new(&it, it.clone())),
@@ -220,6 +220,7 @@ async fn with_rotation(agent: &Agent, mut report: Report) -> Result<Report> {
 }
 
 async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
+    ops::runtime::undo_if_broken(agent).await?;
     with_rotation(agent, Box::pin(bring_up(agent, ticket)).await?).await
 }
 

@@ -1,6 +1,6 @@
 //! The commands that run on the operator's machine, `apply`, `bundle` and `status --all`: their arguments and their output.
 
-use std::{io::IsTerminal, num::NonZero, path::PathBuf, time::Duration};
+use std::{io::IsTerminal, num::NonZero, path::PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     keys::{self, Word},
-    show::{Shown, table},
+    show::{self, Shown, table},
 };
 use crate::{
     driver::Report,
@@ -70,7 +70,10 @@ pub enum Remote {
     Receive,
     Settle,
     Silence,
-    AwaitNodes { names: Vec<String> },
+    Inspect,
+    TryRepository,
+    UpgradeRuntime,
+    CheckWorkloads { names: Vec<String> },
     Drain { name: String },
     DeleteNode { name: String },
 }
@@ -106,15 +109,20 @@ impl Bundle {
 }
 
 impl Remote {
-    pub async fn run(self, agent: &Agent) -> Result<Report> {
-        match self {
+    pub async fn run(self, agent: &Agent) -> Result<Shown> {
+        let answer = |json: Value| Shown::new(&json, json.to_string());
+        let report = match self {
+            Self::Inspect => return answer(json!(receive::inspect(agent).await?)),
+            Self::TryRepository => return answer(json!(receive::try_repository(agent).await?)),
             Self::Receive => receive::parcel(agent).await,
             Self::Settle => receive::settle(agent).await,
             Self::Silence => receive::silence(agent).await,
-            Self::AwaitNodes { names } => receive::await_nodes(agent, &names, Duration::from_secs(300)).await,
+            Self::UpgradeRuntime => ops::runtime::upgrade(agent).await,
+            Self::CheckWorkloads { names } => receive::check_workloads(agent, &names).await,
             Self::Drain { name } => receive::retire(agent, &name, true).await,
             Self::DeleteNode { name } => receive::retire(agent, &name, false).await,
-        }
+        };
+        show::report(&report?)
     }
 }
 

@@ -5,6 +5,7 @@ use std::{io::IsTerminal, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 use futures::future::LocalBoxFuture;
+use tokio::runtime::Builder;
 
 use super::{
     args::{Cli, Command},
@@ -16,13 +17,28 @@ use crate::{
     base::{Usage, first_line, signals, task},
     driver::Report,
     host::Host,
-    node::{Agent, history::Outcome},
+    node::{Agent, history::Outcome, parts::Part},
     ops::{self, log::Recording},
     services,
 };
 
-pub async fn main() -> ExitCode {
-    let Cli { global, command } = Cli::parse();
+pub fn main() -> std::io::Result<ExitCode> {
+    let cli = Cli::parse();
+    let runtime = match cli.command {
+        // With one thread, the watchdog notices whatever hangs.
+        Command::Serve { part: Some(part) } if part.is_of_network() => {
+            Builder::new_current_thread().enable_all().build()
+        }
+        // Operations run on this thread, which outlives their children; the workers keep connections and leases alive.
+        _ => Builder::new_multi_thread().worker_threads(2).enable_all().build(),
+    }?;
+    let code = runtime.block_on(run_and_report(cli));
+    // After a signal, a download or a new key is not worth waiting for.
+    runtime.shutdown_background();
+    Ok(code)
+}
+
+async fn run_and_report(Cli { global, command }: Cli) -> ExitCode {
     let progress = Progress::start(global.output);
     diagnostics::start(global.verbose);
     let can_ask = global.output == Output::Text && std::io::stdin().is_terminal();
@@ -81,7 +97,7 @@ async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
 
 async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
     // On a signal the command is dropped where it stands: its children end, staging is cleared, the kubelet restarts.
-    let is_service = matches!(command, Command::Serve);
+    let holds_virtual_ip = matches!(command, Command::Serve { part: Some(Part::VirtualIp) });
     let endless = command.endless_operation();
     let result = tokio::select! {
         biased;
@@ -91,8 +107,8 @@ async fn run(agent: &Agent, command: Command) -> Result<show::Shown> {
         },
         result = Box::pin(commands::execute(agent, command)) => result,
     };
-    if is_service {
-        _ = Box::pin(services::end(agent)).await;
+    if holds_virtual_ip {
+        _ = Box::pin(services::virtual_ip::hand_over(agent)).await;
     }
     agent.unlock_cluster().await;
     result

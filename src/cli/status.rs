@@ -10,7 +10,7 @@ use crate::{
         Cluster, Member,
         records::{BackupRecord, Failure},
     },
-    health::{Component, Facts, Finding, Standing, Status},
+    health::{Component, Facts, Finding, PartState, Standing, Status},
     host::{Disk, services::KUBELET},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, SCHEDULER},
 };
@@ -78,6 +78,7 @@ fn overview(facts: &Facts) -> String {
         ("Running", components(Some(true))),
         ("Unhealthy", components(Some(false))),
         ("Not seen", components(None)),
+        ("Services", services(facts)),
         ("Config", config),
         ("Next expiry", expiry),
         ("Last backup", facts.records.as_ref().map(|records| ago(&records.backup, facts.failed_backup()))),
@@ -86,6 +87,11 @@ fn overview(facts: &Facts) -> String {
         ("Last drill", facts.records.as_ref().map(|records| ago(&records.drill, facts.failed_drill()))),
     ];
     lines.into_iter().filter_map(|(label, value)| Some(format!("{label:<13}{}\n", value?))).collect()
+}
+
+fn services(facts: &Facts) -> Option<String> {
+    let state = |it: &PartState| format!("{}{}", it.part.service(), if it.runs { "" } else { " (NOT RUNNING)" });
+    Some(Vec::from_iter(facts.parts.iter().map(state)).join(", ")).filter(|names| !names.is_empty())
 }
 
 /// What a blank host would get from the repository now.

@@ -39,7 +39,7 @@ fn allowed(command: &Command) -> Allowed {
         | Command::DebugShell { .. }
         | Command::History(_) => Allowed::Always,
         Command::Backup { command: Some(Backup::RotatePassword { .. }), .. } => Allowed::Never,
-        Command::Remote(Remote::Drain { .. } | Remote::DeleteNode { .. }) => Allowed::Never,
+        Command::Remote(Remote::Drain { .. } | Remote::DeleteNode { .. } | Remote::UpgradeRuntime) => Allowed::Never,
         _ if !command.is_logged() => Allowed::Always,
         // The cluster that stays needs its backups, and an old host needs a backup or a ticket to join it.
         Command::Backup { .. } => Allowed::OnTheLaterCluster,

@@ -32,16 +32,20 @@ pub struct NodeFacts {
     pub addresses: Vec<IpAddr>,
     #[serde(skip)]
     pub provider_id: Option<String>,
+    #[serde(skip)]
+    pub ready_since: Option<Timestamp>,
 }
 
 impl From<Node> for NodeFacts {
     fn from(node: Node) -> Self {
         let status = node.status.unwrap_or_default();
         let internal = status.addresses.into_iter().flatten().filter(|address| address.type_ == "InternalIP");
+        let ready = status.conditions.into_iter().flatten().find(|c| c.type_ == "Ready" && c.status == "True");
         Self {
             name: node.metadata.name.unwrap_or_default(),
             control_plane: node.metadata.labels.is_some_and(|labels| labels.contains_key(CONTROL_PLANE)),
-            ready: status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "True"),
+            ready: ready.is_some(),
+            ready_since: ready.and_then(|condition| condition.last_transition_time).map(|time| time.0),
             kubelet_version: status.node_info.and_then(|info| info.kubelet_version.parse().ok()),
             addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),
             provider_id: node.spec.and_then(|spec| spec.provider_id),

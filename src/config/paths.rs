@@ -73,6 +73,7 @@ pub const STATE: &str = "/var/lib/controlplane-agent";
 pub const DELIVERED: &str = "/var/lib/controlplane-agent/delivered";
 /// Charts and components from a bundle.
 pub const BUNDLED: &str = "/var/lib/controlplane-agent/bundled";
+pub const CNI_PLUGINS: &str = "/opt/cni/bin";
 pub const POD_NETWORK: &str = "/etc/cni/net.d/10-controlplane-agent.conflist";
 
 /// Where a host has the download of that name, if a bundle has brought it.

@@ -379,6 +379,17 @@ impl Settings {
         self.backup.as_ref().is_some_and(|backup| backup.is_continuous)
     }
 
+    pub fn approves_kubelets(&self) -> bool {
+        self.certificates.approver && self.api_server.verify_kubelets
+    }
+
+    /// The addresses among the API server's extra names. The virtual IP is one, and so is any earlier one that is kept.
+    pub fn extra_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let is_of_a_node = |name: &&String| self.nodes.iter().any(|node| node.host == **name);
+        let names = self.api_server.extra_sans.iter().filter(move |name| !is_of_a_node(name));
+        names.filter_map(|name| name.parse().ok()).filter(|it: &IpAddr| !it.is_loopback() && *it != self.node.address)
+    }
+
     /// This host's own API server.
     pub fn local_api(&self) -> Endpoint {
         Endpoint::new(self.node.address, self.api_server.port)

@@ -136,6 +136,7 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
                 return Ok(Reply::Rejected);
             }
         }
+        Request::Delete(key) => _ = client.delete(key.as_str(), None).await?,
         Request::DeletePrefix(prefix) => {
             client.delete(prefix.as_str(), Some(DeleteOptions::new().with_prefix())).await?;
         }

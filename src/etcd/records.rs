@@ -211,6 +211,10 @@ impl Store {
         Ok(self.call(Request::Put { key: key::<R>(name), stored: stored(new)?, only_if }).await? == Reply::Done)
     }
 
+    pub async fn delete<R: Record>(&self, name: &str) -> Result<()> {
+        self.call(Request::Delete(key::<R>(name))).await.map(drop)
+    }
+
     /// Records a failure after the success of that name. It is dated after that success, also if a clock has gone back.
     pub async fn note_failure(&self, name: &str, mut failure: Failure, success: &str) -> Result<()> {
         if let Some(success) = self.get::<BackupRecord>(success).await? {
@@ -222,7 +226,7 @@ impl Store {
     /// After a success. A failure that a clock has dated too late would otherwise outlast it.
     pub async fn forget_failure(&self, name: &str) -> Result<()> {
         if self.get::<Failure>(name).await?.is_some() {
-            self.call(Request::DeletePrefix(key::<Failure>(name))).await?;
+            self.delete::<Failure>(name).await?;
         }
         Ok(())
     }

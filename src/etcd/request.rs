@@ -20,6 +20,7 @@ pub enum Request {
         end: String,
         limit: i64,
     },
+    Delete(String),
     DeletePrefix(String),
     GrantLease {
         seconds: i64,

@@ -49,6 +49,11 @@ impl Store {
         }
     }
 
+    pub async fn roles(&self) -> Result<Vec<String>> {
+        let Reply::Roles(roles) = self.call(Request::ListRoles).await? else { bail!("etcd listed no roles") };
+        Ok(roles)
+    }
+
     /// Gives `visit` each key in a folder, with the start of its value.
     pub async fn scan(&self, folder: &str, mut visit: impl FnMut(&str, &[u8])) -> Result<()> {
         const MOST: i64 = 512;

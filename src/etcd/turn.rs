@@ -12,10 +12,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{
-    Store,
-    request::{Reply, Request},
-};
+use super::{Store, request::Request};
 use crate::{base::wait_for, pki};
 
 /// A role is named `PREFIX RANDOM HOLDER`.
@@ -41,8 +38,7 @@ fn holder_of(role: &str) -> Option<&str> {
 
 impl Store {
     async fn turns(&self) -> Result<Vec<String>> {
-        let Reply::Roles(roles) = self.call(Request::ListRoles).await? else { bail!("etcd listed no roles") };
-        Ok(roles.into_iter().filter(|role| holder_of(role).is_some()).collect())
+        Ok(self.roles().await?.into_iter().filter(|role| holder_of(role).is_some()).collect())
     }
 
     /// Fails while another host has the turn. `first_seen` keeps the time at which each role was first listed.

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     restorable::{Lack, Restorable, Shortfall},
     streaming::Streaming,
+    workloads::Workloads,
 };
 use crate::{
     cluster::nodes::NodeFacts,
@@ -22,7 +23,7 @@ use crate::{
     },
     fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
-    node::rehearsal::Rehearsal,
+    node::{parts::Part, rehearsal::Rehearsal},
     pki,
 };
 
@@ -69,6 +70,14 @@ pub struct Component {
     pub restarts: Option<u32>,
     /// It runs, and failed soon after its start within the last minutes.
     pub has_just_crashed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartState {
+    pub part: Part,
+    /// It does not if it is stopped, or hangs.
+    pub runs: bool,
+    pub troubles: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -204,9 +213,13 @@ pub struct Facts {
     /// The devices among them that hold etcd's files.
     pub etcd_devices: Vec<u64>,
     pub components: Vec<Component>,
+    /// The name and the version of the container runtime that runs.
+    pub runtime: Option<(String, Version)>,
     /// The command that starts the container runtime.
     pub runtime_start: Option<String>,
-    pub is_service_stopped: bool,
+    /// The agent's own services.
+    pub parts: Vec<PartState>,
+    pub workloads: Option<Workloads>,
     /// From this host's service, where only a part of the host is in sight.
     pub own_report: Option<HostReport>,
     pub peers: Vec<Peer>,

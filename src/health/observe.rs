@@ -7,14 +7,15 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 
 use super::{
     components::{self, REQUEST},
-    facts::{Facts, Health, HostReport, Peer, Records, Standing},
+    facts::{Facts, Health, HostReport, PartState, Peer, Records, Standing},
     on_disk::{self, noting},
     peers, repository,
     restorable::{Lack, Restorable},
     streaming::Streaming,
+    workloads::Workloads,
 };
 use crate::{
-    base::within,
+    base::{simulated, within},
     cluster::{nodes::NodeFacts, objects},
     config::{ETCD_CLIENT_PORT, Endpoint, Role},
     etcd::{
@@ -30,10 +31,8 @@ use crate::{
         peers::{KNOCK, REPORT},
         rivals, rotation,
     },
-    host::{
-        network::{self, Port},
-        services::SERVE,
-    },
+    host::network::{self, Port},
+    node::parts::Part,
 };
 
 fn is_whole(session: &Session) -> bool {
@@ -55,20 +54,36 @@ async fn running_here(session: &Session, facts: &mut Facts) {
     if !runs(facts) {
         return;
     }
-    let is_stopped = async {
-        let services = session.host().services()?;
-        anyhow::Ok(services.is_installed(SERVE)? && !services.is_running(SERVE).await?)
-    };
     let has_member = facts.standing == Standing::ControlPlane && is_whole(session);
-    let (components, is_stopped, is_down) = tokio::join!(
+    let (components, identity, is_down) = tokio::join!(
         Box::pin(components::observe(session, is_whole(session))),
-        within(REQUEST, is_stopped),
+        when(is_whole(session), within(REQUEST, async { session.runtime().await?.identify().await })),
         when(has_member, session.is_own_member_down()),
     );
-    (facts.components, facts.is_service_stopped) = (components, is_stopped.unwrap_or(false));
+    facts.components = components;
+    facts.runtime = identity.and_then(Result::ok).flatten().and_then(|(name, version)| Some((name, version?)));
+    facts.parts = noting(&mut facts.unreadable, parts(session)).unwrap_or_default();
     facts.damaged_data = (is_down == Some(true)).then(|| on_disk::damage(session)).flatten();
     let runtime = session.settings.node.cri_socket.file_stem().unwrap_or_default().to_string_lossy();
     facts.runtime_start = session.host().services().ok().map(|services| services.start_command(&runtime));
+}
+
+/// A part that is not installed counts only if the cluster's traffic depends on it.
+fn parts(session: &Session) -> Result<Vec<PartState>> {
+    simulated!(parts());
+    let (host, mut states) = (session.host(), Vec::new());
+    let Ok(services) = host.services() else { return Ok(states) };
+    for part in Part::ALL.into_iter().filter(|part| part.is_wanted(&session.settings)) {
+        if part.is_of_network() || services.is_installed(part.service())? {
+            let heartbeat = part.heartbeat(host)?;
+            states.push(PartState {
+                part,
+                runs: heartbeat.is_some(),
+                troubles: heartbeat.map(|it| it.troubles).unwrap_or_default(),
+            });
+        }
+    }
+    Ok(states)
 }
 
 /// `opens_repository` is false for a look that will soon be repeated.
@@ -84,7 +99,7 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
         Box::pin(running_here(session, &mut facts)),
         when(asks_service, session.ask_peer::<HostReport>(&settings.node.etcd_host, REPORT)),
         when(runs, within(REQUEST * 2, async { session.api_at(&settings.endpoint).await?.ready().await })),
-        when(runs, nodes(session)),
+        when(runs, nodes_and_workloads(diagnosis)),
         when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
         when(has_member, etcd(session, of_data)),
         when(has_member, rivals::look(session)),
@@ -94,6 +109,8 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
     let mut unchecked = |what: &str, error: anyhow::Error| facts.unchecked.push(format!("{what}: {error:#}"));
     let outlook = outlook.and_then(|outlook| outlook.map_err(|error| unchecked("a second cluster", error)).ok());
     facts.rivalry = outlook.flatten().map(|outlook| outlook.verdict);
+    let (nodes, workloads) = nodes.unzip();
+    facts.workloads = workloads.flatten();
     let nodes = nodes.and_then(|nodes| nodes.map_err(|error| unchecked("the Nodes", error)).ok());
     (facts.nodes, facts.workers_error) = nodes.map_or((None, None), |(nodes, error)| (Some(nodes), error));
     let missing = missing.and_then(|missing| missing.map_err(|error| unchecked("kubeadm's ConfigMaps", error)).ok());
@@ -134,6 +151,16 @@ async fn add_repository(session: &Session, facts: &mut Facts, mut seen: reposito
 /// Boxed, since these futures together are too large for a thread's stack.
 fn when<F: Future>(wanted: bool, look: F) -> OptionFuture<Pin<Box<F>>> {
     wanted.then(|| Box::pin(look)).into()
+}
+
+async fn nodes_and_workloads(diagnosis: &Diagnosis) -> (Result<(Vec<NodeFacts>, Option<String>)>, Option<Workloads>) {
+    let listed = nodes(&diagnosis.session).await;
+    // Only the config says where the Services are.
+    let workloads = match listed.as_ref().ok().filter(|_| diagnosis.has_config) {
+        Some((nodes, _)) => Some(Box::pin(Workloads::look(&diagnosis.session, nodes)).await),
+        None => None,
+    };
+    (listed, workloads)
 }
 
 /// With the reason if the workers are missing from the list: thousands may take too long.

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     backup::{Fault, NoPassword, Repository, stream::Storage},
-    base::{first_line, within},
+    base::{first_line, task, within},
     etcd::Cluster,
     fleet::{Catalog, Session, probes::PROBE},
     host::process,
@@ -67,6 +67,7 @@ async fn look(session: &Session, opens: bool, cluster: Option<&Cluster>) -> Resu
     if !opens && settings.backup.is_some() {
         return unchecked("it is not opened from here");
     }
+    await_folder(session).await?;
     let opened =
         timeout(ANSWER, Repository::open(session.host(), settings.backup.as_ref())).await.or(Err(Silence))??;
     let Some(repository) = opened.map(Repository::impatient) else { return Ok(Seen::default()) };
@@ -92,6 +93,16 @@ async fn look(session: &Session, opens: bool, cluster: Option<&Cluster>) -> Resu
         seen = looking => seen,
         silence = Box::pin(patience(session, &repository, &has_answered)) => Err(silence.into()),
     }
+}
+
+/// On a mount that hangs, every call blocks its thread. So another thread makes the first.
+async fn await_folder(session: &Session) -> Result<()> {
+    let Some(backup) = &session.settings.backup else { return Ok(()) };
+    let (host, folder) = (session.host().clone(), backup.repository.trim_start_matches("local:").to_owned());
+    if folder.starts_with('/') {
+        timeout(ANSWER, task::blocking(move || drop(host.list(folder)))).await.or(Err(Silence))??;
+    }
+    Ok(())
 }
 
 /// The first try is short, since a cluster that is down must not hold `status` up.

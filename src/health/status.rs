@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    facts::{Component, Facts, Finding, HostReport},
+    facts::{Component, Facts, Finding, HostReport, PartState},
     findings, observe,
 };
 use crate::{
@@ -48,6 +48,14 @@ impl Status {
         self.faults.is_empty()
     }
 
+    /// `None` unless they were checked in full.
+    pub fn workloads_work(&self) -> Option<bool> {
+        let workloads = self.facts.workloads.as_ref()?;
+        let is_known =
+            !workloads.faults.is_empty() || (workloads.starting.is_empty() && workloads.unchecked.is_empty());
+        is_known.then_some(workloads.faults.is_empty())
+    }
+
     /// `null` stands for what could not be seen.
     pub fn json(&self) -> Value {
         let facts = &self.facts;
@@ -72,11 +80,13 @@ impl Status {
                 (peer.components.iter().map(component), peer.report.as_ref().ok().map(|it| &it.disks));
             json!({"node": peer.name, "components": Vec::from_iter(components), "disks": disks})
         });
+        let part = |it: &PartState| json!({"name": it.part.service(), "running": it.runs, "troubles": it.troubles});
         let records = facts.records.as_ref();
         json!({
             "healthy": self.is_healthy(), "faults": self.faults, "warnings": self.warnings,
             "cluster": facts.cluster_name, "node": facts.node, "state": facts.standing,
             "kubernetesVersion": facts.version, "components": Vec::from_iter(facts.components.iter().map(component)),
+            "services": Vec::from_iter(facts.parts.iter().map(part)), "workloads": self.workloads_work(),
             "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation, "rehearsal": facts.rehearsal,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
             "dataClusterId": facts.cluster_id.map(|id| format!("{id:x}")),

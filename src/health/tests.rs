@@ -26,6 +26,7 @@ impl Facts {
             kubelet_version: None,
             addresses: Vec::new(),
             provider_id: None,
+            ready_since: None,
         };
         let host = |name: &str| {
             let kubernetes_version = Version::new(1, 33, 4);
@@ -278,7 +279,8 @@ fn what_only_the_hosts_service_sees_is_reported_and_nothing_twice() {
         facts.components[0].health = Health::Unhealthy("down".into());
         facts
     };
-    let whole = Facts { damaged_data: Some("damaged".into()), is_service_stopped: true, ..failing() };
+    let parts = vec![PartState { part: crate::node::parts::Part::Control, runs: false, troubles: Vec::new() }];
+    let whole = Facts { damaged_data: Some("damaged".into()), parts, ..failing() };
     let findings::Findings { faults, warnings, .. } = findings::judge_host(&whole);
     let own_report = Some(HostReport { faults, warnings, ..HostReport::default() });
     let status = Status::of(Facts { own_report, ..failing() });

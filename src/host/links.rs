@@ -1,40 +1,52 @@
 //! Addresses and routes of the host's network interfaces.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, Ipv6Addr, SocketAddrV6},
-    os::fd::AsRawFd,
-};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
-use futures::TryStreamExt;
+use futures::{Stream, StreamExt, TryStreamExt};
 use ipnet::IpNet;
 use nix::{
     ifaddrs::{InterfaceAddress, getifaddrs},
-    sys::socket::{
-        self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn6, SockaddrStorage,
-        sockopt,
-    },
+    sys::socket::{LinkAddr, SockaddrStorage},
 };
 use rtnetlink::{
-    Handle, RouteMessageBuilder,
+    Handle, MulticastGroup, RouteMessageBuilder,
     packet_route::{
         address::{AddressAttribute, AddressFlags, CacheInfo},
         route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol},
     },
 };
 
-use super::network;
-use crate::base::{Refusal, simulated};
+use crate::base::{Refusal, refuse, simulated};
 
 /// Marks the agent's routes and rules. No routing daemon is registered under this number.
 pub(super) const OWN_ROUTES: RouteProtocol = RouteProtocol::Other(91);
 
 /// An Ethernet interface.
 pub struct Link {
-    index: u32,
-    mac: [u8; 6],
-    broadcast: LinkAddr,
+    pub(super) index: u32,
+    pub(super) mac: [u8; 6],
+    pub(super) broadcast: LinkAddr,
+}
+
+/// An address of this host, with the length of its subnet.
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub interface: String,
+    pub subnet: IpNet,
+}
+
+pub fn networks() -> Result<Vec<Network>> {
+    Ok(getifaddrs()?.filter_map(|it| Some(Network { subnet: subnet(&it)?, interface: it.interface_name })).collect())
+}
+
+pub(super) fn own_macs() -> Result<Vec<[u8; 6]>> {
+    Ok(getifaddrs()?.filter_map(|it| it.address?.as_link_addr()?.addr()).collect())
+}
+
+/// Whether the host has it as a virtual IP, which is an address with no subnet.
+pub fn holds(address: IpAddr) -> bool {
+    networks().is_ok_and(|all| all.iter().any(|it| it.subnet == IpNet::from(address)))
 }
 
 fn ip(address: &Option<SockaddrStorage>) -> Option<IpAddr> {
@@ -56,6 +68,14 @@ impl Link {
     /// The one that has a virtual IP in its subnet. `own` is the host's address, for the message.
     pub fn toward(virtual_ip: IpAddr, own: IpAddr) -> Result<Self> {
         let all = Vec::from_iter(getifaddrs()?);
+        for subnet in all.iter().filter_map(subnet).filter(|it| it.prefix_len() < it.max_prefix_len()) {
+            if subnet.addr() == virtual_ip {
+                refuse!("the virtual IP {virtual_ip} is one of this host's own addresses; choose a free one");
+            }
+            if subnet.network() == virtual_ip || (virtual_ip.is_ipv4() && subnet.broadcast() == virtual_ip) {
+                refuse!("the virtual IP {virtual_ip} is a reserved address of {}; choose a free one", subnet.trunc());
+            }
+        }
         let is_near = |it: &&InterfaceAddress| {
             subnet(it).is_some_and(|net| net.contains(&virtual_ip) && net.addr() != virtual_ip)
         };
@@ -70,34 +90,6 @@ impl Link {
                  in the subnet that the control-plane hosts share"
             ))
         })?)
-    }
-
-    /// Tells the neighbours that the address is here now.
-    pub fn announce(&self, address: IpAddr) -> Result<()> {
-        let open = |family, protocol| socket::socket(family, SockType::Raw, SockFlag::SOCK_CLOEXEC, protocol);
-        match address {
-            IpAddr::V4(address) => {
-                const ARP_REQUEST: [u8; 10] = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
-                let (mac, address) = (&self.mac[..], &address.octets()[..]);
-                let frame = [&[0xff; 6], mac, &ARP_REQUEST, mac, address, &[0; 6], address].concat();
-                socket::sendto(
-                    open(AddressFamily::Packet, None)?.as_raw_fd(),
-                    &frame,
-                    &self.broadcast,
-                    MsgFlags::empty(),
-                )?;
-            }
-            IpAddr::V6(address) => {
-                // With the flag that overrides a cached entry. The kernel fills in the checksum.
-                const NEIGHBOUR_ADVERTISEMENT: [u8; 8] = [136, 0, 0, 0, 0x20, 0, 0, 0];
-                let packet = [&NEIGHBOUR_ADVERTISEMENT[..], &address.octets(), &[2, 1], &self.mac].concat();
-                let all_nodes = SocketAddrV6::new(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1), 0, 0, self.index);
-                let sender = open(AddressFamily::Inet6, Some(SockProtocol::IcmpV6))?;
-                socket::setsockopt(&sender, sockopt::Ipv6MulticastHops, &255)?;
-                socket::sendto(sender.as_raw_fd(), &packet, &SockaddrIn6::from(all_nodes), MsgFlags::empty())?;
-            }
-        }
-        Ok(())
     }
 }
 
@@ -128,11 +120,28 @@ impl Netlink {
         self.0.address().del(message).execute().await.with_context(|| format!("cannot remove the address {address}"))
     }
 
+    /// Yields whenever an interface or a route has changed.
+    pub fn changes() -> Result<impl Stream<Item = ()>> {
+        use MulticastGroup::{Ipv4Ifaddr, Ipv4Route, Ipv6Route, Link};
+        // The kernel reports no IPv4 route that goes with its interface or its address.
+        let (connection, _, messages) = rtnetlink::new_multicast_connection(&[Link, Ipv4Ifaddr, Ipv4Route, Ipv6Route])?;
+        tokio::spawn(connection);
+        Ok(messages.map(drop))
+    }
+
+    async fn routes(&self, is_meant: impl Fn(&RouteMessage) -> bool) -> Result<Vec<RouteMessage>> {
+        let all = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
+        Ok(all.try_filter(|it| std::future::ready(is_meant(it))).try_collect().await?)
+    }
+
+    /// Every destination that is reached through a gateway, with that gateway.
+    pub async fn gateways(&self) -> Result<Vec<(IpNet, IpAddr)>> {
+        Ok(self.routes(|route| ends(route).is_some()).await?.iter().filter_map(ends).collect())
+    }
+
     /// Makes these the agent's routes, each to its gateway. Returns those that the kernel has refused.
     pub async fn set_routes(&self, wanted: &BTreeMap<IpNet, IpAddr>) -> Result<Vec<String>> {
-        let all = self.0.route().get(RouteMessageBuilder::<IpAddr>::new().build()).execute();
-        let own: Vec<_> =
-            all.try_filter(|it| std::future::ready(it.header.protocol == OWN_ROUTES)).try_collect().await?;
+        let own = self.routes(|route| route.header.protocol == OWN_ROUTES).await?;
         let (mut missing, mut refused) = (wanted.clone(), Vec::new());
         for route in own {
             match ends(&route).filter(|(subnet, gateway)| wanted.get(subnet) == Some(gateway)) {
@@ -154,7 +163,7 @@ impl Netlink {
 /// Removes the virtual IP from this host, if it has it. `own` is the host's address.
 pub async fn give_up(virtual_ip: IpAddr, own: IpAddr) -> Result<()> {
     simulated!(give_up_address(virtual_ip));
-    if !network::is_own_address(virtual_ip) {
+    if !holds(virtual_ip) {
         return Ok(());
     }
     Netlink::open()?.release(&Link::toward(virtual_ip, own)?, virtual_ip).await

@@ -3,15 +3,21 @@
 mod components;
 pub mod download;
 mod files;
+pub mod kernel;
 pub mod links;
+pub mod listener;
 mod lock;
 pub mod name_service;
 mod namespaces;
+pub mod neighbours;
 pub mod network;
+pub mod nftables;
 pub mod output;
 mod permissions;
+pub mod pod_traffic;
 pub mod port_block;
 pub mod process;
+pub mod proxy;
 mod runtime;
 pub mod services;
 #[cfg(all(test, feature = "real-programs"))]
@@ -28,7 +34,7 @@ pub use components::copy_hashing;
 pub use files::{Draft, File, FileSet};
 pub use lock::{FileLock, Staging};
 pub use permissions::Permissions;
-pub use runtime::{Container, Runtime};
+pub use runtime::{Container, Runtime, settings::RuntimeSettings};
 pub use space::Disk;
 
 use crate::base::simulated;

@@ -2,14 +2,14 @@
 
 use std::{
     io::ErrorKind,
-    net::{IpAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use tokio::net::TcpStream;
 
-use super::Host;
+use super::{Host, links};
 use crate::{base::simulated, config::Endpoint};
 
 impl Host {
@@ -38,9 +38,10 @@ pub fn default_addresses() -> (Option<IpAddr>, Option<IpAddr>) {
     (source_address("0.0.0.0:0", "203.0.113.1:9"), source_address("[::]:0", "[2001:db8::1]:9").filter(global))
 }
 
+/// Not by binding it: with `ip_nonlocal_bind` every address can be bound.
 pub fn is_own_address(address: IpAddr) -> bool {
     simulated!(is_own_address(address));
-    UdpSocket::bind((address, 0)).is_ok()
+    address.is_loopback() || links::networks().is_ok_and(|all| all.iter().any(|it| it.subnet.addr() == address))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,17 +65,39 @@ pub async fn probe(endpoint: &Endpoint, limit: Duration) -> Port {
 /// Whether another machine has an established connection to this port of the host.
 pub fn has_visitor(port: u16) -> Result<bool> {
     simulated!(has_visitor());
+    Ok(visits()?.iter().any(|visit| visit.to.port() == port))
+}
+
+/// An established TCP connection between this host and another address.
+#[derive(Debug, PartialEq)]
+pub struct Visit {
+    pub from: IpAddr,
+    pub to: SocketAddr,
+}
+
+pub fn visits() -> Result<Vec<Visit>> {
     let ipv4 = std::fs::read_to_string("/proc/net/tcp").context("cannot read /proc/net/tcp")?;
     // A kernel without IPv6 has no such table.
     let ipv6 = std::fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
-    Ok(ipv4.lines().chain(ipv6.lines()).any(|line| is_visit(line, port)))
+    Ok(ipv4.lines().chain(ipv6.lines()).filter_map(visit_in).collect())
 }
 
-fn is_visit(row: &str, port: u16) -> bool {
+fn visit_in(row: &str) -> Option<Visit> {
     const ESTABLISHED: &str = "01";
     let fields: Vec<_> = row.split_whitespace().collect();
-    let [_, local, remote, ESTABLISHED, ..] = fields[..] else { return false };
-    local.strip_suffix(&format!("{port:04X}")).is_some_and(|own_address| !remote.starts_with(own_address))
+    let [_, local, remote, ESTABLISHED, ..] = fields[..] else { return None };
+    let (from, to) = (socket_in(remote)?.ip(), socket_in(local)?);
+    (from != to.ip()).then_some(Visit { from, to })
+}
+
+/// The kernel prints an address as 32-bit numbers in the processor's byte order.
+fn socket_in(field: &str) -> Option<SocketAddr> {
+    let (address, port) = field.split_once(':')?;
+    let printed = hex::decode(address).ok()?;
+    let bytes = Vec::from_iter(printed.as_chunks().0.iter().flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()));
+    let ipv4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+    let address = ipv4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?;
+    Some((address.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
 }
 
 #[cfg(test)]
@@ -83,14 +106,15 @@ mod tests {
 
     #[test]
     fn only_an_established_connection_from_elsewhere_is_a_visit() {
-        for (row, visit) in [
-            ("0: 0C004D0A:094C 0B004D0A:C350 01 0:0", true),
-            ("0: 0C004D0A:094C 0C004D0A:C350 01 0:0", false),
-            ("0: 0C004D0A:094C 00000000:0000 0A 0:0", false),
-            ("0: 0C004D0A:C350 0B004D0A:094C 01 0:0", false),
-            ("sl local_address rem_address st", false),
+        let visit = || Some(Visit { from: [10, 77, 0, 11].into(), to: ([10, 77, 0, 12], 2380).into() });
+        for (row, expected) in [
+            ("0: 0C004D0A:094C 0B004D0A:C350 01 0:0", visit()),
+            ("0: 0000000000000000FFFF00000C004D0A:094C 0000000000000000FFFF00000B004D0A:C350 01 0:0", visit()),
+            ("0: 0C004D0A:094C 0C004D0A:C350 01 0:0", None),
+            ("0: 0C004D0A:094C 00000000:0000 0A 0:0", None),
+            ("sl local_address rem_address st", None),
         ] {
-            assert_eq!(is_visit(row, 2380), visit, "{row}");
+            assert_eq!(visit_in(row), expected, "{row}");
         }
     }
 

@@ -1,6 +1,8 @@
 //! The container runtime, through the CRI: the only witness of what really runs on the host.
 
 mod images;
+mod lost;
+pub mod settings;
 
 use std::{
     path::{Path, PathBuf},
@@ -20,6 +22,7 @@ use crate::base::simulated;
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
+const POD_UID: &str = "io.kubernetes.pod.uid";
 const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
 const SETTLE: Duration = Duration::from_secs(30);
 
@@ -157,6 +160,21 @@ impl Runtime {
         Ok((std::fs::read_to_string(process.join("comm"))?.trim() == pod).then(|| process.join("exe")))
     }
 
+    /// That of a running pod, by the pod's UID.
+    pub async fn network_namespace(&self, uid: &str) -> Result<std::fs::File> {
+        let state = Some(cri::PodSandboxStateValue { state: cri::PodSandboxState::SandboxReady.into() });
+        let label_selector = [(POD_UID.into(), uid.into())].into();
+        let filter = Some(cri::PodSandboxFilter { label_selector, state, ..Default::default() });
+        let list = self.client().list_pod_sandbox(cri::ListPodSandboxRequest { filter }).await.map_err(failed)?;
+        let pod_sandbox_id = list.into_inner().items.pop().context("the pod does not run")?.id;
+        let request = cri::PodSandboxStatusRequest { pod_sandbox_id, verbose: true };
+        let info = self.client().pod_sandbox_status(request).await.map_err(failed)?.into_inner().info;
+        let info: serde_json::Value = serde_json::from_str(info.get("info").map_or("{}", String::as_str))?;
+        let mut namespaces = info["runtimeSpec"]["linux"]["namespaces"].as_array().into_iter().flatten();
+        let path = namespaces.find(|it| it["type"] == "network").and_then(|it| it["path"].as_str());
+        Ok(std::fs::File::open(self.host.locate(path.context("the runtime does not name the pod's network")?)?)?)
+    }
+
     /// The last log lines of a static pod's newest container that has any.
     pub async fn log(&self, pod: &str, lines: usize) -> Result<String> {
         simulated!(container_log(pod));
@@ -232,6 +250,31 @@ impl Runtime {
             unless_gone(self.client().remove_pod_sandbox(remove).await)
         };
         once_settled(remove).await
+    }
+
+    /// Starts an empty pod on the host's network, and removes it. That takes the runtime, its shim and runc.
+    pub async fn try_sandbox(&self) -> Result<()> {
+        let (name, node) =
+            (format!("agent-probe-{}", Timestamp::now().as_millisecond()), cri::NamespaceMode::Node.into());
+        let namespace_options = Some(cri::NamespaceOption { network: node, ..Default::default() });
+        let security_context = Some(cri::LinuxSandboxSecurityContext { namespace_options, ..Default::default() });
+        let config = cri::PodSandboxConfig {
+            metadata: Some(cri::PodSandboxMetadata {
+                uid: name.clone(),
+                name,
+                namespace: "kube-system".into(),
+                attempt: 0,
+            }),
+            linux: Some(cri::LinuxPodSandboxConfig {
+                cgroup_parent: "system.slice".into(),
+                security_context,
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let request = cri::RunPodSandboxRequest { config: Some(config), ..Default::default() };
+        let id = self.client().run_pod_sandbox(request).await.map_err(failed)?.into_inner().pod_sandbox_id;
+        self.remove_sandbox(&id).await
     }
 
     /// The name of the pod that this process runs in, if any: the source of its /etc/hosts names the pod's UID.

@@ -9,9 +9,30 @@ use crate::config::paths;
 
 const LIMIT: Duration = Duration::from_secs(120);
 pub const KUBELET: &str = "kubelet";
-/// Runs `agent serve`.
-pub const SERVE: &str = "agent-serve";
 const GUARD: &str = "agent-kubelet-guard";
+/// A service that has not called [`feed_watchdog`] for this long is killed, and started again.
+const WATCHDOG_SECONDS: u32 = 11;
+const ALIVE: &str = "alive";
+
+/// One that keeps running from boot on, under a watchdog.
+pub struct Service {
+    pub name: &'static str,
+    pub description: String,
+    pub command: Vec<String>,
+    /// Lines for systemd's `[Service]`. OpenRC has nothing like them.
+    pub confinement: Vec<&'static str>,
+}
+
+/// A service may write here, however it is confined.
+pub fn runtime_dir(name: &str) -> String {
+    format!("/run/{name}")
+}
+
+/// For the service itself.
+pub fn feed_watchdog(name: &str) -> Result<()> {
+    sd_notify::notify(&[sd_notify::NotifyState::Watchdog])?;
+    Ok(std::fs::write(format!("{}/{ALIVE}", runtime_dir(name)), "")?)
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Init {
@@ -88,6 +109,14 @@ impl Services<'_> {
         Ok(command.capture(LIMIT).await?.status.success())
     }
 
+    /// Whether the running service has a proxy in its environment.
+    pub async fn has_proxy(&self, name: &str) -> Result<bool> {
+        let printed = self.command("systemctl", &["show", "--property=MainPID", "--value", name])?.run(LIMIT).await?;
+        let environment = self.host.read(format!("/proc/{}/environ", String::from_utf8(printed)?.trim()))?;
+        let text = environment.map(|file| String::from_utf8_lossy(&file.content).to_uppercase()).unwrap_or_default();
+        Ok(text.split('\0').any(|variable| variable.starts_with("HTTP_PROXY=") || variable.starts_with("HTTPS_PROXY=")))
+    }
+
     /// The service's last log lines.
     pub async fn log(&self, name: &str, lines: usize) -> Result<String> {
         let text = match self.init {
@@ -119,30 +148,33 @@ impl Services<'_> {
         }
     }
 
-    /// Defines a service that keeps `command` running from boot on. Returns whether the definition changed.
-    pub async fn install(&self, name: &str, description: &str, command: &[&str]) -> Result<bool> {
-        let file = match self.init {
-            Init::Systemd => {
-                let words: Vec<_> = command.iter().map(|word| systemd_word(word)).collect();
-                File::public(format!(
-                    "[Unit]\nDescription={description}\nAfter=network.target\nStartLimitIntervalSec=0\n\n[Service]\nExecStart={}\n\
-                     Restart=always\nRestartSec=5\nNoNewPrivileges=true\n\n[Install]\nWantedBy=multi-user.target\n",
-                    words.join(" ")
-                ))
+    fn file_of(&self, service: &Service) -> Result<File> {
+        match self.init {
+            Init::Systemd => Ok(systemd_unit(service)),
+            Init::OpenRc => openrc_service(service),
+        }
+    }
+
+    pub fn is_defined_as(&self, service: &Service) -> Result<bool> {
+        Ok(self.host.read(self.definition(service.name))? == Some(self.file_of(service)?))
+    }
+
+    /// Defines and enables the services. It starts none. Returns whether a definition changed.
+    pub async fn install(&self, services: &[Service]) -> Result<bool> {
+        let mut changed = false;
+        for service in services {
+            if self.init == Init::OpenRc {
+                self.host.make_private_dir(format!("/var/log/{}", service.name))?;
             }
-            Init::OpenRc => {
-                self.host.make_private_dir(format!("/var/log/{name}"))?;
-                let log = openrc_log(name);
-                let options = "supervisor=supervise-daemon\nrespawn_delay=5\nrespawn_max=0";
-                openrc_script(command, &format!("{options}\noutput_log={log}\nerror_log={log}"))?
-            }
-        };
-        let changed = self.host.write(self.definition(name), &file)?;
+            changed |= self.host.write(self.definition(service.name), &self.file_of(service)?)?;
+        }
         // Also for a new file: systemd may remember one that was removed.
         if changed {
             self.reload().await?;
         }
-        self.enable(name).await?;
+        for service in services {
+            self.enable(service.name).await?;
+        }
         Ok(changed)
     }
 
@@ -191,6 +223,28 @@ impl Services<'_> {
         self.stop(KUBELET).await?;
         Ok(lock)
     }
+}
+
+fn systemd_unit(Service { name, description, command, confinement }: &Service) -> File {
+    let command = Vec::from_iter(command.iter().map(|word| systemd_word(word))).join(" ");
+    let confinement = String::from_iter(confinement.iter().map(|line| format!("{line}\n")));
+    File::public(format!(
+        "[Unit]\nDescription={description}\nAfter=network.target\nStartLimitIntervalSec=0\n\n\
+         [Service]\nExecStart={command}\nRestart=always\nRestartSec=500ms\nTimeoutStopSec=10\n\
+         WatchdogSec={WATCHDOG_SECONDS}\nWatchdogSignal=SIGKILL\nRuntimeDirectory={name}\nNoNewPrivileges=true\n\
+         {confinement}\n[Install]\nWantedBy=multi-user.target\n"
+    ))
+}
+
+/// The health check deletes a file, and fails if the service has not made it again since the last check.
+fn openrc_service(Service { name, command, .. }: &Service) -> Result<File> {
+    let (log, dir, seconds) = (openrc_log(name), runtime_dir(name), WATCHDOG_SECONDS / 2);
+    let options = format!(
+        "supervisor=supervise-daemon\nrespawn_delay=1\nrespawn_max=0\nretry=TERM/2/KILL/5\n\
+         output_log={log}\nerror_log={log}\nhealthcheck_timer={seconds}\nhealthcheck() {{ rm {dir}/{ALIVE}; }}\n\
+         start_pre() {{ mkdir -p {dir}; }}\nstop_post() {{ rm -rf {dir}; }}"
+    );
+    openrc_script(&Vec::from_iter(command.iter().map(String::as_str)), &options)
 }
 
 fn systemd_word(word: &str) -> String {

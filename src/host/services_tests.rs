@@ -2,7 +2,10 @@
 
 use std::{env, fs, process::Command, time::Duration};
 
-use super::{File, Host, services::KUBELET};
+use super::{
+    File, Host,
+    services::{KUBELET, Service},
+};
 
 const ROOT: &str = "OPENRC_TEST_ROOT";
 /// A lab host's files with OpenRC in place of systemd, as just after a boot.
@@ -43,12 +46,15 @@ async fn openrc_runs_pauses_and_removes_services() {
     let services = host.services().unwrap();
     let starts =
         || host.read("/starts").unwrap().map_or(String::new(), |file| String::from_utf8(file.content).unwrap());
-    let script = "#!/bin/sh\nprintf '%s\\n' \"$1\" >>/starts\necho started\nexec sleep infinity\n";
+    let script = "#!/bin/sh\nprintf '%s\\n' \"$1\" >>/starts\necho started\necho $$ >/pid\n\
+                  while :; do : >/run/kubelet/alive; sleep 0.2; done\n";
     host.write("/program", &File { content: script.into(), mode: 0o755 }).unwrap();
 
     let argument = "a 'b' \"c\" $d `e` *";
-    assert!(services.install(KUBELET, "", &["/program", argument]).await.unwrap());
-    assert!(!services.install(KUBELET, "", &["/program", argument]).await.unwrap());
+    let command = vec!["/program".into(), argument.into()];
+    let service = [Service { name: KUBELET, description: String::new(), command, confinement: Vec::new() }];
+    assert!(services.install(&service).await.unwrap());
+    assert!(!services.install(&service).await.unwrap());
     assert!(fs::symlink_metadata(format!("{root}/etc/runlevels/default/kubelet")).is_ok());
     assert!(!services.is_running(KUBELET).await.unwrap());
     for _ in 0..2 {
@@ -67,6 +73,10 @@ async fn openrc_runs_pauses_and_removes_services() {
         eventually("the guard to start it", async || starts().lines().count() == count).await;
     }
     eventually("it running", async || services.is_running(KUBELET).await.unwrap()).await;
+
+    let pid = String::from_utf8(host.require("/pid").unwrap()).unwrap();
+    assert!(Command::new("kill").args(["-STOP", pid.trim()]).status().unwrap().success());
+    eventually("the watchdog to end the hang", async || starts().lines().count() == 5).await;
 
     services.uninstall(KUBELET).await.unwrap();
     assert!(host.list("/etc/runlevels/default").unwrap().is_empty() && !services.is_running(KUBELET).await.unwrap());

@@ -35,6 +35,8 @@ pub fn path(name: &str) -> String {
     format!("{}/{name}", paths::DELIVERED)
 }
 
+/// A folder with new programs of the container runtime, and their [`LIST`].
+pub const RUNTIME: &str = "runtime";
 pub const LIST: &str = "programs.json";
 /// A folder with an empty file for each unit to enable once the host is in the cluster.
 pub const UNITS: &str = "units";

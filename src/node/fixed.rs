@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::target::Target;
 use crate::{
     base::{Refusal, refuse_unless},
-    config::{Endpoint, paths, yaml},
+    config::{Endpoint, Settings, paths, yaml},
     host::FileSet,
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
 };
@@ -69,6 +69,17 @@ pub fn check_data(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &
 /// Against the manifests of this very member.
 pub fn check_member(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &Target) -> Result<()> {
     same_flags(&[&OF_THE_DATA[..], &OF_THE_MEMBER].concat(), running, target)
+}
+
+/// Workers and kubeconfigs go on dialling the old address. It stays served while the certificates name it.
+pub fn check_virtual_ip(old: &Settings, new: &Settings) -> Result<(), Refusal> {
+    let Some(earlier) = old.virtual_ip.filter(|_| new.virtual_ip.is_some()) else { return Ok(()) };
+    refuse_unless!(
+        new.extra_addresses().any(|address| address == earlier),
+        "the cluster's clients use the virtual IP {earlier}; add it to apiServer.extraSANs, so that it stays served until \
+         they have moved to the new one"
+    );
+    Ok(())
 }
 
 /// What kubeadm uploads, out of a host's files.

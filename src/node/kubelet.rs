@@ -19,18 +19,24 @@ struct Flag {
     value: Option<String>,
 }
 
-fn flags(host: &Host, target: &Target) -> Result<Vec<Flag>> {
+/// With `coming` in place of the host's files of the same paths.
+fn flags(host: &Host, coming: &FileSet) -> Result<Vec<Flag>> {
     let mut flags = Vec::new();
     for place in paths::KUBELET_FLAG_FILES {
         let mut files: FileSet = host.read_tree(place)?;
         files.retain(|path, _| path == Path::new(place) || path.extension().is_some_and(|it| it == "conf"));
-        files.extend(target.files.clone().into_iter().filter(|(path, _)| path.starts_with(place)));
+        files.extend(coming.clone().into_iter().filter(|(path, _)| path.starts_with(place)));
         for (path, file) in files {
             let found = flag_history::mentioned(&String::from_utf8_lossy(&file.content));
             flags.extend(found.into_iter().map(|(name, value)| Flag { file: path.clone(), name, value }));
         }
     }
     Ok(flags)
+}
+
+/// Whether the host's own files for the kubelet's service give it that flag.
+pub fn has_own_flag(host: &Host, name: &str) -> Result<bool> {
+    Ok(flags(host, &FileSet::new())?.iter().any(|flag| flag.name == name))
 }
 
 /// Of the kubelet that will run once the components are installed. `None` if the host has none yet.
@@ -52,7 +58,7 @@ pub fn has_cgroup_v1(host: &Host) -> Result<bool> {
 /// Refuses what would stop the kubelet now, and warns of what will stop it once it has the cluster's version.
 pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<()> {
     let wanted = settings.kubernetes_version;
-    let flags = flags(host, target)?;
+    let flags = flags(host, &target.files)?;
     let config: Value = match target.files.get(Path::new(paths::KUBELET_CONFIG)) {
         Some(file) => yaml::parse(&file.content)?,
         None => Value::Null,

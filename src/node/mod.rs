@@ -2,6 +2,7 @@
 
 pub mod adopted;
 mod agent;
+pub mod api_servers;
 mod applied;
 pub mod as_stored;
 pub mod audit;
@@ -10,11 +11,13 @@ pub mod delivered;
 pub mod fixed;
 pub mod history;
 pub mod identity;
+pub mod inspection;
 mod intent;
 pub mod journal;
 pub mod kubelet;
 mod lifecycle;
 mod local;
+pub mod parts;
 pub mod rehearsal;
 pub mod rollback;
 pub mod running;

@@ -20,6 +20,7 @@ pub mod render;
 pub mod renew;
 pub mod restore;
 pub mod rotate;
+pub mod runtime;
 pub mod start;
 pub mod status;
 pub mod support_bundle;

@@ -52,9 +52,11 @@ pub struct Facts {
     pub units: BTreeSet<String>,
     /// Something that `apply` has started still runs.
     pub is_busy: bool,
-    pub has_public_cas: bool,
+    /// As on Flatcar, where programs go to /opt/bin.
+    pub has_read_only_usr: bool,
+    /// Of the containerd that runs.
+    pub runtime: Option<Version>,
     pub firewalls: Vec<String>,
-    pub swap: Vec<String>,
     pub images: BTreeSet<String>,
 }
 
@@ -95,9 +97,9 @@ impl Facts {
                 "unit" => drop(facts.units.insert(value.into())),
                 "active" if value == "firewalld.service" => facts.firewalls.push("firewalld".into()),
                 "active" => facts.is_busy |= value.starts_with("agent-job-"),
-                "trusts" => facts.has_public_cas = true,
+                "read-only" => facts.has_read_only_usr = true,
+                "runtime" => facts.runtime = value.split(['~', '+', '-']).next().and_then(|it| it.parse().ok()),
                 "firewall" => facts.firewalls.push(value.into()),
-                "swap" => facts.swap.push(value.into()),
                 "image" => drop(facts.images.insert(value.into())),
                 _ => {}
             }

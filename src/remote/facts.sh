@@ -11,7 +11,7 @@ file applied /etc/kubernetes/agent/applied.yaml
 file ca /etc/kubernetes/pki/ca.crt
 file journal $state/journal.json
 file receipts $state/packages.json
-for name in containerd ctr runc crun kubeadm kubelet kubectl restic etcdutl helm nft iptables; do
+for name in containerd ctr runc crun kubeadm kubelet kubectl restic etcdutl helm; do
   path=$(command -v $name) && echo "program $name $path"
 done
 for folder in /opt/cni/bin /usr/lib/cni /usr/libexec/cni; do
@@ -19,12 +19,13 @@ for folder in /opt/cni/bin /usr/lib/cni /usr/libexec/cni; do
 done
 echo "kubelet $(kubelet --version 2>/dev/null)"
 echo "kubeadm $(kubeadm version -o short 2>/dev/null)"
-for path in /usr/local/bin/agent /usr/bin/agent; do
+[ -w /usr/local/bin ] || echo "read-only /usr/local/bin"
+for path in /usr/local/bin/agent /opt/bin/agent /usr/bin/agent; do
   [ ! -f $path ] || echo "agent $(sha256sum $path)"
 done
 for path in "$socket" "$data/member" /run/systemd/system /etc/containerd/config.toml /etc/kubernetes/kubelet.conf \
   /etc/kubernetes/manifests/kube-apiserver.yaml /etc/kubernetes/manifests/etcd.yaml \
-  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered $state/rehearsal "$state"/bundled/* "$@"; do
+  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered $state/rehearsal $state/runtime-rollback "$state"/bundled/* "$@"; do
   [ ! -e "$path" ] || echo "exists $path"
 done
 for path in /etc/systemd/system/* /usr/lib/systemd/system/* /lib/systemd/system/*; do
@@ -32,12 +33,9 @@ for path in /etc/systemd/system/* /usr/lib/systemd/system/* /lib/systemd/system/
 done
 systemctl list-units --plain --no-legend --state=active,activating 'agent-job-*' firewalld.service ufw.service 2>/dev/null |
   while read -r unit _; do echo "active $unit"; done
-for path in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem; do
-  [ ! -s $path ] || echo "trusts $path"
-done
 ufw status 2>/dev/null | grep -q 'Status: active' && echo "firewall ufw"
-nft list chains 2>/dev/null | grep -qE 'hook (input|forward) .*policy drop' && echo "firewall nftables"
-iptables -S 2>/dev/null | grep -qE '^-P (INPUT|FORWARD) DROP' && echo "firewall iptables"
-sed -n '2,$s/^\([^ ]*\).*/swap \1/p' /proc/swaps 2>/dev/null
+nft list chains 2>/dev/null | grep -qE 'hook input .*policy drop' && echo "firewall nftables"
+iptables -S 2>/dev/null | grep -qE '^-P INPUT DROP' && echo "firewall iptables"
+[ ! -S "$socket" ] || ctr --address "$socket" version 2>/dev/null | sed -n '/^Server/,$s/ *Version: */runtime /p'
 [ ! -S "$socket" ] || ctr --address "$socket" -n k8s.io images ls -q 2>/dev/null | sed 's/^/image /'
 true

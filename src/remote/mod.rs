@@ -3,6 +3,7 @@
 mod facts;
 mod job;
 pub mod parcel;
+pub mod questions;
 mod ssh;
 
 use std::path::Path;

@@ -3,19 +3,29 @@
 use std::{collections::BTreeMap, io::BufWriter, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Remote, ssh::Input};
+use super::{Remote, input, ssh::Input};
 use crate::{
     base::versioned,
+    node::delivered,
     supply::{Blob, Package, append},
 };
 
-/// The agent goes first and by itself, since the host has nothing yet that could read a parcel.
-const PUT_AGENT: &str = r#"umask 022; mkdir -p "${1%/*}" && cat >"$1.new" && chmod 755 "$1.new" || exit 1
-[ "$(sha256sum <"$1.new")" = "$2  -" ] || { echo "the agent was damaged on its way" >&2; exit 1; }
-"$1.new" --version >/dev/null || { rm "$1.new"; echo "this build of the agent does not run there; use a static one, as the README builds it" >&2; exit 1; }
+/// Where programs wait while a host is only looked at. The services and the CNI plugins run from /opt too.
+pub const SCRATCH: &str = "/opt/controlplane-agent.new";
+
+/// It needs no agent on the host. Its arguments are the path, the checksum, and a word with which the program only answers.
+const PUT_PROGRAM: &str = r#"umask 022; fail() { rm -f "$path.new"; echo "$1" >&2; exit 1; }; path=$1
+{ mkdir -p "${1%/*}" && cat >"$1.new" && chmod 755 "$1.new"; } || fail "cannot write $1; that disk must be writable, and have room"
+[ "$(sha256sum <"$1.new")" = "$2  -" ] || fail "$1 was damaged on its way"
+[ -x "$1.new" ] || fail "the disk of ${1%/*} is mounted with noexec; mount it with the option exec, also in /etc/fstab"
+"$1.new" "$3" >/dev/null || fail "this build of ${1##*/} does not run there; install the agent as its README says, which gives a static one"
 sync "$1.new" && mv "$1.new" "$1""#;
+
+const INSTALL_AGENT: &str = r#"umask 022; mkdir -p "${2%/*}" && cp "$1/agent" "$2.new" && chmod 755 "$2.new" || exit 1
+[ -x "$2.new" ] || { rm "$2.new"; echo "the disk of ${2%/*} is mounted with noexec; mount it with the option exec" >&2; exit 1; }
+sync "$2.new" && mv "$2.new" "$2""#;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Receipts {
@@ -36,6 +46,20 @@ impl Receipts {
     }
 }
 
+/// The container runtime, runc and the CNI plugins that are to replace those of a node.
+#[derive(Default, Serialize, Deserialize)]
+pub struct NewRuntime {
+    pub packages: BTreeMap<Package, String>,
+    /// Where each program is to be installed, by the path at which it waits.
+    pub programs: BTreeMap<PathBuf, PathBuf>,
+}
+
+impl NewRuntime {
+    pub fn path(name: &str) -> String {
+        delivered::path(&format!("{}/{name}", delivered::RUNTIME))
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Write {
@@ -46,8 +70,15 @@ pub enum Order {
     Pull {
         node: String,
     },
-    /// Starts containerd and loads the kernel's modules.
     StartRuntime,
+    /// Gives containerd the host's proxy, if there is one, with the hosts and subnets that need none.
+    UseProxy {
+        direct: Vec<String>,
+    },
+    /// Makes `sudo agent` work where sudo's PATH lacks the agent's folder.
+    LinkForSudo {
+        agent: PathBuf,
+    },
     Import {
         socket: PathBuf,
     },
@@ -97,12 +128,35 @@ impl Parcel {
 }
 
 impl Remote {
-    pub async fn put_agent(&self, path: &str, agent: &Blob) -> Result<()> {
+    async fn put_program(&self, path: &str, program: &Blob, harmless_word: &str) -> Result<()> {
         let content = || -> Input {
-            let mut reader = std::io::BufReader::with_capacity(256 << 10, agent.reader());
+            let mut reader = std::io::BufReader::with_capacity(256 << 10, program.reader());
             Box::new(move |to| std::io::copy(&mut reader, to).map(drop))
         };
-        self.run(PUT_AGENT, &[path, &agent.sha256], content).await.map(drop)
+        self.run(PUT_PROGRAM, &[path, &program.sha256, harmless_word], content).await.map(drop)
+    }
+
+    pub async fn put_agent(&self, path: &str, agent: &Blob) -> Result<()> {
+        self.put_program(path, agent, "--version").await
+    }
+
+    pub async fn put_restic_in_scratch(&self, restic: &Blob) -> Result<()> {
+        self.put_program(&format!("{SCRATCH}/restic"), restic, "version").await
+    }
+
+    pub async fn install_agent_from_scratch(&self, path: &str) -> Result<()> {
+        self.run(INSTALL_AGENT, &[SCRATCH, path], || input("")).await.map(drop)
+    }
+
+    pub async fn clear_scratch(&self) -> Result<()> {
+        self.run(r#"rm -rf "$1""#, &[SCRATCH], || input("")).await.map(drop)
+    }
+
+    /// Runs `agent remote WORD` with the request on stdin, and returns its answer.
+    pub async fn consult<T: DeserializeOwned>(&self, agent: &str, word: &str, request: &impl Serialize) -> Result<T> {
+        let (script, request) = (r#"PATH=$1:$PATH exec "$2" remote "$3" --node "$4""#, serde_json::to_vec(request)?);
+        let answer = self.run(script, &[SCRATCH, agent, word, &self.name], || input(request.clone())).await?;
+        Ok(serde_json::from_str(&answer)?)
     }
 
     pub async fn send(&self, agent: &str, parcel: Parcel) -> Result<()> {

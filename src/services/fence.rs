@@ -48,14 +48,21 @@ impl Gate {
         self.0.send_replace(is_open);
     }
 
+    pub async fn opens(&self) {
+        _ = self.0.subscribe().wait_for(|is_open| *is_open).await;
+    }
+
+    pub async fn closes(&self) {
+        _ = self.0.subscribe().wait_for(|is_open| !*is_open).await;
+    }
+
     /// Starts the service whenever the gate opens, and drops it when the gate closes.
     pub async fn run<F: Future<Output = Infallible>>(&self, service: impl Fn() -> F) -> Infallible {
-        let mut state = self.0.subscribe();
         loop {
-            _ = state.wait_for(|is_open| *is_open).await;
+            self.opens().await;
             tokio::select! {
                 biased;
-                _ = state.wait_for(|is_open| !*is_open) => {}
+                () = self.closes() => {}
                 never = Box::pin(service()) => match never {},
             }
         }
@@ -93,13 +100,18 @@ impl Keeper {
 struct Sentry<'a> {
     agent: &'a Agent,
     gate: &'a Gate,
-    /// A copy of the service in a pod only closes its own gate.
+    /// Otherwise it only closes its own gate.
     acts_on_host: bool,
     /// When this process first saw the fence. The wall clock may jump.
     fenced_since: Option<Instant>,
     keeper: Keeper,
     /// A rule from before may be left, by a process that was killed.
     may_have_rule: bool,
+}
+
+/// Only opens and closes the gate. A part that has one looks by itself, so that it does not depend on the control part.
+pub async fn watch(agent: &Agent, gate: &Gate) -> Infallible {
+    serve(agent, gate, false).await
 }
 
 pub async fn serve(agent: &Agent, gate: &Gate, acts_on_host: bool) -> Infallible {

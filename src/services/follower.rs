@@ -70,7 +70,7 @@ pub async fn serve(agent: &Agent) -> Infallible {
             events::note(format!("running `agent {}`", words.join(" ")));
             let result = run_agent(agent, words).await;
             pause = if result.is_ok() { ETCD_POLL } else { LONGEST_PAUSE.min(pause * 2) };
-            trouble.report("this host has not followed", result);
+            trouble.report("key rotation failed on this host", result);
         }
         sleep(if work.is_some() { pause } else { ETCD_POLL * 2 }).await;
     }

@@ -1,75 +1,79 @@
 //! What runs for long, under `agent serve`.
 
+mod api_servers;
 pub mod approver;
 mod balancer;
 pub mod fence;
 mod follower;
+mod heartbeat;
 mod pod_network;
 mod status_port;
 mod streamer;
 mod support;
-mod virtual_ip;
+pub mod virtual_ip;
 
 use std::convert::Infallible;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::{
     FutureExt,
     future::{LocalBoxFuture, select_all},
 };
 
+use self::fence::Gate;
 use crate::{
-    base::simulated,
+    base::{Usage, simulated},
     config::Role,
-    fleet::{Diagnosis, Session},
-    host::network,
-    node::Agent,
-    steps,
+    fleet::Diagnosis,
+    node::{Agent, parts::Part},
 };
 
-/// The streamer follows the config by itself. An upgrade that changes which of the others run restarts the service.
-pub async fn serve(agent: &Agent) -> Result<Infallible> {
+type Service<'a> = LocalBoxFuture<'a, Result<Infallible>>;
+
+fn endless<'a>(service: impl Future<Output = Infallible> + 'a) -> Service<'a> {
+    service.map(Ok).boxed_local()
+}
+
+/// Without a part it runs the control part and the streamer together, as the chart's pod does.
+pub async fn serve(agent: &Agent, part: Option<Part>) -> Result<Infallible> {
+    ensure!(part.is_none() || agent.host.is_own_root(), Usage("--part is for the host's own services".into()));
+    let gate = Gate::default();
+    let streamer = || endless(gate.run(|| streamer::serve(agent)));
+    let mut services = match part {
+        Some(Part::Balancer) => vec![endless(balancer::serve(&agent.host))],
+        Some(Part::VirtualIp) => vec![endless(virtual_ip::serve(agent))],
+        Some(Part::PodNetwork) => vec![endless(pod_network::serve(agent))],
+        Some(Part::Streamer) => vec![endless(streamer::serve_alone(agent))],
+        Some(Part::Control) => control(agent, &gate)?,
+        None if Diagnosis::find(agent)?.session.settings.node.role == Role::Worker => control(agent, &gate)?,
+        None => control(agent, &gate)?.into_iter().chain([streamer()]).collect(),
+    };
+    services.extend(part.map(|part| heartbeat::serve(part).boxed_local()));
+    select_all(services).await.0
+}
+
+/// An operation that changes which of these run restarts the service.
+fn control<'a>(agent: &'a Agent, gate: &'a Gate) -> Result<Vec<Service<'a>>> {
     let session = Diagnosis::find(agent)?.session;
-    let gate = fence::Gate::default();
-    let (settings, mut services) = (&session.settings, Vec::<LocalBoxFuture<Result<Infallible>>>::new());
+    let (settings, mut services) = (&session.settings, Vec::new());
     if settings.node.role == Role::ControlPlane {
         session.require_control_plane("serve")?;
-        services.push(fence::serve(agent, &gate, acts_on_host(agent)).map(Ok).boxed_local());
-        services.push(gate.run(|| streamer::serve(agent)).map(Ok).boxed_local());
-        services.extend(steps::approves(settings).then(|| approver::watch(agent).boxed_local()));
-        let status_port = |port| status_port::serve(agent, settings.node.address, port).map(Ok).boxed_local();
-        services.extend(settings.status_port.map(status_port));
+        services.push(endless(fence::serve(agent, gate, acts_on_host(agent))));
+        services.extend(settings.approves_kubelets().then(|| approver::watch(agent).boxed_local()));
+        services
+            .extend(settings.status_port.map(|port| endless(status_port::serve(agent, settings.node.address, port))));
     }
     // A copy in a pod would compete with the host's own service.
     if agent.host.is_own_root() {
-        services.push(follower::serve(agent).map(Ok).boxed_local());
-        if let Some(address) = own_virtual_ip(&session) {
-            services.push(gate.run(move || virtual_ip::serve(agent, address)).map(Ok).boxed_local());
-        }
-        services.extend(settings.balancer().map(|own| balancer::serve(agent, settings, own).map(Ok).boxed_local()));
-        services.extend(settings.routes_pods.then(|| pod_network::serve(agent).map(Ok).boxed_local()));
+        services.push(endless(follower::serve(agent)));
+        services.extend(settings.has_local_balancer.then(|| endless(api_servers::serve(agent))));
     }
-    anyhow::ensure!(!services.is_empty(), "on a worker this runs only as the host's own service");
-    select_all(services).await.0
+    ensure!(!services.is_empty(), "on a worker this runs only as the host's own service");
+    Ok(services)
 }
 
 /// False for a copy of the service in a pod.
 fn acts_on_host(agent: &Agent) -> bool {
     simulated!(is_hosts_own_service());
     agent.host.is_own_root()
-}
-
-fn own_virtual_ip(session: &Session) -> Option<std::net::IpAddr> {
-    session
-        .settings
-        .virtual_ip
-        .filter(|_| session.settings.node.role == Role::ControlPlane && session.host().is_own_root())
-}
-
-/// After a signal has ended [`serve`].
-pub async fn end(agent: &Agent) -> Result<()> {
-    let session = Session::open(agent)?;
-    // A host that is fenced may still be the holder in its own cluster's record, and must not take the address again.
-    let Some(address) = own_virtual_ip(&session).filter(|it| network::is_own_address(*it)) else { return Ok(()) };
-    virtual_ip::hand_over(&session, address).await
 }

@@ -2,30 +2,31 @@
 //! It changes nothing, and needs no quorum.
 
 use std::{
+    cell::RefCell,
     convert::Infallible,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, stream};
 use http::{Response, StatusCode};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use serde_json::json;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use super::support::{Trouble, keys_change};
+use super::support::{keys_change, supervise};
 use crate::{
     base::{clock, task, within},
     fleet::{Diagnosis, peers},
     health,
+    host::listener::{self, Client, Connections, Slot},
     node::{Agent, audit, history},
     pki,
 };
 
-const CONNECTIONS: usize = 32;
+const CONNECTIONS: usize = 256;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
 /// Its certificate is made anew this often, long before it expires.
 const ROUND: Duration = Duration::from_secs(600);
@@ -34,37 +35,38 @@ const LOG_ENTRIES: usize = 500;
 /// A port that cannot be served is no reason to stop the other services.
 pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (mut trouble, mut listener) = (Trouble::default(), None);
-    loop {
-        let round = async {
-            let session = Diagnosis::find(agent)?.session;
-            let tls = pki::acceptor(&pki::status_identity(&session.settings, &session.credentials, clock::now())?)?;
-            let listener = match &mut listener {
-                Some(listener) => listener,
-                none => {
-                    none.insert(TcpListener::bind((any, port)).await.context("cannot listen; set another statusPort")?)
-                }
-            };
-            let connections = stream::poll_fn(|context| listener.poll_accept(context).map(Some));
-            let converse = async |accepted: std::io::Result<_>| match accepted {
-                // A client that hangs up, or has no certificate, is its own business.
-                Ok((socket, _)) => drop(within(CONNECTION_LIMIT, converse(agent, &tls, socket)).await),
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-            };
-            connections
-                .take_until(tokio::time::timeout(ROUND, keys_change(agent)))
-                .for_each_concurrent(CONNECTIONS, converse)
-                .await;
-            anyhow::Ok(())
+    supervise(&format!("the status port {port} is not served"), Duration::from_secs(2), async || {
+        let tls = RefCell::new(acceptor(agent)?);
+        let listener = listener::listen((any, port).into()).context("cannot listen; set another statusPort")?;
+        let answer = async |Client(socket), slot: &Slot| {
+            let tls = tls.borrow().clone();
+            // A client that hangs up, or has no certificate, is its own business.
+            _ = within(CONNECTION_LIMIT, Box::pin(converse(agent, &tls, socket, slot))).await;
         };
-        if let Err(error) = round.await {
-            trouble.say(&format!("the status port {port} is not served"), &error);
-            tokio::time::sleep(Duration::from_secs(5)).await;
+        let connections = Connections::at_most(CONNECTIONS);
+        tokio::select! {
+            never = connections.serve(&listener, Vec::new(), answer) => match never {},
+            failed = renew(agent, &tls) => failed,
         }
+    })
+    .await
+}
+
+fn acceptor(agent: &Agent) -> Result<TlsAcceptor> {
+    let session = Diagnosis::find(agent)?.session;
+    pki::acceptor(&pki::status_identity(&session.settings, &session.credentials, clock::now())?)
+}
+
+async fn renew(agent: &Agent, tls: &RefCell<TlsAcceptor>) -> Result<()> {
+    loop {
+        _ = tokio::time::timeout(ROUND, keys_change(agent)).await;
+        tls.replace(acceptor(agent)?);
     }
 }
 
-async fn converse(agent: &Agent, tls: &TlsAcceptor, socket: TcpStream) -> Result<()> {
+async fn converse(agent: &Agent, tls: &TlsAcceptor, socket: TcpStream, slot: &Slot) -> Result<()> {
+    let socket = tls.accept(socket).await?;
+    slot.add_progress(1);
     let respond = async |path: String| {
         let (status, text) = match answer(agent, &path).await {
             Ok(Some(json)) => (StatusCode::OK, json),
@@ -74,10 +76,7 @@ async fn converse(agent: &Agent, tls: &TlsAcceptor, socket: TcpStream) -> Result
         Response::builder().status(status).body(text)
     };
     let service = service_fn(|request| Box::pin(respond(request.uri().path().to_owned())));
-    Ok(http1::Builder::new()
-        .keep_alive(false)
-        .serve_connection(TokioIo::new(tls.accept(socket).await?), service)
-        .await?)
+    Ok(http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service).await?)
 }
 
 async fn answer(agent: &Agent, path: &str) -> Result<Option<String>> {

@@ -1,8 +1,14 @@
 //! What several services need.
 
-use std::time::Duration;
+use std::{
+    cell::RefCell,
+    convert::Infallible,
+    rc::{Rc, Weak},
+    time::Duration,
+};
 
 use anyhow::Result;
+use tokio::time::Instant;
 
 use crate::{
     base::{events, first_line},
@@ -10,6 +16,11 @@ use crate::{
     host::process::{self, Run},
     node::Agent,
 };
+
+/// A round that has run for this long has got past what made the last one fail.
+const RECOVERED: Duration = Duration::from_secs(3);
+/// Longer than an election in etcd, or a move of the virtual IP.
+const LASTING: Duration = Duration::from_secs(8);
 
 /// In a process of its own, so that nothing in it can delay a service.
 pub async fn run_agent(agent: &Agent, words: &[&str]) -> Result<()> {
@@ -29,20 +40,69 @@ pub async fn keys_change(agent: &Agent) {
     }
 }
 
-/// Warns once of a failure that keeps coming.
-#[derive(Default)]
-pub struct Trouble(String);
+/// Runs one round after the other. After a failure it warns, and pauses.
+pub async fn supervise(effect: &str, pause: Duration, mut round: impl AsyncFnMut() -> Result<()>) -> Infallible {
+    let mut trouble = Trouble::default();
+    loop {
+        let mut running = Box::pin(round());
+        let ended = match tokio::time::timeout(RECOVERED, &mut running).await {
+            Ok(ended) => ended,
+            Err(_) => {
+                trouble.clear();
+                running.await
+            }
+        };
+        let has_failed = ended.is_err();
+        trouble.report(effect, ended);
+        if has_failed {
+            tokio::time::sleep(pause).await;
+        }
+    }
+}
+
+struct Failure {
+    text: String,
+    since: Instant,
+}
+
+thread_local! {
+    static TROUBLES: RefCell<Vec<Weak<RefCell<Option<Failure>>>>> = RefCell::default();
+}
+
+/// What has kept failing in this process for some time.
+pub fn lasting_troubles() -> Vec<String> {
+    let all = TROUBLES.with_borrow(|all| Vec::from_iter(all.iter().filter_map(Weak::upgrade)));
+    let lasting = |it: &Rc<RefCell<Option<Failure>>>| {
+        it.borrow().as_ref().filter(|failure| failure.since.elapsed() >= LASTING).map(|failure| failure.text.clone())
+    };
+    all.iter().filter_map(lasting).collect()
+}
+
+/// Warns once of a failure that keeps coming, and lets `status` know while it lasts.
+pub struct Trouble(Rc<RefCell<Option<Failure>>>);
+
+impl Default for Trouble {
+    fn default() -> Self {
+        let own = Rc::default();
+        TROUBLES.with_borrow_mut(|all| {
+            all.retain(|it| it.strong_count() > 0);
+            all.push(Rc::downgrade(&own));
+        });
+        Self(own)
+    }
+}
 
 impl Trouble {
     pub fn say(&mut self, effect: &str, error: &anyhow::Error) {
-        let text = format!("{effect}: {}", first_line(error));
-        if std::mem::replace(&mut self.0, text.clone()) != text {
-            events::warn(text);
+        let (text, last) = (format!("{effect}: {}", first_line(error)), self.0.take());
+        if last.as_ref().is_none_or(|last| last.text != text) {
+            events::warn(&text);
         }
+        self.0.replace(Some(Failure { text, since: last.map_or_else(Instant::now, |last| last.since) }));
     }
 
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.0.take();
     }
 
     pub fn report<T>(&mut self, effect: &str, result: Result<T>) {

@@ -72,7 +72,9 @@ impl Raft {
     pub fn admit(&mut self, request: &Request) -> Result<()> {
         match request {
             Request::Put { .. } | Request::GrantLease { .. } => self.admit_write(),
-            Request::DeletePrefix(_) | Request::RevokeLease(_) | Request::Compact(_) => self.admit_deletion(),
+            Request::Delete(_) | Request::DeletePrefix(_) | Request::RevokeLease(_) | Request::Compact(_) => {
+                self.admit_deletion()
+            }
             _ => Ok(()),
         }
     }

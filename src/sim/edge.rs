@@ -425,6 +425,10 @@ impl Edge {
         Ok(None)
     }
 
+    pub fn identify_runtime(self) -> Result<Option<(String, Option<crate::config::Version>)>> {
+        Ok(Some(("simulated".into(), None)))
+    }
+
     pub fn tells_its_config(self) -> Result<bool> {
         Ok(true)
     }

@@ -230,6 +230,7 @@ impl World {
                 );
                 raft.commit(|log| drop(log.keys.insert(key.clone(), stored.clone())));
             }
+            Request::Delete(key) => raft.commit(|log| drop(log.keys.remove(key))),
             Request::DeletePrefix(prefix) => raft.commit(|log| log.keys.retain(|key, _| !key.starts_with(prefix))),
             Request::GrantLease { seconds } => {
                 raft.leases.insert(new_id.cast_signed(), (*seconds, now + Duration::from_secs(seconds.unsigned_abs())));

@@ -23,6 +23,15 @@ impl Edge {
         Ok(false)
     }
 
+    pub fn parts<T>(self) -> Result<Vec<T>> {
+        Ok(Vec::new())
+    }
+
+    /// The simulator has no pod network, and no kernel to look at.
+    pub fn nothing_to_find<T: Default>(self) -> T {
+        T::default()
+    }
+
     pub fn is_hosts_own_service(self) -> bool {
         true
     }

@@ -21,9 +21,9 @@ use crate::{
         streams::{Base, Stream, timeline},
     },
     fleet::{Catalog, Session, probes::PROBE},
-    host::{File, FileSet, services::SERVE},
+    host::{File, FileSet},
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
-    node::{Applied, Intent, Lifecycle, rollback, state::HostState},
+    node::{Applied, Intent, Lifecycle, parts::Part, rollback, state::HostState},
     pki,
 };
 
@@ -282,7 +282,8 @@ async fn record(store: &Store, cluster: &Cluster, manifest: &Manifest, entry: &E
 /// Until its stream has reached a base, `restore` must take the stream for lost.
 async fn await_stream(session: &Session, store: &Store, repository: &Repository, base: &Manifest) -> Result<()> {
     let Some(stream) = base.stream.as_ref().filter(|stream| !stream.is_batched) else { return Ok(()) };
-    let has_service = session.host().services().and_then(|services| services.is_installed(SERVE)).unwrap_or(false);
+    let has_service =
+        session.host().services().and_then(|services| services.is_installed(Part::Streamer.service())).unwrap_or(false);
     if !has_service && store.streamer().await?.is_none() {
         return Ok(());
     }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use futures::future::try_join_all;
+use serde_json::{Value, json};
 
 use super::watch::START;
 use crate::{
@@ -114,14 +115,7 @@ pub fn core_addons() -> Step {
         async move |work| {
             let (session, api) = (&work.session, work.session.api().await?);
             let tuning = &session.settings.shared_tuning;
-            let kube_proxy = async {
-                let target = work.target()?;
-                match session.settings.balancer() {
-                    _ if !tuning.kube_proxy => Ok(()),
-                    Some(own) => target.kubeadm.publish_kube_proxy(&target.input, &own, &work.kubeconfig()?).await,
-                    None => run_phases(work, &[&["addon", "kube-proxy"]]).await,
-                }
-            };
+            let kube_proxy = async { if tuning.kube_proxy { install_kube_proxy(work, &api).await } else { Ok(()) } };
             let dns = async { if tuning.core_dns { install_dns(work, &api).await } else { Ok(()) } };
             futures::try_join!(kube_proxy, dns)?;
             for object in render::objects_with_secrets(&session.settings, &work.target()?.material)? {
@@ -130,6 +124,28 @@ pub fn core_addons() -> Step {
             fit_dns(session, false).await
         },
     )
+}
+
+async fn install_kube_proxy(work: &Work, api: &Api) -> Result<()> {
+    const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/kube-proxy";
+    const DAEMON_SET: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
+    let read = async || {
+        let found: Option<Value> =
+            retry("the API server to show kube-proxy", async || api.get(CONFIG_MAP).await).await?;
+        anyhow::Ok(found.map(|mut it| it["data"].take()))
+    };
+    let (target, before) = (work.target()?, read().await?);
+    match work.session.settings.balancer() {
+        Some(own) => target.kubeadm.publish_kube_proxy(&target.input, &own, &work.kubeconfig()?).await?,
+        None => run_phases(work, &[&["addon", "kube-proxy"]]).await?,
+    }
+    // A running kube-proxy would go on dialling its old server.
+    if before.is_some() && before != read().await? {
+        let annotations = json!({"controlplane-agent/restart": clock::stamp()});
+        let patch = json!({"spec": {"template": {"metadata": {"annotations": annotations}}}});
+        retry("the API server to restart kube-proxy", async || api.merge(DAEMON_SET, &patch).await).await?;
+    }
+    Ok(())
 }
 
 async fn install_dns(work: &Work, api: &Api) -> Result<()> {

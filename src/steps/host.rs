@@ -9,7 +9,7 @@ use crate::{
     config::{PullPolicy, paths},
     driver::{Recovery, Step, Work},
     fleet::Session,
-    host::File,
+    host::{File, kernel},
     kubeadm::{SYSTEM_VERIFICATION, static_pod::CORE},
     node::{kubelet, running::kubelet_version, target::missing_image},
     pki,
@@ -28,6 +28,10 @@ pub fn install_components() -> Step {
 
 pub fn apply_sysctls() -> Step {
     Step::new("apply-sysctls", "apply the sysctls", Recovery::Harmless, async move |Work { session, .. }| {
+        kernel::load_modules(session.host()).await?;
+        if session.settings.tuning.sysctls.contains_key("net.ipv6.conf.all.forwarding") {
+            kernel::keep_advertised_routes(session.host())?;
+        }
         for (name, value) in &session.settings.tuning.sysctls {
             // As for sysctl itself, a name with slashes is a path, and its dots belong to an interface's name.
             let path = session.host().locate(format!(

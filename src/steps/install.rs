@@ -3,7 +3,7 @@
 use super::{
     addons::{addon_names, then_addons},
     host::{apply_sysctls, install_components, preflight, pull_images, root_kubeconfig},
-    service::service,
+    service::{await_virtual_ip, service},
     stable::confirm_stable,
     swap::swap,
     watch::await_pods,
@@ -12,7 +12,7 @@ use crate::{
     driver::{Plan, Step},
     fleet::{Disruption, Session},
     host::{FileSet, services::KUBELET},
-    node::{Milestone, changes::Changes, kubelet, running::pod_name, target::Target},
+    node::{Milestone, changes::Changes, inspection, kubelet, running::pod_name, target::Target},
 };
 
 /// The facts about a host that is to get a control plane.
@@ -21,6 +21,7 @@ pub struct Install {
     pub changes: Changes,
     manifests: FileSet,
     pub components: bool,
+    has_virtual_ip: bool,
     pub addons: Vec<String>,
 }
 
@@ -39,8 +40,17 @@ impl Install {
                 .map(|(path, file)| (path.clone(), file.clone()))
                 .collect(),
             components: !target.components.is_empty(),
+            has_virtual_ip: settings.virtual_ip.is_some(),
             addons: addon_names(session),
         })
+    }
+
+    pub async fn observe_for_restore(session: &Session, target: &Target) -> anyhow::Result<Self> {
+        tokio::join!(Self::observe(session, target), inspection::warn_if_unfit(session.host(), &session.settings)).0
+    }
+
+    pub fn await_virtual_ip(&self) -> Option<Step> {
+        self.has_virtual_ip.then(await_virtual_ip)
     }
 
     /// `beside` needs nothing of the host, so it overlaps with the checks.

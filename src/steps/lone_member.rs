@@ -100,11 +100,13 @@ pub fn lone_member_plan(
         .then([forget_lost_hosts(is_other_config)].into_iter().chain(timeline.map(begin_timeline)))
         // The backup must hold the records that fit its files.
         .then(is_other_config.then(|| republish(true)))
-        .then([mark_node()].into_iter().chain((!is_other_config).then(|| republish(false))).chain([
-            record_host(),
-            install.confirm_stable(),
-            take_backup(Reason::AfterRestore),
-        ]))
+        .then(
+            [mark_node()]
+                .into_iter()
+                .chain((!is_other_config).then(|| republish(false)))
+                .chain([record_host(), install.confirm_stable(), take_backup(Reason::AfterRestore)])
+                .chain(install.await_virtual_ip()),
+        )
 }
 
 /// Downloading, pulling and unpacking can take long enough for another host to come back.

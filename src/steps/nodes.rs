@@ -22,6 +22,28 @@ use crate::{
 const USUAL_START: Duration = Duration::from_secs(15);
 const UNMARKED: &str = "this host's Node may lack its role; run `agent up`";
 
+pub fn drain() -> Step {
+    Step::new(
+        "drain",
+        "evict this host's pods",
+        Recovery::Undo(uncordon().into()),
+        async move |Work { session, .. }| {
+            let (api, name) = (session.api().await?, &session.settings.node.name);
+            api.cordon(name, true).await?;
+            api.drain(name, session.runtime().await?.own_pod().await?.as_deref(), Duration::from_secs(900)).await
+        },
+    )
+}
+
+pub fn uncordon() -> Step {
+    Step::new("uncordon", "uncordon this host's Node", Recovery::Keep, async move |Work { session, .. }| {
+        retry("the API server to uncordon", async || {
+            session.api().await?.cordon(&session.settings.node.name, false).await
+        })
+        .await
+    })
+}
+
 pub fn delete_node(name: String) -> Step {
     Step::new(
         "delete-node",

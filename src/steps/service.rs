@@ -1,113 +1,195 @@
-//! The host service that runs `agent serve`. It has its own copy of the agent: the one that runs now may be in a
-//! container that is about to end.
+//! The host's services that run the parts of `agent serve`.
 
-use std::{net::Ipv4Addr, path::Path, time::Duration};
+use std::{net::Ipv4Addr, os::unix::fs::PermissionsExt, path::Path, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
 
+use super::watch::START;
 use crate::{
-    base::{clock, events, retry, simulated, task},
+    base::{clock, events, retry, simulated, task, wait_for},
     cluster::{Api, Credentials},
     config::{BALANCER_PORT, Endpoint, Role, Settings, paths, yaml},
     driver::{Recovery, Step, Work},
-    host::{
-        Host,
-        process::Run,
-        services::{KUBELET, SERVE},
+    fleet::Session,
+    host::{Host, pod_traffic, process::Run, services::KUBELET},
+    kubeadm::render,
+    node::{
+        api_servers::Backends,
+        parts::{POD_NETWORK_STATE, PROGRAM, PROGRAM_DIR, Part},
     },
     pki,
 };
 
-pub const SERVICE_PROGRAM: &str = "/opt/controlplane-agent/agent";
+const PART_START: Duration = Duration::from_secs(30);
 
-pub fn approves(settings: &Settings) -> bool {
-    settings.certificates.approver && settings.api_server.verify_kubelets
-}
-
-pub fn runs_on_every_node(settings: &Settings) -> bool {
-    settings.has_local_balancer || settings.routes_pods
-}
-
-/// Whether the cluster depends on it, so that it must run even if somebody has removed it.
-fn is_essential(settings: &Settings) -> bool {
-    let on_control_plane = settings.has_continuous_backup() || settings.virtual_ip.is_some();
-    runs_on_every_node(settings) || (on_control_plane && settings.node.role == Role::ControlPlane)
-}
-
-/// On a control-plane host it always runs, since it fences the host if a successor of the cluster appears.
-fn is_needed(settings: &Settings) -> bool {
-    settings.node.role == Role::ControlPlane
-        || is_essential(settings)
-        || approves(settings)
-        || settings.status_port.is_some()
+fn wanted_parts(settings: &Settings) -> Vec<Part> {
+    Part::ALL.into_iter().filter(|part| part.is_wanted(settings)).collect()
 }
 
 async fn is_outdated(host: &Host) -> Result<bool> {
     let host = host.clone();
-    let compare =
-        move || Ok(host.sha256(SERVICE_PROGRAM)? != Host::open(Path::new("/"))?.sha256(std::env::current_exe()?)?);
+    let compare = move || Ok(host.sha256(PROGRAM)? != Host::open(Path::new("/"))?.sha256(std::env::current_exe()?)?);
     task::blocking(compare).await?
 }
 
-/// Whether the service is stopped, or is not of this build.
+/// Whether a part is missing, stopped, or not of this build.
 pub async fn is_service_due(host: &Host, settings: &Settings) -> Result<bool> {
     simulated!(is_service_due());
-    let services = host.services()?;
-    let is_expected = services.is_installed(SERVE)? || is_essential(settings);
-    Ok(is_needed(settings) && (is_outdated(host).await? || (is_expected && !services.is_running(SERVE).await?)))
+    let (services, parts) = (host.services()?, wanted_parts(settings));
+    for part in &parts {
+        if !services.is_defined_as(&part.definition(settings))? || !part.is_current(host)? {
+            return Ok(true);
+        }
+    }
+    Ok(!parts.is_empty() && is_outdated(host).await?)
 }
 
+/// Ends every part, and removes what they have set in the kernel.
 pub async fn remove_service(host: &Host) -> Result<()> {
-    host.services()?.uninstall(SERVE).await
+    simulated!(install_service());
+    for part in Part::ALL {
+        remove(host, part).await?;
+    }
+    Ok(())
 }
 
-async fn install(host: &Host) -> Result<()> {
-    simulated!(install_service());
+async fn remove(host: &Host, part: Part) -> Result<()> {
     let services = host.services()?;
-    if is_outdated(host).await? {
-        let host = host.clone();
-        task::blocking(move || host.write_from(SERVICE_PROGRAM, std::fs::File::open("/proc/self/exe")?, 0o755))
-            .await??;
+    // The service's definition goes last, so that a run after a kill still finds that there is work to do.
+    if part == Part::PodNetwork && (services.is_installed(part.service())? || host.exists(paths::POD_NETWORK)?) {
+        if services.is_installed(part.service())? {
+            services.stop(part.service()).await?;
+        }
+        pod_traffic::remove(host).await.context("cannot remove the pod network's routes and rules")?;
+        host.remove(paths::POD_NETWORK)?;
+        host.remove(POD_NETWORK_STATE)?;
     }
-    if let Err(error) = host.command(SERVICE_PROGRAM)?.arg("--version").run(Duration::from_secs(30)).await {
-        events::warn(format!(
-            "this build of the agent does not run on the host, so this host reports to no other, approves no worker's \
-             certificate, streams no backup, follows no rotation by itself and runs no part of the network. Use a static build, or the chart's \
-             `serve.enabled`: {error:#}"
-        ));
-        return remove_service(host).await;
+    services.uninstall(part.service()).await
+}
+
+/// Puts this build beside the installed one. It fails if the build does not run on the host.
+async fn stage_program(host: &Host) -> Result<Result<String>> {
+    let (staged, target) = (format!("{PROGRAM}.new"), host.clone());
+    let path = staged.clone();
+    task::blocking(move || target.write_from(path, std::fs::File::open("/proc/self/exe")?, 0o755)).await??;
+    // The balancer does not run as root.
+    std::fs::set_permissions(host.locate(PROGRAM_DIR)?, std::fs::Permissions::from_mode(0o755))?;
+    match host.command(&staged)?.arg("--version").run(Duration::from_secs(30)).await {
+        Ok(_) => Ok(Ok(staged)),
+        Err(error) => host.remove(staged).map(|()| Err(error)),
     }
-    let description = "The long-running part of controlplane-agent";
-    services.install(SERVE, description, &[SERVICE_PROGRAM, "serve"]).await?;
-    // It may have started with another config, address or CA.
-    services.restart(SERVE).await
+}
+
+async fn install(session: &Session) -> Result<()> {
+    simulated!(install_service());
+    let (host, settings) = (session.host(), &session.settings);
+    let (services, parts) = (host.services()?, wanted_parts(settings));
+    let is_new = !parts.is_empty() && is_outdated(host).await?;
+    let staged = match if is_new { Some(stage_program(host).await?) } else { None }.transpose() {
+        Ok(staged) => staged,
+        Err(error) => return do_without(host, &parts, error).await,
+    };
+    if parts.contains(&Part::Balancer) {
+        Backends::of(&session.agent, settings)?.save(host)?;
+    }
+    services.install(&Vec::from_iter(parts.iter().map(|part| part.definition(settings)))).await?;
+    staged.map_or(Ok(()), |staged| host.rename(staged, PROGRAM))?;
+    // The network's parts run before `agent-serve` restarts, which in 0.1.0 does their work too.
+    let (network, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.is_of_network());
+    for group in [network, others] {
+        try_join_all(group.into_iter().map(|part| start(host, part))).await?;
+    }
+    for part in Part::ALL.into_iter().filter(|part| !parts.contains(part) && *part != Part::Balancer) {
+        remove(host, part).await?;
+    }
+    Ok(())
+}
+
+async fn do_without(host: &Host, parts: &[Part], error: anyhow::Error) -> Result<()> {
+    const CAUSE: &str = "this build of the agent does not run on the host";
+    if parts.iter().any(|part| part.is_of_network()) {
+        return Err(error.context(format!("{CAUSE}, and the config's network needs it there; use a static build")));
+    }
+    events::warn(format!(
+        "{CAUSE}, so this host reports to no other, approves no worker's certificate, streams no backup and follows no \
+         rotation by itself. Use a static build, or the chart's `serve.enabled`: {error:#}"
+    ));
+    remove_service(host).await
+}
+
+async fn start(host: &Host, part: Part) -> Result<()> {
+    let (services, name) = (host.services()?, part.service());
+    if !part.replaces_itself() || part.heartbeat(host)?.is_none() {
+        services.restart(name).await?;
+    }
+    let runs = async || {
+        ensure!(part.is_current(host)?, "it has not reported");
+        Ok(())
+    };
+    let Err(error) = wait_for(&format!("the service {name}"), PART_START, runs).await else { return Ok(()) };
+    anyhow::bail!("{error:#}\n{}", services.log(name, 10).await.unwrap_or_default())
 }
 
 pub fn service() -> Step {
-    Step::new("approver", format!("set up the service {SERVE}"), Recovery::Keep, async |Work { session, .. }| {
+    Step::new("approver", "set up the agent's services", Recovery::Keep, async |Work { session, .. }| {
         let (host, settings) = (session.host(), &session.settings);
-        if !settings.routes_pods {
-            host.remove(paths::POD_NETWORK)?;
+        install(session).await?;
+        match settings.node.role {
+            Role::Worker => point_kubelet(host, settings).await?,
+            Role::ControlPlane => grant_network_access(session).await,
         }
-        if is_needed(settings) { install(host).await } else { remove_service(host).await }?;
-        if settings.node.role == Role::Worker { point_kubelet(host, settings).await } else { Ok(()) }
+        // Only now, since the kubelet has used it.
+        if settings.has_local_balancer { Ok(()) } else { remove(host, Part::Balancer).await }
     })
 }
 
-/// Makes a worker's kubelet use the balancer, or the endpoint again once there is none.
+/// A new build may need more than the cluster has granted. An API server that is still starting gets it from a later step.
+async fn grant_network_access(session: &Session) {
+    let objects = render::network_access(&session.settings);
+    if objects.is_empty() || !session.is_api_ready().await {
+        return;
+    }
+    let granting = async {
+        let api = session.api().await?;
+        try_join_all(objects.iter().map(|object| api.apply(object))).await
+    };
+    if let Err(error) = granting.await {
+        events::warn(format!("cannot let the nodes read what their network needs; run `agent upgrade`: {error:#}"));
+    }
+}
+
+/// Fails if no host of this cluster can take the address, as when another machine has it.
+pub fn await_virtual_ip() -> Step {
+    Step::new("await-virtual-ip", "wait for the virtual IP", Recovery::Keep, async |Work { session, .. }| {
+        let Some(address) = session.settings.virtual_ip else { return Ok(()) };
+        let api = session.api_at(&Endpoint::new(address, session.settings.api_server.port)).await?;
+        let answers = async || {
+            let troubles = Part::VirtualIp.heartbeat(session.host())?.map(|it| it.troubles).unwrap_or_default();
+            api.ready().await.map_err(|error| troubles.into_iter().fold(error, anyhow::Error::context))
+        };
+        wait_for(&format!("an API server at the virtual IP {address}"), START, answers).await
+    })
+}
+
+/// Where a kubelet that dials `server` should go instead. An address that its owner has chosen stays.
+fn better_server(settings: &Settings, server: &str) -> Option<Endpoint> {
+    let balancer = Endpoint::new(Ipv4Addr::LOCALHOST, BALANCER_PORT);
+    let wanted = settings.balancer().unwrap_or(settings.endpoint.clone());
+    let is_virtual_ip = settings.virtual_ip.is_some()
+        && settings.extra_addresses().any(|address| Endpoint::new(address, settings.api_server.port).url() == server);
+    let is_ours = settings.has_local_balancer || server == balancer.url() || is_virtual_ip;
+    (is_ours && wanted.url() != server).then_some(wanted)
+}
+
+/// Makes a worker's kubelet use the balancer, or else the endpoint.
 async fn point_kubelet(host: &Host, settings: &Settings) -> Result<()> {
     let Some(mut file) = host.read(paths::KUBELET_CONF)? else { return Ok(()) };
     let mut kubeconfig: serde_json::Value = yaml::parse(&file.content)?;
     let Some(server) = kubeconfig.pointer_mut("/clusters/0/cluster/server") else { return Ok(()) };
-    let balancer = Endpoint::new(Ipv4Addr::LOCALHOST, BALANCER_PORT);
-    let wanted = match (settings.has_local_balancer && host.services()?.is_installed(SERVE)?, *server == balancer.url())
-    {
-        (true, false) => &balancer,
-        (false, true) => &settings.endpoint,
-        _ => return Ok(()),
-    };
+    let Some(wanted) = better_server(settings, server.as_str().unwrap_or_default()) else { return Ok(()) };
     let identity = pki::api_identity(&pki::read(host)?, clock::now())?;
-    let api = Api::new(wanted, &Credentials::Certificate(&identity)).await?;
+    let api = Api::new(&wanted, &Credentials::Certificate(&identity)).await?;
     retry(&format!("an API server at {wanted}; every control-plane host needs this config first"), async || {
         api.ready().await
     })
@@ -116,4 +198,30 @@ async fn point_kubelet(host: &Host, settings: &Settings) -> Result<()> {
     file.content = yaml::to_string(&kubeconfig)?.into();
     host.write(paths::KUBELET_CONF, &file)?;
     host.services()?.restart(KUBELET).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kubelet_leaves_the_balancer_or_an_earlier_virtual_ip_and_keeps_its_owners_choice() {
+        let (moved, balanced) =
+            ("virtualIP: 10.0.0.101\napiServer: {extraSANs: [10.0.0.100, a]}", "localBalancer: true");
+        for (config, server, expected) in [
+            (moved, "10.0.0.100:6443", Some("api:6443")),
+            (moved, "127.0.0.1:7445", Some("api:6443")),
+            (moved, "a:6443", None),
+            (moved, "api:6443", None),
+            ("apiServer: {extraSANs: [10.0.0.100]}", "10.0.0.100:6443", None),
+            (balanced, "api:6443", Some("127.0.0.1:7445")),
+            (balanced, "127.0.0.1:7445", None),
+        ] {
+            let found = better_server(
+                &Settings::for_tests(&format!("clusterName: a\nendpoint: api\n{config}"), "w1"),
+                &format!("https://{server}"),
+            );
+            assert_eq!(found.map(|it| it.to_string()).as_deref(), expected, "{config} {server}");
+        }
+    }
 }

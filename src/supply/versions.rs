@@ -85,7 +85,6 @@ impl fmt::Display for Outdated {
 /// Judges a runtime by the name and the version that it gives through the CRI, on a host that runs `kubernetes`.
 ///
 /// Nothing is known of other runtimes than containerd, or of series that are newer than this build.
-#[cfg_attr(not(test), expect(dead_code, reason = "`status` does not call it yet"))]
 pub fn outdated(runtime: &str, version: &str, kubernetes: Version, today: Date) -> Vec<Outdated> {
     // Debian's is `1.7.24~ds1`.
     let version = version.split('~').next().and_then(|text| text.parse::<Version>().ok());

@@ -136,7 +136,7 @@ class TestFiveHosts:
             return cp1.kubectl("get", "nodes", "w6", "w7", "-o", ready)
 
         before = since()
-        for command in (("agent", "stop"), ("systemctl", "stop", "agent-serve")):
+        for command in (("agent", "stop"), ("systemctl", "stop", "agent-virtual-ip")):
             old = holder(planes)
             silence = longest_silence(lambda old=old, command=command: old.start(*command), 12)
             print(f"{' '.join(command)}: silent for {silence:.2f} s")

@@ -156,7 +156,7 @@ def test_the_chart_streams_with_credentials_that_the_host_lacks(lab):
     cp1.agent("backup", "init", env=credentials)
     cp1.agent("bootstrap", env=credentials)
     lab.wait_for_endpoint()
-    cp1.sh("mv /usr/bin/restic /root; systemctl restart agent-serve")
+    cp1.sh("mv /usr/bin/restic /root; systemctl restart agent-streamer")
     image.load(cp1)
     literals = (f"--from-literal={name}={value}" for name, value in credentials.items())
     cp1.kubectl("--namespace=kube-system", "create", "secret", "generic", "s3", *literals)

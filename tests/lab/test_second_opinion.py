@@ -60,9 +60,9 @@ def moved_away(*paths):
 @contextmanager
 def streamer_frozen(host):
     """It repairs nothing meanwhile."""
-    host.sh("systemctl kill --signal=STOP agent-serve")
+    host.sh("systemctl service-watchdogs no; systemctl kill --signal=STOP agent-streamer")
     yield
-    host.sh("systemctl kill --signal=CONT agent-serve")
+    host.sh("systemctl kill --signal=CONT agent-streamer")
 
 
 def assert_not_restorable(lab, host, why, **options):
@@ -127,7 +127,7 @@ def test_the_stream_is_read_in_each_kind_of_repository(module_lab, cp1, kind):
     cp1.configure({"backup": backup})
     cp1.agent("backup", "init")
     cp1.agent("upgrade")
-    cp1.sh("systemctl restart agent-serve")
+    cp1.sh("systemctl restart agent-streamer")
     cp1.agent("backup")
     module_lab.assert_restorable(cp1, timeout=120)
     assert ("batched-stream=" in cp1.agent("debug-shell", "--", "restic", "snapshots").stdout) == (kind == "batched")

@@ -43,11 +43,11 @@ def test_a_versioned_bucket_with_a_region_is_streamed_to_and_restored_from(lab, 
 def test_restic_takes_the_stream_over_when_only_it_can_write(lab):
     cp1 = lab.one_host(config={"backup": {"continuous": True}})
     assert cp1.await_stream()["boundSeconds"] == 1
-    cp1.sh("systemctl stop agent-serve")
+    cp1.sh("systemctl stop agent-streamer")
     folder = SHARE / "repo/stream"
     folder.rename(SHARE / "stream-before")
     folder.write_text("no folder")
-    cp1.sh("systemctl start agent-serve")
+    cp1.sh("systemctl start agent-streamer")
 
     eventually(lambda: "restic writes" in stream_warnings(cp1), "batches", timeout=150)
     assert cp1.await_stream(timeout=120)["boundSeconds"] == 60

@@ -78,7 +78,7 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
 
     damaged = segments()[-1]
     write(cp1, "behind the damage")
-    cp1.sh("systemctl stop agent-serve")  # or it would repair the stream by itself
+    cp1.sh("systemctl stop agent-streamer")  # or it would repair the stream by itself
     damaged.write_bytes(damaged.read_bytes()[:-1])
     refusal = cp1.agent("restore", "--replace", code=3).stderr
     assert damaged.name in refusal
@@ -86,7 +86,7 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
     damaged.unlink()
     assert "has a gap" in cp1.agent("restore", "--replace", code=3).stderr
     assert "has a gap" in cp1.agent("backup", "verify", code=1).stderr
-    cp1.sh("systemctl start agent-serve")
+    cp1.sh("systemctl start agent-streamer")
     eventually(lambda: windows(cp1)[0]["stream"] != damaged.parent.name, "a new stream with its base")
     write(cp1, "in the new stream")
     cp1.agent("backup", "verify")
@@ -100,7 +100,7 @@ def test_a_repository_that_is_away_is_reported_and_the_gap_ends_with_a_new_base(
     cp1.sh(f"for n in $(seq 80); do head -c 1M /dev/urandom | {' '.join(cp1.etcdctl_command)} put /large; done")
     eventually(lambda: "cannot store it" in faults(cp1), "the fault")
     assert "controlplane_agent_stream_lag_seconds 0" not in cp1.agent("metrics").stdout
-    peak = cp1.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-serve)/status").split()[1]
+    peak = cp1.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-streamer)/status").split()[1]
     print(f"the streamer has used {int(peak) >> 10} MiB")
     assert not REPOSITORY.exists()
     cp1.etcdctl("compact", str(json.loads(cp1.etcdctl("del", "/large", "-w", "json"))["header"]["revision"]))

@@ -34,7 +34,7 @@ def test_at_most_one_second_of_writes_is_lost(lab, kind, rounds):
     for _ in range(rounds):
         together(others, lambda host: host.agent("join"))
         if chance.random() < 0.5:
-            cp1.sh("systemctl stop agent-serve")
+            cp1.sh("systemctl stop agent-streamer")
             eventually(lambda: cp1.await_stream()["streamer"] != "cp1", "another host to stream")
         streamer = cp1.await_stream()["streamer"]
         lab.wait_for_endpoint()

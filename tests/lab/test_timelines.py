@@ -180,7 +180,7 @@ class TestOneStream:
         setting = "/etc/systemd/system/agent-.service.d/clock.conf"
         variables = "LD_PRELOAD=/lab/share/faketime.so FAKETIME=-90s DONT_FAKE_MONOTONIC=1"
         cp1.sh(f"mkdir -p $(dirname {setting}); printf '[Service]\\nEnvironment={variables}\\n' >{setting}")
-        cp1.sh("systemctl daemon-reload; systemctl restart agent-serve")
+        cp1.sh("systemctl daemon-reload; systemctl restart agent-streamer")
         stored(cp1, "after-the-jump")
 
         assert "after-the-jump" in cp1.agent("history", "--since", between).stdout
@@ -195,12 +195,12 @@ class TestOneStream:
     def test_undelete_does_not_take_a_version_from_before_a_gap(self, cp1):
         cp1.await_stream()
         last = stored(cp1, "note", "before the gap")
-        cp1.sh("systemctl stop agent-serve")
+        cp1.sh("systemctl stop agent-streamer")
         write(cp1, "note", "in the gap")
         cp1.kubectl("delete", "configmap", "note")
         assert "the repository ends at revision" in cp1.agent("undelete", "cm/note", code=3).stderr
         cp1.etcdctl("compact", str(write(cp1, "compacted")))
-        cp1.sh("systemctl start agent-serve")
+        cp1.sh("systemctl start agent-streamer")
         cp1.agent("status", "--wait")
         assert "has a gap" in cp1.agent("undelete", "cm/note", code=3).stderr
         assert "has a gap" in cp1.agent("history").stdout

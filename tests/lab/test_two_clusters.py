@@ -66,8 +66,9 @@ def test_old_hosts_that_boot_fence_themselves_and_join_a_successor_that_their_co
     assert not Api(cp1.address, timeout=2).serves()
     assert holders([*old, cp4]) == [cp4] and "new" in names_at_the_virtual_ip(cp4)
     for host in old:
-        log = host.sh("journalctl --boot --unit agent-serve")
-        assert "is fenced" in log and "holds the virtual IP" not in log.rpartition("Started")[2]
+        assert "is fenced" in host.sh("journalctl --boot --unit agent-serve")
+        log = host.sh("journalctl --boot --unit agent-virtual-ip")
+        assert "host holds the virtual IP" not in log.rpartition("Started")[2]
     fault = next(fault for fault in status(cp2)["faults"] if fault["kind"] == "fenced")
     assert "cp4" in fault["problem"] and "agent join" in fault["remedy"]
     for command in (["backup"], ["upgrade"], ["up"]):

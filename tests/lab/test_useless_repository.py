@@ -197,8 +197,8 @@ def another_password(site):
 
 
 def streamer_frozen(site):
-    site.cp1.sh("systemctl kill --signal STOP agent-serve")
-    return lambda: site.cp1.sh("systemctl kill --signal CONT agent-serve")
+    site.cp1.sh("systemctl service-watchdogs no; systemctl kill --signal STOP agent-streamer")
+    return lambda: site.cp1.sh("systemctl kill --signal CONT agent-streamer")
 
 
 def forked(site):

@@ -6,11 +6,12 @@ use crate::{
     fleet::Fence,
     health::{
         components::RUNTIME,
-        facts::{Component, Facts, Health, Standing},
+        facts::{Component, Facts, Health, PartState, Standing},
     },
-    host::services::{KUBELET, SERVE},
+    host::services::KUBELET,
     node::{identity, rehearsal},
     pki::State,
+    supply::versions,
 };
 
 const COPY: &str = "copy it from another control-plane host, or from a backup";
@@ -177,8 +178,38 @@ impl Findings {
             };
             self.component(component, "", &remedy);
         }
-        if facts.is_service_stopped {
-            self.warn("service", format!("the service {SERVE} is not running"), "run `agent up`");
+        self.runtime_version(facts);
+        // An operation starts and restarts them.
+        if facts.operation.is_none() {
+            facts.parts.iter().for_each(|part| self.part(part));
+        }
+    }
+
+    fn runtime_version(&mut self, facts: &Facts) {
+        let Some(((name, version), kubernetes)) = facts.runtime.as_ref().zip(facts.version) else { return };
+        let today = facts.now.to_zoned(jiff::tz::TimeZone::UTC).date();
+        let reasons = Vec::from_iter(
+            versions::outdated(name, &version.to_string(), kubernetes, today).iter().map(ToString::to_string),
+        );
+        if !reasons.is_empty() {
+            let remedy = "`agent apply` upgrades a runtime that it has installed, unless downloads.containerd names a \
+                          version; upgrade any other with the host's packages";
+            self.warn("runtime", format!("{name} {version} {}", reasons.join(", and ")), remedy);
+        }
+    }
+
+    /// The other parts' troubles show in what they fail to do, and have their own findings.
+    fn part(&mut self, PartState { part, runs, troubles }: &PartState) {
+        let name = part.service();
+        let problem = format!("the service {name} is not running");
+        match (runs, part.is_of_network()) {
+            (false, true) => self.fault("service", problem, "run `agent up`"),
+            (false, false) => self.warn("service", problem, "run `agent up`"),
+            (true, true) => {
+                let remedy = format!("correct that, and it recovers by itself; the log of the service {name} has more");
+                troubles.iter().for_each(|trouble| self.fault("network", trouble, &remedy));
+            }
+            (true, false) => {}
         }
     }
 

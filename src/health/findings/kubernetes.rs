@@ -17,6 +17,19 @@ impl Findings {
         }
     }
 
+    /// Workloads fail with their control plane, and then that is the fault to repair.
+    pub(super) fn workloads(&mut self, facts: &Facts) {
+        let Some(workloads) = facts.workloads.as_ref().filter(|_| self.faults.is_empty() && facts.operation.is_none())
+        else {
+            return;
+        };
+        self.faults.extend(workloads.faults.iter().cloned());
+        self.unchecked.extend(
+            workloads.starting.iter().map(|it| format!("workloads, since the network is still starting: {it}")),
+        );
+        self.unchecked.extend(workloads.unchecked.iter().cloned());
+    }
+
     fn nodes(&mut self, facts: &Facts) {
         let Some(nodes) = &facts.nodes else { return };
         if let Some(why) = &facts.workers_error {

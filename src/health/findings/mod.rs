@@ -31,6 +31,7 @@ pub fn judge(facts: &Facts) -> Findings {
         add_new(&mut found.warnings, &report.warnings);
     }
     found.objects(facts);
+    found.workloads(facts);
     if is_settled(facts) {
         found.drift(facts);
     }

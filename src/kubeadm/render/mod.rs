@@ -71,22 +71,30 @@ pub fn objects(settings: &Settings) -> Vec<Value> {
     objects
 }
 
-/// What `agent serve` reads on a worker, as its kubelet.
-fn network_access(settings: &Settings) -> Vec<Value> {
-    const NAME: &str = "controlplane-agent:network";
-    let nodes = json!({"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "watch"]});
+/// What the network's services read on a worker, as its kubelet.
+pub fn network_access(settings: &Settings) -> Vec<Value> {
+    let watch = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["list", "watch"]});
     let servers = json!({
         "apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "resourceNames": ["kubernetes"], "verbs": ["get"],
     });
-    let rules = Vec::from_iter(
-        [settings.routes_pods.then_some(nodes), settings.has_local_balancer.then_some(servers)].into_iter().flatten(),
-    );
+    let general = [settings.routes_pods.then(|| watch("", &["nodes"])), settings.has_local_balancer.then_some(servers)];
+    let of_policies = [watch("networking.k8s.io", &["networkpolicies"]), watch("", &["pods", "namespaces"])];
+    let mut objects = grant_to_nodes("controlplane-agent:network", general.into_iter().flatten().collect());
+    // A role of its own, since a host of 0.1.0 would write the other one again without these.
+    objects.extend(grant_to_nodes(
+        "controlplane-agent:network-policies",
+        if settings.routes_pods { of_policies.into() } else { Vec::new() },
+    ));
+    objects
+}
+
+fn grant_to_nodes(name: &str, rules: Vec<Value>) -> Vec<Value> {
     if rules.is_empty() {
         return Vec::new();
     }
     let role =
-        json!({"apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": NAME}, "rules": rules});
-    vec![role, binding(NAME, None, NAME, json!({"kind": "Group", "apiGroup": RBAC, "name": "system:nodes"}))]
+        json!({"apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": name}, "rules": rules});
+    vec![role, binding(name, None, name, json!({"kind": "Group", "apiGroup": RBAC, "name": "system:nodes"}))]
 }
 
 /// `objects`, after the Secrets that they mount. `pki` has the host's PKI files by their path.

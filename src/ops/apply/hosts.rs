@@ -19,6 +19,8 @@ use crate::{
 };
 
 pub const AGENT: &str = "/usr/local/bin/agent";
+/// On a host whose /usr is read-only.
+const OPT_AGENT: &str = "/opt/bin/agent";
 /// Where the packages put it.
 const PACKAGED_AGENT: &str = "/usr/bin/agent";
 /// A join refuses a larger difference.
@@ -81,6 +83,11 @@ impl View {
     }
 }
 
+/// Where `apply` installs the agent.
+pub fn agent_path(facts: &Facts) -> &'static str {
+    if facts.has_read_only_usr { OPT_AGENT } else { AGENT }
+}
+
 impl Machine {
     pub fn name(&self) -> &str {
         &self.remote.name
@@ -92,8 +99,25 @@ impl Machine {
 
     /// The one that the host has now.
     pub fn agent(&self) -> &'static str {
-        let has = |path| self.facts.agents.contains_key(path);
-        if !has(AGENT) && has(PACKAGED_AGENT) { PACKAGED_AGENT } else { AGENT }
+        let own = agent_path(&self.facts);
+        if !self.facts.agents.contains_key(own) && self.facts.agents.contains_key(PACKAGED_AGENT) {
+            PACKAGED_AGENT
+        } else {
+            own
+        }
+    }
+
+    /// Where a program is, or else where it is to be installed.
+    pub fn path_of(&self, name: &str) -> String {
+        let folder = agent_path(&self.facts).trim_end_matches("/agent");
+        let own =
+            self.facts.programs.get(name).filter(|path| !(self.facts.has_read_only_usr && path.starts_with("/usr/")));
+        own.cloned().unwrap_or(format!("{folder}/{name}"))
+    }
+
+    /// The config that it was last brought to.
+    pub fn applied(&self) -> Option<Config> {
+        Config::parse("", self.facts.applied.as_ref().filter(|_| self.facts.standing != Standing::Blank)?).ok()
     }
 
     /// The files that its config names for the repository and for registries.
@@ -222,7 +246,7 @@ pub fn check(hosts: &[Machine], config: &Config) -> Result<(), Refusal> {
 }
 
 fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
-    let Machine { facts, settings, .. } = host;
+    let facts = &host.facts;
     refuse_unless!(facts.arch.is_some(), "its processor is neither x86-64 nor arm64");
     refuse_unless!(
         facts.has("/run/systemd/system"),
@@ -244,35 +268,14 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
         }
         _ => {}
     }
-    let applied = facts
-        .applied
-        .as_ref()
-        .and_then(|text| Config::parse("", text).ok())
-        .filter(|_| facts.standing != Standing::Blank);
-    if let Some(other) = applied.filter(|applied| applied.cluster_name() != config.cluster_name()) {
+    if let Some(other) = host.applied().filter(|applied| applied.cluster_name() != config.cluster_name()) {
         refuse!("it is in the cluster `{}`, and this config is of `{}`", other.cluster_name(), config.cluster_name());
     }
-    if facts.standing != Standing::Blank {
-        return Ok(());
-    }
-    let warn = |text: String| events::warn(format!("{}: {text}", host.name()));
-    if !facts.firewalls.is_empty() {
-        warn(format!(
-            "a firewall is on ({}), and is left as it is; docs/commands.md lists the ports",
-            facts.firewalls.join(", ")
+    if facts.standing == Standing::Blank && !facts.firewalls.is_empty() {
+        let (name, firewalls) = (host.name(), facts.firewalls.join(", "));
+        events::warn(format!(
+            "{name}: a firewall is on ({firewalls}), and its ports are left as they are; docs/commands.md lists those to open"
         ));
     }
-    if !facts.has_public_cas {
-        warn("it has no CA certificates, so it cannot pull images over HTTPS; install ca-certificates".into());
-    }
-    if settings.routes_pods && !["nft", "iptables"].iter().any(|name| facts.programs.contains_key(*name)) {
-        warn("it has neither nft nor iptables, so its pods reach nothing outside the cluster; install nftables".into());
-    }
-    let allows_swap = settings.tuning.kubelet_config.get("failSwapOn") == Some(&false.into());
-    refuse_unless!(
-        facts.swap.is_empty() || allows_swap,
-        "it swaps to {}, and the kubelet would not start; turn that off, or set `kubelet: {{config: {{failSwapOn: false}}}}`",
-        facts.swap.join(", ")
-    );
     Ok(())
 }

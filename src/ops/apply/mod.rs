@@ -10,6 +10,7 @@ mod rollout;
 mod stock;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,11 +20,12 @@ use std::{
 use anyhow::Result;
 
 use self::{
-    hosts::{AGENT, Machine},
+    hosts::{Machine, View},
     needs::Needs,
     plan::{Choices, Stage, Task},
     rollout::{Rollout, run_steps},
     stock::Stock,
+    trial::{Scratch, Trial},
 };
 use crate::{
     base::{events, refuse_unless},
@@ -49,6 +51,13 @@ pub struct Request {
 }
 
 pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
+    let scratch = Scratch::default();
+    let result = Box::pin(plan_and_carry_out(agent, request, &scratch)).await;
+    scratch.clear().await;
+    result
+}
+
+async fn plan_and_carry_out(agent: &Agent, request: Request, scratch: &Scratch) -> Result<Report> {
     let (config, version) = Wanted::of_fleet(agent)?;
     request.kubeconfig.iter().try_for_each(|path| kubeconfig::check(path, &config))?;
     let bundle = request.bundle.as_deref().map(Bundle::open).transpose()?;
@@ -74,9 +83,19 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
             prunes: request.prunes,
             workers_at_once: request.workers_at_once.unwrap_or((workers / 10).max(1)),
         };
-        let stages =
-            plan::plan(&hosts, &Vec::from_iter(needs.iter().map(|needs| needs.agent)), &view, &config, &choices)?;
+        let stages = plan::plan(&hosts, &needs, &view, &config, &choices)?;
         let secrets = stock::secrets(&hosts, &needs, &request.secrets).await?;
+        let founder = (0..hosts.len()).find(|index| has_task(&stages, *index, |task| *task == Task::Bootstrap));
+        let trial = Trial {
+            config: &config,
+            hosts: &hosts,
+            needs: &needs,
+            builds: &builds,
+            founder,
+            has_bundle: bundle.is_some(),
+            scratch,
+        };
+        trial.inspect().await?;
         for name in plan::strangers(&hosts, &view).iter().filter(|_| !request.prunes) {
             events::warn(format!("{name} is in the cluster and not in the config, and stays; --prune removes it"));
         }
@@ -116,12 +135,11 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
             Rollout { agent, config: &config, ssh_config, hosts: &hosts, needs: &needs, view: &view, helper, tickets };
         if report.changed && report.steps.len() > usize::from(rotates) {
             let stock = Stock::gather(&hosts, &needs, &config, bundle.as_ref(), secrets).await?;
+            trial.try_repository(&stock).await?;
             agent.note_change();
-            Box::pin(carry_out(&rollout, &stock, &builds, deliveries, &stages)).await?;
+            Box::pin(carry_out(&rollout, &stock, &trial, deliveries, &stages)).await?;
         } else {
-            view.faults.iter().for_each(|it| {
-                events::warn(format!("{}; see `agent status --all`", it["problem"].as_str().unwrap_or_default()))
-            });
+            report_faults(&view, dry_run)?;
         }
         let rotated =
             if rotates && !dry_run { Box::pin(rollout.rotate(&request.rotation)).await? } else { Default::default() };
@@ -131,6 +149,18 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
         let done = format!("{} is as the config says, at {}.", config.cluster_name(), hosts[0].settings.endpoint.url());
         return Ok(report.saying(rotated["summary"].as_str().unwrap_or(&done), "Every host is up to date."));
     }
+}
+
+/// A run that has nothing to do still ends with its promise that workloads work.
+fn report_faults(view: &View, is_dry_run: bool) -> Result<()> {
+    for fault in &view.faults {
+        let [kind, problem, remedy] = ["kind", "problem", "remedy"].map(|key| fault[key].as_str().unwrap_or_default());
+        if !is_dry_run && matches!(kind, "workloads" | "network" | "service") {
+            anyhow::bail!("every host has the config, but {problem}; {remedy}");
+        }
+        events::warn(format!("{problem}; see `agent status --all`"));
+    }
+    Ok(())
 }
 
 fn builds(hosts: &[Machine], bundle: Option<&Bundle>) -> Result<BTreeMap<Arch, Blob>> {
@@ -162,7 +192,7 @@ fn deliveries(hosts: &[Machine], needs: &[Needs], stages: &[Stage], config: &Con
 async fn carry_out(
     rollout: &Rollout<'_>,
     stock: &Stock,
-    builds: &BTreeMap<Arch, Blob>,
+    trial: &Trial<'_>,
     deliveries: Vec<Delivery>,
     stages: &[Stage],
 ) -> Result<()> {
@@ -176,7 +206,7 @@ async fn carry_out(
     let deliver = async |index: usize| {
         let host = &hosts[index];
         if needs[index].agent {
-            host.remote.put_agent(AGENT, &builds[&host.facts.arch.unwrap_or(Arch::OWN)]).await?;
+            trial.install_agent(host).await?;
         }
         let is_upgraded = has_task(stages, index, |task| matches!(task, Task::Upgrade { .. }));
         host.remote.send(rollout.program(index), stock.parcel(host, &needs[index], config, is_upgraded)?).await?;
@@ -200,27 +230,14 @@ async fn carry_out(
         anyhow::Ok(())
     };
     // A new cluster starts while the other hosts are installed. One that runs is not touched until all of them are.
-    let founder = (0..hosts.len()).find(|index| has_task(stages, *index, |task| *task == Task::Bootstrap));
+    let founder = trial.founder;
     let (first, others): (Vec<_>, Vec<_>) = deliveries.into_iter().partition(|(_, _, index)| Some(*index) == founder);
     let (founding, rest) = stages.split_at(usize::from(founder.is_some()));
     run_steps(first, 1, &deliver).await?;
     let (founded, delivered) = tokio::join!(run_stages(founding), run_steps(others, PARALLEL / 2, &deliver));
     founded.and(delivered)?;
     run_stages(rest).await?;
-    await_nodes(rollout, stages).await
-}
-
-/// Only the agent's own pod network is sure to make them Ready.
-async fn await_nodes(rollout: &Rollout<'_>, stages: &[Stage]) -> Result<()> {
-    let is_new = |index: &usize| has_task(stages, *index, |task| matches!(task, Task::Bootstrap | Task::Join));
-    let new =
-        Vec::from_iter((0..rollout.hosts.len()).filter(is_new).map(|index| &*rollout.hosts[index].settings.node.name));
-    let settings = &rollout.hosts[0].settings;
-    if !new.is_empty() && settings.routes_pods {
-        events::note("waiting for the new Nodes to be Ready");
-        rollout.ask_helper(&[&["remote", "await-nodes"], &new[..]].concat()).await?;
-    } else if new.len() == rollout.hosts.len() && settings.addons.is_empty() {
-        events::warn("the Nodes become Ready when they have a pod network; `podNetwork: routed` in the config is one");
-    }
-    Ok(())
+    let disturbs = |task: &Task| !matches!(task, Task::Remove(_) | Task::Backup);
+    let changed = (0..hosts.len()).filter(|index| has_task(stages, *index, disturbs));
+    rollout.check_workloads(&Vec::from_iter(changed.map(|index| &*hosts[index].settings.node.name))).await
 }

@@ -1,4 +1,4 @@
-//! What a host lacks. What it has is kept, but for the programs that must have the cluster's version.
+//! What a host lacks. What its owner has installed is kept, but for the programs that must have the cluster's version.
 
 use super::hosts::Machine;
 use crate::{
@@ -29,16 +29,33 @@ pub fn releases(host: &Machine, config: &Config) -> Vec<Release> {
     let is_due = |wanted: &Release| {
         let is_there = facts.programs.contains_key(wanted.package.program());
         let has_runtime = facts.has(&settings.node.cri_socket) || facts.programs.contains_key("containerd");
+        // A runtime that `apply` installs looks for plugins only in its own folder.
+        let has_plugins =
+            facts.programs.get("host-local").is_some_and(|it| has_runtime || it.starts_with(paths::CNI_PLUGINS));
+        let is_outdated = facts.receipts.get(&wanted.package).is_some_and(|own| *own != wanted.version);
+        let runs_older = facts.receipts.contains_key(&Package::Containerd)
+            && facts.runtime.is_some_and(|running| Some(running) < wanted.version.parse().ok());
         match wanted.package {
-            Package::Containerd => !has_runtime,
-            Package::Runc => !is_there && !has_runtime,
-            Package::CniPlugins => !is_there && (facts.standing == Standing::Blank || settings.routes_pods),
+            Package::Containerd => !has_runtime || is_outdated || runs_older,
+            Package::Runc => (!is_there && !has_runtime) || is_outdated,
+            Package::CniPlugins => {
+                (!has_plugins && (facts.standing == Standing::Blank || settings.routes_pods)) || is_outdated
+            }
             Package::Kubelet => facts.kubelet != Some(settings.kubernetes_version),
             Package::Kubeadm => facts.kubeadm != Some(settings.kubernetes_version),
-            _ => !is_there || facts.receipts.get(&wanted.package).is_some_and(|own| *own != wanted.version),
+            _ => !is_there || is_outdated,
         }
     };
     crate::supply::packages_of(settings).into_iter().map(release).filter(is_due).collect()
+}
+
+/// Whether it replaces a program that the host's pods depend on, which takes an operation of its own.
+pub fn replaces_runtime(host: &Machine, release: &Release) -> bool {
+    matches!(release.package, Package::Containerd | Package::Runc | Package::CniPlugins)
+        && host.facts.receipts.contains_key(&release.package)
+        && host.facts.programs.contains_key(release.package.program())
+        && host.facts.has(&host.settings.node.cri_socket)
+        && matches!(host.facts.standing, Standing::ControlPlane | Standing::Worker | Standing::Stopped)
 }
 
 impl Needs {

@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::hosts::{Machine, View};
+use super::{
+    hosts::{Machine, View},
+    needs::{Needs, replaces_runtime},
+};
 use crate::{
     base::{Refusal, refuse, refuse_unless},
     config::{Config, Version},
@@ -21,6 +24,8 @@ pub enum Task {
     Upgrade {
         drains: bool,
     },
+    /// Replaces the container runtime, runc or the CNI plugins.
+    Runtime,
     Addons,
     Backup,
     /// A Node or a member that is not in the config.
@@ -82,10 +87,9 @@ pub fn strangers(hosts: &[Machine], view: &View) -> Vec<String> {
     nodes.chain(members).filter(|name| !is_listed(name)).cloned().collect()
 }
 
-/// `has_new_agent` says of each host whether it gets another build.
 pub fn plan(
     hosts: &[Machine],
-    has_new_agent: &[bool],
+    needs: &[Needs],
     view: &View,
     config: &Config,
     choices: &Choices,
@@ -178,17 +182,23 @@ pub fn plan(
     }
     stage(&control_planes, 1, &|index| is_replaced(index).then_some(Task::Join));
 
+    // Before Kubernetes, whose next minor may need it.
+    let runtime = |index: usize| {
+        needs[index].releases.iter().any(|it| replaces_runtime(&hosts[index], it)).then_some(Task::Runtime)
+    };
+    stage(&settled, 1, &runtime);
     stage(&settled, 1, &|index| match upgrade(index) {
         Some(_) if unfinished(index) == Some("upgrade") => None,
-        None if has_new_agent[index] && !needs_start(index) => Some(Task::Up),
+        None if needs[index].agent && !needs_start(index) => Some(Task::Up),
         task => task,
     });
     stage(&settled, 1, &|index| (drifts[index] == Drift::Addons && upgrade(index).is_none()).then_some(Task::Addons));
     let joined = Vec::from_iter(workers.iter().copied().filter(|index| !is_new(*index)));
     let is_lost = |index: usize| view.nodes.is_some() && view.node(&hosts[index].settings.node.name).is_none();
     stage(&joined, JOINS_AT_ONCE, &|index| {
-        (is_lost(index) || (has_new_agent[index] && upgrade(index).is_none())).then_some(Task::Up)
+        (is_lost(index) || (needs[index].agent && upgrade(index).is_none())).then_some(Task::Up)
     });
+    stage(&joined, choices.workers_at_once, &runtime);
     stage(&joined, choices.workers_at_once, &upgrade);
 
     // The cluster lock lets one control plane join at a time.
@@ -210,6 +220,7 @@ impl Task {
             Self::Join => "join",
             Self::Up => "up",
             Self::Upgrade { .. } => "upgrade",
+            Self::Runtime => "runtime",
             Self::Addons => "addons",
             Self::Backup => "backup",
             Self::Remove(_) => "remove",
@@ -228,6 +239,10 @@ impl Task {
                     host.settings.kubernetes_version
                 )
             }
+            Self::Runtime => format!(
+                "{}upgrade the container runtime's programs",
+                if host.is_control_plane() { "" } else { "drain if needed, and " }
+            ),
             Self::Addons => "apply the add-ons".into(),
             Self::Backup => "take the first backup".into(),
             Self::Remove(name) => return format!("{name}: drain it, and remove it from the cluster"),

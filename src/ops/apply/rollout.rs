@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{
-    hosts::{AGENT, Machine, View},
+    hosts::{Machine, View, agent_path},
     needs::Needs,
     plan::Task,
     stock::CONFIG,
@@ -21,7 +21,7 @@ use crate::{
     config::{Config, Role, yaml},
     node::{Agent, delivered},
     pki,
-    remote::{PARALLEL, Remote, Standing},
+    remote::{Facts, PARALLEL, Remote, Standing},
     supply::{self, Arch},
 };
 
@@ -71,7 +71,7 @@ pub async fn run_steps<T>(
 impl Rollout<'_> {
     /// The path of this build on that host.
     pub fn program(&self, index: usize) -> &'static str {
-        if self.needs[index].agent { AGENT } else { self.hosts[index].agent() }
+        if self.needs[index].agent { agent_path(&self.hosts[index].facts) } else { self.hosts[index].agent() }
     }
 
     pub async fn ask_helper(&self, words: &[&str]) -> Result<Value> {
@@ -97,6 +97,7 @@ impl Rollout<'_> {
         let mut input = "";
         match task {
             Task::Remove(name) => return self.remove(name).await,
+            Task::Runtime => words = vec![self.program(index), "remote", "upgrade-runtime"],
             Task::Upgrade { drains: true } => words.push("--drain"),
             // It may have been removed from the cluster, and then joins again.
             Task::Up if !(host.is_control_plane() && is_unknown) => {}
@@ -111,6 +112,14 @@ impl Rollout<'_> {
             self.helper.set(index);
         }
         Ok(())
+    }
+
+    /// `changed` are the nodes on which a new pod is tried.
+    pub async fn check_workloads(&self, changed: &[&str]) -> Result<()> {
+        let index = self.helper.get();
+        let words = [&[self.program(index), "remote", "check-workloads"], changed].concat();
+        let step = ("check", format!("{}: check that workloads work", self.hosts[index].name()), ());
+        run_steps([step], 1, async |()| self.hosts[index].remote.perform(&words, b"").await.map(drop)).await
     }
 
     /// `words` follow `agent rotate`. Each host also follows by itself, unless it has no service.
@@ -141,9 +150,9 @@ impl Rollout<'_> {
     }
 
     /// The machine at its address is touched only if it proves to be that Node of this cluster.
-    async fn reach(&self, name: &str) -> Result<(Remote, Standing)> {
+    async fn reach(&self, name: &str) -> Result<(Remote, Facts)> {
         let helper = &self.hosts[self.helper.get()];
-        let applied = helper.facts.applied.as_ref().and_then(|text| Config::parse("", text).ok());
+        let applied = helper.applied();
         let remote = match applied.as_ref().and_then(|config| config.nodes().iter().find(|node| node.name == name)) {
             Some(node) => Remote::of(node, self.ssh_config).await?,
             None => {
@@ -155,12 +164,13 @@ impl Rollout<'_> {
         let cas = facts.ca.as_ref().zip(helper.facts.ca.as_ref());
         anyhow::ensure!(cas.is_some_and(|(its, own)| pki::share_a_ca(its, own)), "it is not in this cluster");
         let build = supply::agent_for(facts.arch.unwrap_or(Arch::OWN))?;
-        if facts.agents.get(AGENT) != Some(&build.sha256) {
-            remote.put_agent(AGENT, &build).await?;
+        let agent = agent_path(&facts);
+        if facts.agents.get(agent) != Some(&build.sha256) {
+            remote.put_agent(agent, &build).await?;
         }
-        let own = remote.ask(&[AGENT, "status"]).await?.json;
+        let own = remote.ask(&[agent, "status"]).await?.json;
         anyhow::ensure!(own["node"] == name, "the machine there is {}", own["node"]);
-        Ok((remote, facts.standing))
+        Ok((remote, facts))
     }
 
     async fn remove(&self, name: &str) -> Result<()> {
@@ -168,11 +178,11 @@ impl Rollout<'_> {
         let is_alive = self.view.node(name).is_some_and(|node| node.ready)
             || self.view.members().any(|it| it.name == name && it.serving);
         match self.reach(name).await {
-            Ok((remote, standing)) => {
+            Ok((remote, facts)) => {
+                let agent = agent_path(&facts);
                 self.ask_helper(&["remote", "drain", name]).await?;
-                remote.ask(&[AGENT, "remote", "silence"]).await?.succeeded()?;
-                let words =
-                    if standing == Standing::Worker { [AGENT, "reset", "--yes"] } else { [AGENT, "leave", "--yes"] };
+                remote.ask(&[agent, "remote", "silence"]).await?.succeeded()?;
+                let words = [agent, if facts.standing == Standing::Worker { "reset" } else { "leave" }, "--yes"];
                 remote.perform(&words, b"").await?;
             }
             Err(error) if is_alive => {

@@ -10,23 +10,22 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use super::{
-    hosts::{AGENT, Machine},
-    needs::Needs,
+    hosts::{AGENT, Machine, agent_path},
+    needs::{Needs, replaces_runtime},
 };
 use crate::{
     base::{Refusal, events, refuse, task},
-    config::{Config, PullPolicy, paths},
+    config::{Config, PullPolicy, Settings, paths},
     node::delivered::{self, Delivered, Program},
     remote::{
         Standing, input,
-        parcel::{Order, Parcel, Receipts},
+        parcel::{NewRuntime, Order, Parcel, Receipts},
     },
     supply::{self, Blob, Package, Release, bundle, bundle::Bundle},
 };
 
 /// The config for the next operation, which puts it in its place only if it goes through with it.
 pub const CONFIG: &str = "agent.yaml";
-const CNI: &str = "/opt/cni/bin";
 const UNITS: [(&str, &str); 7] = [
     ("agent-up.service", include_str!("../../../examples/systemd/agent-up.service")),
     ("agent-renew.service", include_str!("../../../examples/systemd/agent-renew.service")),
@@ -111,7 +110,57 @@ impl Stock {
         Ok(stock)
     }
 
-    /// A package's own program comes last, since the next look takes it as the sign of the whole package.
+    pub fn restic(&self, needs: &Needs) -> Option<&Blob> {
+        let release = needs.releases.iter().find(|release| release.package == Package::Restic)?;
+        self.programs[release].first().map(|(_, blob)| blob)
+    }
+
+    pub fn secrets_for(&self, needs: &Needs) -> BTreeMap<String, Vec<u8>> {
+        needs.secrets.iter().map(|path| (path.clone(), self.secrets[path].clone())).collect()
+    }
+
+    /// On a node that runs, the kubelet, kubeadm and the runtime wait for their operations.
+    fn add_programs(&self, parcel: &mut Parcel, host: &Machine, needs: &Needs) -> Result<()> {
+        let (mut receipts, mut later, mut runtime) = (host.facts.receipts.clone(), Vec::new(), NewRuntime::default());
+        for release in &needs.releases {
+            let is_replacement = replaces_runtime(host, release);
+            let records = if is_replacement { &mut runtime.packages } else { &mut receipts };
+            records.insert(release.package, release.version.clone());
+            if release.package == Package::Containerd && !is_replacement {
+                add_runtime(parcel, host);
+            }
+            // A package's own program comes last, since the next look takes it as the sign of the whole package.
+            let mut programs = Vec::from_iter(&self.programs[release]);
+            programs.sort_by_key(|(name, _)| name == release.package.program());
+            for (name, blob) in programs {
+                let installed = match release.package {
+                    Package::CniPlugins => format!("{}/{name}", paths::CNI_PLUGINS),
+                    _ => host.path_of(name),
+                };
+                let path = match release.package {
+                    _ if is_replacement => {
+                        runtime.programs.insert(NewRuntime::path(name).into(), installed.into());
+                        NewRuntime::path(name)
+                    }
+                    Package::Kubelet | Package::Kubeadm if host.facts.standing != Standing::Blank => {
+                        later.push(Program { name: name.clone(), sha256: blob.sha256.clone(), path: installed.into() });
+                        delivered::path(name)
+                    }
+                    _ => installed,
+                };
+                parcel.add(Order::Write { path: path.into(), mode: 0o755 }, Some(blob.clone()));
+            }
+        }
+        let kubernetes_version = host.settings.kubernetes_version;
+        let list = Delivered { version: delivered::FORMAT, kubernetes_version, programs: later };
+        parcel.text(delivered::path(delivered::LIST), 0o600, serde_json::to_vec(&list)?);
+        if !runtime.packages.is_empty() {
+            parcel.text(NewRuntime::path(delivered::LIST), 0o600, serde_json::to_vec(&runtime)?);
+        }
+        parcel.text(Receipts::PATH, 0o600, Receipts::encode(receipts)?);
+        Ok(())
+    }
+
     pub fn parcel(&self, host: &Machine, needs: &Needs, config: &Config, has_task: bool) -> Result<Parcel> {
         let (Machine { facts, settings, .. }, mut parcel) = (host, Parcel::default());
         let is_blank = facts.standing == Standing::Blank;
@@ -122,46 +171,15 @@ impl Stock {
             .for_each(|unit| parcel.text(delivered::path(&format!("{}/{unit}", delivered::UNITS)), 0o600, ""));
         let stem = |unit: &'static str| unit.split('.').next();
         for (unit, text) in UNITS.iter().filter(|(unit, _)| needs.units.iter().any(|own| stem(own) == stem(unit))) {
-            let agent = if needs.agent { AGENT } else { host.agent() };
+            let agent = if needs.agent { agent_path(facts) } else { host.agent() };
             add_unit(&mut parcel, host, unit, &text.replace(AGENT, agent));
         }
-        let (mut receipts, mut later) = (facts.receipts.clone(), Vec::new());
-        let path_of = |name: &str| facts.programs.get(name).cloned().unwrap_or(format!("/usr/local/bin/{name}"));
         if is_blank {
-            add_unit(
-                &mut parcel,
-                host,
-                "kubelet.service",
-                &include_str!("kubelet.service").replace("KUBELET_PATH", &kubelet_path(host)),
-            );
+            let unit = include_str!("kubelet.service").replace("KUBELET_PATH", &kubelet_path(host));
+            add_unit(&mut parcel, host, "kubelet.service", &unit);
+            parcel.add(Order::LinkForSudo { agent: agent_path(facts).into() }, None);
         }
-        for release in &needs.releases {
-            receipts.insert(release.package, release.version.clone());
-            if release.package == Package::Containerd {
-                add_runtime(&mut parcel, host);
-            }
-            let mut programs = Vec::from_iter(&self.programs[release]);
-            programs.sort_by_key(|(name, _)| name == release.package.program());
-            for (name, blob) in programs {
-                let path = match release.package {
-                    Package::CniPlugins => format!("{CNI}/{name}"),
-                    Package::Kubelet | Package::Kubeadm if !is_blank => {
-                        later.push(Program {
-                            name: name.clone(),
-                            sha256: blob.sha256.clone(),
-                            path: path_of(name).into(),
-                        });
-                        delivered::path(name)
-                    }
-                    _ => path_of(name),
-                };
-                parcel.add(Order::Write { path: path.into(), mode: 0o755 }, Some(blob.clone()));
-            }
-        }
-        let list =
-            Delivered { version: delivered::FORMAT, kubernetes_version: settings.kubernetes_version, programs: later };
-        parcel.text(delivered::path(delivered::LIST), 0o600, serde_json::to_vec(&list)?);
-        parcel.text(Receipts::PATH, 0o600, Receipts::encode(receipts)?);
+        self.add_programs(&mut parcel, host, needs)?;
         if !facts.has(&settings.node.cri_socket) {
             parcel.add(Order::StartRuntime, None);
         }
@@ -199,7 +217,7 @@ fn take_programs(bundle: &Bundle, release: &Release) -> Result<Vec<(String, Blob
 fn kubelet_path(host: &Machine) -> String {
     let own = host.settings.tuning.components.iter().find(|own| own.path.ends_with("kubelet"));
     let own = own.map(|own| own.path.to_string_lossy().into());
-    own.or(host.facts.programs.get("kubelet").cloned()).unwrap_or("/usr/local/bin/kubelet".into())
+    own.unwrap_or(host.path_of("kubelet"))
 }
 
 fn add_unit(parcel: &mut Parcel, host: &Machine, unit: &str, text: &str) {
@@ -219,16 +237,18 @@ fn add_registries(parcel: &mut Parcel, host: &Machine, needs: &Needs, config: &C
 }
 
 fn add_runtime(parcel: &mut Parcel, host: &Machine) {
-    add_unit(parcel, host, "containerd.service", include_str!("containerd.service"));
-    parcel.text("/etc/modules-load.d/controlplane-agent.conf", 0o644, "overlay\nbr_netfilter\n");
+    let unit = include_str!("containerd.service").replace("/usr/local/bin/containerd", &host.path_of("containerd"));
+    add_unit(parcel, host, "containerd.service", &unit);
+    let Settings { networking, nodes, .. } = &host.settings;
+    let subnets = networking.pod_subnets.iter().chain(&networking.service_subnets).map(ToString::to_string);
+    let direct = ["localhost", "127.0.0.1"].map(String::from).into_iter().chain(subnets);
+    parcel.add(Order::UseProxy { direct: direct.chain(nodes.iter().map(|node| node.host.clone())).collect() }, None);
     if host.facts.has("/etc/containerd/config.toml") {
         return;
     }
     // A JSON string is a TOML string too.
-    let plugins = host.facts.programs.get("host-local").and_then(|path| Some(path.rsplit_once('/')?.0)).unwrap_or(CNI);
     let text = include_str!("containerd.toml")
         .replace("\"PAUSE\"", &json!(supply::pause_image(&host.settings)).to_string())
-        .replace("\"PLUGINS\"", &json!(plugins).to_string())
         .replace("\"SOCKET\"", &json!(host.settings.node.cri_socket).to_string());
     parcel.text("/etc/containerd/config.toml", 0o644, text);
 }

@@ -81,7 +81,7 @@ impl Fleet {
     fn outline(&self) -> String {
         let choices = Choices { prunes: self.prunes, workers_at_once: 1 };
         let stages = check(&self.hosts, &self.config)
-            .and_then(|()| plan(&self.hosts, &[false; 5], &self.view, &self.config, &choices));
+            .and_then(|()| plan(&self.hosts, &vec![Needs::default(); 5], &self.view, &self.config, &choices));
         let stage = |stage: &super::plan::Stage| {
             let tasks =
                 stage.tasks.iter().map(|(index, task)| format!("{} {}", task.name(), self.hosts[*index].name()));

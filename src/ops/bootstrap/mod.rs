@@ -14,7 +14,12 @@ use crate::{
         refusals,
     },
     kubeadm::static_pod::SCHEDULER,
-    node::{Admission, Agent, Command, Intent, Local, Milestone, Wanted, fixed, running, target::Target},
+    node::{
+        Admission, Agent, Command, Intent, Local, Milestone, Wanted, fixed,
+        inspection::{self, Purpose},
+        running,
+        target::Target,
+    },
     pki,
     steps::{self, Install},
 };
@@ -70,7 +75,8 @@ async fn propose(agent: &Agent, admission: Admission, back_up: bool) -> Result<P
     session.credentials = target.material.clone();
     session.commit_to_own();
 
-    let install = Install::observe(&session, &target).await?;
+    let inspecting = inspection::require_fit(&agent.host, &settings, Purpose::Found);
+    let (install, ()) = tokio::try_join!(Install::observe(&session, &target), inspecting)?;
     let install = if facts.local.parked { install.after_parking() } else { install };
     let plan = plan(&facts.local, &install, settings.kubernetes_version, back_up);
     let change = Proposal::journalled(plan, Work::toward(session, staging, target)).applying(&config);
@@ -127,14 +133,14 @@ fn plan(local: &Local, install: &Install, version: Version, back_up: bool) -> Pl
         .then([steps::prepare_data()])
         .then([install.start()])
         .then(install.meanwhile_without(&[SCHEDULER]).into_iter().chain(local.parked.then(steps::remove_manifests)))
-        .then([
+        .then(install.await_virtual_ip().into_iter().chain([
             steps::await_scheduler(),
             steps::mark_node(),
             steps::publish_first(),
             steps::core_addons(),
             install.confirm_stable(),
             steps::record_host(),
-        ])
+        ]))
         // Once this is done a rerun only adds the add-ons, so every check must have passed.
         .then([steps::progress(version, true).marking(Milestone::HostIsSetUp)])
         .then(back_up.then(|| steps::take_backup(Reason::Regular)));

@@ -22,6 +22,7 @@ use crate::{
     kubeadm::static_pod::ETCD,
     node::{
         Admission, Agent, Applied, Command, Intent, Wanted, as_stored, config_among, fixed,
+        inspection::{self, Purpose},
         target::{Target, inherit},
     },
     pki,
@@ -119,6 +120,9 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
     let course = plan::decide(&facts)?;
     if let Some(peers) = course.initial_cluster(&facts) {
         target.first_start(&peers, "existing", None)?;
+    }
+    if facts.local.is_blank() {
+        inspection::require_fit(&agent.host, &session.settings, Purpose::Join).await?;
     }
     let plan = course.plan(&facts, &Install::observe(&session, &target).await?);
     let done = format!("{} has joined {}.", session.settings.node.name, session.settings.cluster_name);

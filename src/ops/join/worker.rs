@@ -17,7 +17,14 @@ use crate::{
     fleet::{Session, refusals},
     host::{File, FileSet, Host, services::KUBELET},
     kubeadm::{minor, render},
-    node::{Agent, Intent, Wanted, changes::Changes, identity, kubelet, target::Target},
+    node::{
+        Agent, Intent, Wanted,
+        changes::Changes,
+        identity,
+        inspection::{self, Purpose},
+        kubelet,
+        target::Target,
+    },
     pki, steps,
 };
 
@@ -61,6 +68,7 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
     // Without a config of its own, the host cannot tell what the cluster's kubelet config allows.
     if own_config.is_some() {
         kubelet::check(&agent.host, &session.settings, &target).await?;
+        inspection::require_fit(&agent.host, &session.settings, Purpose::Join).await?;
     }
     // kubeadm writes the kubelet's files itself, from the cluster's records; and a config made up from a ticket would
     // later pass for the cluster's.

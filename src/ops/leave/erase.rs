@@ -12,7 +12,7 @@ use crate::{
     fleet::{Fence, Session},
     host::{process::Run, services::KUBELET},
     kubeadm::static_pod::CORE,
-    node::state::HostState,
+    node::{parts::PROGRAM_DIR, state::HostState},
     pki, steps,
 };
 
@@ -36,13 +36,7 @@ pub fn erase() -> Step {
             }
             let written = HostState::load(host).unwrap_or_default().files.into_keys();
             let credentials = session.credentials.keys().filter(|path| pki::is_leaf(path)).cloned();
-            let folders = [
-                paths::PARKED,
-                paths::KUBEADM_INPUT,
-                paths::BOOTSTRAP_KUBELET_CONF,
-                paths::POD_NETWORK,
-                "/opt/controlplane-agent",
-            ];
+            let folders = [paths::PARKED, paths::KUBEADM_INPUT, paths::BOOTSTRAP_KUBELET_CONF, PROGRAM_DIR];
             // The data goes before the files that say where it is.
             let etcd = Dirs::from(&session.settings.etcd);
             for path in host

@@ -9,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use futures::{StreamExt, stream};
 use http::{Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -21,13 +20,17 @@ use crate::{
     etcd::{Member, records::Failure},
     fleet::Diagnosis,
     health::{Component, Status},
-    host::{Disk, File, output},
+    host::{
+        Disk, File,
+        listener::{self, Client, Connections, Slot},
+        output,
+    },
     node::Agent,
 };
 
 /// Anybody may scrape, so the cluster is asked no more often than this.
 const FRESH: Duration = Duration::from_secs(5);
-const CONNECTIONS: usize = 64;
+const CONNECTIONS: usize = 256;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(15);
 
 pub async fn text(agent: &Agent) -> Result<String> {
@@ -45,13 +48,12 @@ pub async fn write(agent: &Agent, path: &Path) -> Result<Report> {
 }
 
 pub async fn serve(agent: &Agent, address: SocketAddr) -> Result<Infallible> {
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = listener::listen(address).with_context(|| format!("cannot listen on {address}"))?;
     events::note(format!("serving http://{}/metrics", listener.local_addr()?));
-    serve_on(&listener, async || text(agent).await).await;
-    anyhow::bail!("the listener on {address} has closed")
+    Ok(serve_on(&listener, async || text(agent).await).await)
 }
 
-async fn serve_on(listener: &TcpListener, measure: impl AsyncFn() -> Result<String>) {
+async fn serve_on(listener: &TcpListener, measure: impl AsyncFn() -> Result<String>) -> Infallible {
     let last = Mutex::new(None::<(Instant, (StatusCode, String))>);
     let current = async || {
         let mut last = last.lock().await;
@@ -72,26 +74,24 @@ async fn serve_on(listener: &TcpListener, measure: impl AsyncFn() -> Result<Stri
             if is_metrics { current().await } else { (StatusCode::NOT_FOUND, "See /metrics.\n".into()) };
         Response::builder().status(status).header(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8").body(text)
     };
-    let converse = async |accepted: std::io::Result<_>| match accepted {
-        Ok((socket, _)) => {
-            let service = service_fn(|request| respond(request.uri().path() == "/metrics"));
-            let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-            // A client that hangs up or is slow is its own business.
-            let _ = tokio::time::timeout(CONNECTION_LIMIT, connection).await;
-        }
-        Err(error) => {
-            events::warn(format!("cannot accept a connection: {error}"));
-            tokio::time::sleep(Duration::from_secs(1)).await;
-        }
+    let converse = async |Client(socket), slot: &Slot| {
+        let service = service_fn(|request| {
+            slot.add_progress(1);
+            Box::pin(respond(request.uri().path() == "/metrics"))
+        });
+        let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
+        // A client that hangs up or is slow is its own business.
+        let _ = tokio::time::timeout(CONNECTION_LIMIT, connection).await;
     };
-    stream::poll_fn(|context| listener.poll_accept(context).map(Some)).for_each_concurrent(CONNECTIONS, converse).await;
+    Connections::at_most(CONNECTIONS).serve(listener, Vec::new(), converse).await
 }
 
 fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }
 
-fn render(Status { facts, faults, unchecked, .. }: &Status) -> String {
+fn render(status: &Status) -> String {
+    let Status { facts, faults, unchecked, .. } = status;
     let mut text = String::new();
     let mut gauge = |name: &str, help: &str, samples: BTreeMap<String, i64>| {
         let name = format!("controlplane_agent_{name}");
@@ -152,6 +152,10 @@ fn render(Status { facts, faults, unchecked, .. }: &Status) -> String {
         "How often the kubelet has restarted it.",
         by_component(|it| it.restarts.map(Into::into)),
     );
+    let parts = facts.parts.iter().map(|it| (labels(&facts.node, "service", it.part.service()), it.runs.into()));
+    gauge("service_running", "Whether that service of the agent runs and does not hang.", parts.collect());
+    let help = "Whether pods reach each other, Services and DNS.";
+    gauge("workloads_work", help, one(status.workloads_work().map(Into::into)));
     let by_disk = |value: fn(&Disk) -> Option<u64>| {
         let each = hosts.iter().flat_map(|(node, _, disks)| disks.iter().map(move |it| (node, it)));
         each.filter_map(|(node, it)| {
@@ -273,7 +277,7 @@ mod tests {
                 answer
             };
             let answer =
-                tokio::select! { answer = get => answer, () = serve_on(&listener, &measure) => unreachable!() };
+                tokio::select! { answer = get => answer, never = serve_on(&listener, &measure) => match never {} };
             assert!(answer.starts_with(&format!("HTTP/1.1 {status}")) && answer.ends_with(body), "{answer}");
         }
         assert_eq!(measured.get(), 2);

@@ -1,25 +1,33 @@
 //! The part of `apply` that runs on a host. Both ends are the same build, so none of it is a public interface.
 
+mod answers;
 mod pins;
 mod registries;
+mod workloads;
 
 use std::{
     io::{BufReader, Read},
+    path::Path,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::join_all;
 
 use crate::{
-    base::{events, wait_for},
+    base::events,
     config::{Config, Role, paths},
     driver::Report,
     fleet::Session,
-    host::{Host, Staging, process::Run},
+    host::{File, Host, Staging, kernel, process::Run, proxy::Proxy},
     node::{Agent, Wanted, delivered},
     remote::parcel::Order,
     supply,
+};
+
+pub use self::{
+    answers::{inspect, try_repository},
+    workloads::check_workloads,
 };
 
 const CUT_SHORT: &str = "the connection has ended in the middle of a file";
@@ -38,6 +46,8 @@ pub async fn parcel(agent: &Agent) -> Result<Report> {
         match order {
             Order::Write { path, mode } => host.write_from(path, content, mode)?,
             Order::StartRuntime => start_runtime(host).await?,
+            Order::UseProxy { direct } => use_proxy(host, direct)?,
+            Order::LinkForSudo { agent } => link_for_sudo(host, &agent)?,
             Order::Import { socket } => {
                 let (copy, mut ctr) = (staging.path().join("image.tar"), host.command("ctr")?);
                 std::io::copy(&mut content, &mut std::fs::File::create(&copy)?)?;
@@ -86,11 +96,28 @@ async fn pull(agent: &Agent, staging: &Staging, node: &str) -> Result<()> {
     Ok(())
 }
 
-async fn start_runtime(host: &Host) -> Result<()> {
-    // They may be built in. If one is really missing, kubeadm's checks or the runtime say so.
-    if let Ok(mut modprobe) = host.command("modprobe") {
-        modprobe.args(["-a", "overlay", "br_netfilter"]).capture(COMMAND).await?;
+fn use_proxy(host: &Host, direct: Vec<String>) -> Result<()> {
+    let Some(proxy) = Proxy::of(host)? else { return Ok(()) };
+    // Its URL may have a password.
+    host.write("/etc/containerd/proxy.env", &File::private(proxy.environment_file(direct))).map(drop)
+}
+
+fn link_for_sudo(host: &Host, agent: &Path) -> Result<()> {
+    let mut sudoers = host.read_tree("/etc/sudoers.d")?;
+    sudoers.extend(host.read_tree("/etc/sudoers")?);
+    let texts = Vec::from_iter(sudoers.values().map(|file| String::from_utf8_lossy(&file.content)));
+    let folder = agent.parent().unwrap_or(agent).to_string_lossy();
+    let mut lines = texts.iter().flat_map(|text| text.lines()).filter(|line| line.starts_with("Defaults"));
+    if lines.any(|line| line.contains("secure_path") && !line.contains(&*folder))
+        && let Err(error) = host.ensure_link("/usr/sbin/agent", &agent.to_string_lossy())
+    {
+        events::warn(format!("sudo does not look in {folder}, so type the agent's whole path there: {error:#}"));
     }
+    Ok(())
+}
+
+async fn start_runtime(host: &Host) -> Result<()> {
+    kernel::load_modules(host).await?;
     let services = host.services()?;
     services.reload().await?;
     services.enable("containerd").await?;
@@ -108,19 +135,6 @@ pub async fn settle(agent: &Agent) -> Result<Report> {
     }
     host.remove(paths::DELIVERED)?;
     Ok(Report::idle("settle", ""))
-}
-
-pub async fn await_nodes(agent: &Agent, names: &[String], limit: Duration) -> Result<Report> {
-    let session = Session::on_control_plane(agent, "apply")?;
-    wait_for("the Nodes to be Ready", limit, async || {
-        let nodes = session.any_api().await?.nodes().await?;
-        let late =
-            Vec::from_iter(names.iter().filter(|name| !nodes.iter().any(|it| it.name == **name && it.ready)).cloned());
-        ensure!(late.is_empty(), "not yet {}", late.join(", "));
-        Ok(())
-    })
-    .await?;
-    Ok(Report::idle("await-nodes", ""))
 }
 
 /// Evicts a Node's pods if its kubelet can end them, or deletes the Node.

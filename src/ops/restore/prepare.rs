@@ -52,7 +52,7 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
     target.permissions = download.contents.permissions(host)?;
     session.credentials = target.material.clone();
     Ok(Prepared {
-        install: Install::observe(&session, &target).await?,
+        install: Install::observe_for_restore(&session, &target).await?,
         timeline: match origin {
             Origin::Placed => interrupted_timeline(observed),
             _ => Some(succession::new_timeline(&session, observed, &download)),
@@ -135,7 +135,7 @@ pub async fn from_host(agent: &Agent, observed: &Observed, restoring: Restoring)
     target.keep_config(host, &config)?;
     session.credentials = target.material.clone();
     Ok(Prepared {
-        install: Install::observe(&session, &target).await?,
+        install: Install::observe_for_restore(&session, &target).await?,
         local: session.local()?,
         origin: Origin::Placed,
         timeline: interrupted_timeline(observed),

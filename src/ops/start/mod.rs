@@ -58,11 +58,13 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
             .then((admission == Admission::Supersede).then(|| steps::close_journal(Outcome::Undone)))
             .then(fence.map(|_| fence::lift()));
         if !is_healthy {
+            let has_lost = is_started && !steps::lost_processes(&session).await?.is_empty();
             let parked = host.list(paths::PARKED)?.into_iter();
             let parked = parked.filter_map(|path| pod_name(&Path::new(paths::MANIFESTS).join(path.file_name()?)));
             let pods = BTreeSet::from_iter(parked.chain(steps::own_pods(host)));
             plan = plan
                 .then((!is_started).then(unpark))
+                .then(has_lost.then(steps::end_lost_containers))
                 .then(retries_etcd.then(restart_etcd))
                 .then([await_quorum()])
                 .then([restart_failed()])

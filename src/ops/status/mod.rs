@@ -26,13 +26,15 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
         let is_patient = began.elapsed() < diagnosis.session.settings.recovery.patience;
         let mut status = Status::glance(&diagnosis).await;
         // A glance has only the streamer's last word on the repository, which may be minutes old.
-        let may_be_healthy = status.faults.iter().all(|fault| fault.kind == "restorable");
+        let may_be_healthy =
+            status.faults.iter().all(|fault| fault.kind == "restorable") && starting(&status).is_none();
         if !is_patient || (may_be_healthy && status.facts.operation.is_none()) {
             status = Status::look(&diagnosis).await;
         }
         let running = status.facts.operation.as_ref().filter(|operation| operation.running);
         let obstacle = (running.map(|operation| format!("`agent {}` is running", operation.command)))
-            .or(status.faults.first().map(|fault| fault.problem.clone()));
+            .or(status.faults.first().map(|fault| fault.problem.clone()))
+            .or(starting(&status));
         // Only `reset` ends a rehearsal.
         let Some(seen) = obstacle.filter(|_| is_patient && status.facts.standing != Standing::Rehearsal) else {
             return Ok(status);
@@ -43,6 +45,10 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
         }
         tokio::time::sleep((began.elapsed() / 30).clamp(Duration::from_millis(250), Duration::from_secs(5))).await;
     }
+}
+
+fn starting(status: &Status) -> Option<String> {
+    status.facts.workloads.as_ref()?.starting.first().cloned()
 }
 
 /// What each listed host says of itself over SSH, or why it says nothing.

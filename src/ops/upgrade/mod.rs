@@ -1,6 +1,7 @@
 //! `upgrade`: take this host to the config's version and settings, one host at a time.
 
 mod encryption;
+mod network;
 mod objects;
 mod own_steps;
 mod plan;
@@ -127,6 +128,7 @@ async fn prepare(session: &Session, staging: &Staging, installed: Version, resum
     let scope = if settings.kubernetes_version == installed { pki::Scope::Unfit } else { pki::Scope::NewVersion };
     let mut target = Target::prepare(agent, staging, settings, credentials, scope).await?;
     fixed::check_member(|name| running::pod(host, name), &target)?;
+    network::check_change(session).await?;
     if running::pod(host, ETCD)?.is_none() {
         let has_data = session.local()?.owner().is_some();
         refuse_unless!(has_data, "this host has neither etcd's manifest nor its data; run `agent join`");
@@ -213,6 +215,7 @@ async fn observe(
         unfinished: local.intent().is_some(),
         has_repository: work.repository().await?.is_some(),
         drain,
+        has_virtual_ip: session.settings.virtual_ip.is_some(),
         addons: steps::addon_names(session),
     })
 }

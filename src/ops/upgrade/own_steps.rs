@@ -1,9 +1,6 @@
 //! The steps that only an upgrade has.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::path::{Path, PathBuf};
 
 use crate::{
     base::{clock, events, retry},
@@ -84,28 +81,6 @@ fn roll_back() -> Step {
         awaited.extend(changes.restart);
         steps::wait_for_pods(session, &Vec::from_iter(awaited)).await?;
         rollback::discard(host)
-    })
-}
-
-pub fn drain() -> Step {
-    Step::new(
-        "drain",
-        "evict this host's pods",
-        Recovery::Undo(uncordon().into()),
-        async move |Work { session, .. }| {
-            let (api, name) = (session.api().await?, &session.settings.node.name);
-            api.cordon(name, true).await?;
-            api.drain(name, session.runtime().await?.own_pod().await?.as_deref(), Duration::from_secs(900)).await
-        },
-    )
-}
-
-pub fn uncordon() -> Step {
-    Step::new("uncordon", "uncordon this host's Node", Recovery::Keep, async move |Work { session, .. }| {
-        retry("the API server to uncordon", async || {
-            session.api().await?.cordon(&session.settings.node.name, false).await
-        })
-        .await
     })
 }
 

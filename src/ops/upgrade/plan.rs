@@ -51,6 +51,7 @@ pub struct Facts {
     pub unfinished: bool,
     pub has_repository: bool,
     pub drain: bool,
+    pub has_virtual_ip: bool,
     pub addons: Vec<String>,
 }
 
@@ -180,8 +181,9 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
             own_steps::relabel(objects.earlier_marks.unwrap_or_else(Marks::usual)).with_effects(&objects.of_marking);
         plan = plan
             .then((objects.need_repair || facts.repairs).then(steps::repair_node))
-            .then([own_steps::uncordon()])
+            .then([steps::uncordon()])
             .then([steps::root_kubeconfig(), steps::service(), relabel, steps::record_host()])
+            .then((facts.has_virtual_ip && facts.peers.is_some()).then(steps::await_virtual_ip))
             .then(matches!(facts.encryption, Some(Round::Write)).then(encryption::encrypt_stored));
     }
     if facts.peers.is_none() {
@@ -223,7 +225,7 @@ fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
     plan.then([steps::pull_images(), steps::apply_sysctls()].into_iter().chain(backs_up.then_some(backup)))
         .then(binds.then(|| steps::bind_kubelet_client(true)))
         .then(backs_up.then(own_steps::note_backed_up))
-        .then((facts.drain && changes.restarts(KUBELET)).then(own_steps::drain))
+        .then((facts.drain && changes.restarts(KUBELET)).then(steps::drain))
         .then(stopping.filter(|_| changes.restarts(ETCD)).map(|own| steps::hand_over(own.into())))
         .then(stopping.map(|own| steps::confirm_safe(own, Disruption::Restart)))
         .then([own_steps::save_rollback(changes.clone())])
@@ -273,6 +275,7 @@ mod tests {
             unfinished: false,
             has_repository: true,
             drain: false,
+            has_virtual_ip: false,
             addons: Vec::new(),
         }
     }

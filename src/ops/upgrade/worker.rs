@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{own_steps, plan};
+use super::{network, own_steps, plan};
 use crate::{
     base::{Hopeless, events, refuse_unless, wait_for},
     cluster::{answered, records::Progress},
@@ -31,6 +31,8 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     refuse_unless!(own <= wanted || resumes, plan::downgrade("the kubelet", own, wanted));
     await_control_plane(&session, running).await?;
 
+    network::check_change(&session).await?;
+
     let staging = agent.host.stage()?;
     let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
     kubelet::check(&agent.host, &session.settings, &target).await?;
@@ -46,13 +48,13 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     if !changes.is_empty() || resumes {
         plan = plan
             .then([steps::apply_sysctls(), steps::pull_images()])
-            .then(drain.then(own_steps::drain))
+            .then(drain.then(steps::drain))
             .then([own_steps::save_rollback(changes.clone())])
             .then([steps::swap(changes.clone(), Disruption::Accepted)])
             .then((resumes || !changes.restart.is_empty()).then(steps::await_kubelet))
             .then([own_steps::commit()])
             .then([steps::service()])
-            .then([own_steps::uncordon()]);
+            .then([steps::uncordon()]);
     } else {
         plan = plan.then(steps::record_files(&changes));
     }

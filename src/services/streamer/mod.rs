@@ -11,7 +11,10 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-use super::support::Trouble;
+use super::{
+    fence::{self, Gate},
+    support::Trouble,
+};
 use crate::{
     backup::Repository,
     base::{clock, events},
@@ -108,6 +111,18 @@ impl Member {
             return Err(error);
         }
         self.store.become_streamer(node).await
+    }
+}
+
+/// As a process of its own. It asks the cluster nothing while the config has no continuous backup.
+pub async fn serve_alone(agent: &Agent) -> Infallible {
+    while !Session::open(agent).is_ok_and(|session| session.settings.has_continuous_backup()) {
+        sleep(ROUND / 4).await;
+    }
+    let gate = Gate::default();
+    tokio::select! {
+        never = fence::watch(agent, &gate) => never,
+        never = gate.run(|| serve(agent)) => never,
     }
 }
 
