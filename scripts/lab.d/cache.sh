@@ -59,6 +59,12 @@ install_restic() {
   mv "$to.part" "$to"
 }
 
+# Debian's containerd with its own config and unit, for a bare host to copy.
+build_packaged() {
+  debian trixie "$LAB/packaged.part" --variant=extract --include=containerd,runc
+  mv "$LAB/packaged.part" "$LAB/programs/packaged"
+}
+
 # Laid over the base by the test of services under OpenRC.
 build_openrc() {
   debian trixie "$LAB/openrc.part" --variant=extract --include=openrc
@@ -100,6 +106,7 @@ has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity)- ]]; }
 install_part() {
   case $1 in
     bare | bare-12) install_bare "$1" ;;
+    packaged) [[ -d $LAB/programs/packaged ]] || build_packaged ;;
     restic-*) install_restic "${1#*-}" ;;
     testing) [[ -d $LAB/programs/testing ]] || build_testing ;;
     kubernetes-1.*.*) install_kubernetes "${1#*-}" ;;

@@ -62,7 +62,6 @@ async fn remove(host: &Host, part: Part) -> Result<()> {
             services.stop(part.service()).await?;
         }
         pod_traffic::remove(host).await.context("cannot remove the pod network's routes and rules")?;
-        host.remove(paths::POD_NETWORK)?;
         host.remove(POD_NETWORK_STATE)?;
     }
     services.uninstall(part.service()).await
@@ -135,6 +134,9 @@ pub fn service() -> Step {
     Step::new("approver", "set up the agent's services", Recovery::Keep, async |Work { session, .. }| {
         let (host, settings) = (session.host(), &session.settings);
         install(session).await?;
+        if !settings.routes_pods {
+            host.remove(paths::POD_NETWORK)?;
+        }
         match settings.node.role {
             Role::Worker => point_kubelet(host, settings).await?,
             Role::ControlPlane => grant_network_access(session).await,

@@ -33,7 +33,7 @@ def block(without):
     return {"ipBlock": {"cidr": "10.244.0.0/16", "except": [f"@{without}@/32"]}}
 
 
-# The specs, what they allow and what they deny. `web>svc` goes through the Service of `db`; the port is 8080 by default.
+# The specs, what they allow and what they deny. `svc` is the Service of `db`, and the port is 8080 by default.
 POLICIES = {
     "deny ingress": ([ingress()], "db>web db>svc web>other", "web>db near>db web>svc db2>db"),
     "pod selector": (
@@ -218,3 +218,4 @@ def test_turning_it_off_and_reset_remove_its_routes_and_rules(site):
             "ip route show proto 91; nft list ruleset; iptables-legacy -S; ls /etc/cni/net.d /etc/systemd/system"
         )
         assert "controlplane-agent" not in left and " via " not in left and "agent-pod-network" not in left
+    site.cp1.agent("reset", "--yes", "--lose-data", "--lose-quorum")

@@ -10,7 +10,7 @@ use crate::{
     driver::{Recovery, Step, Work},
     etcd::data::Dirs,
     fleet::{Fence, Session},
-    host::{process::Run, services::KUBELET},
+    host::{File, process::Run, services::KUBELET},
     kubeadm::static_pod::CORE,
     node::{parts::PROGRAM_DIR, state::HostState},
     pki, steps,
@@ -27,7 +27,9 @@ pub fn erase() -> Step {
             steps::remove_service(host).await?;
             Fence::lift(host).await?;
             services.stop(KUBELET).await?;
-            runtime.remove_all().await?;
+            if let Err(error) = runtime.remove_all().await {
+                remove_pods_without_network(session, error).await?;
+            }
             if host
                 .read(paths::ROOT_KUBECONFIG)?
                 .is_some_and(|own| pki::is_issued_by(&own.content, &session.credentials))
@@ -36,7 +38,8 @@ pub fn erase() -> Step {
             }
             let written = HostState::load(host).unwrap_or_default().files.into_keys();
             let credentials = session.credentials.keys().filter(|path| pki::is_leaf(path)).cloned();
-            let folders = [paths::PARKED, paths::KUBEADM_INPUT, paths::BOOTSTRAP_KUBELET_CONF, PROGRAM_DIR];
+            let folders =
+                [paths::PARKED, paths::KUBEADM_INPUT, paths::BOOTSTRAP_KUBELET_CONF, paths::POD_NETWORK, PROGRAM_DIR];
             // The data goes before the files that say where it is.
             let etcd = Dirs::from(&session.settings.etcd);
             for path in host
@@ -59,6 +62,16 @@ pub fn erase() -> Step {
             host.list(paths::STATE)?.into_iter().filter(is_spent).try_for_each(|path| host.remove(path))
         },
     )
+}
+
+/// containerd removes no pod while it has no network config, as after a network plugin was uninstalled.
+async fn remove_pods_without_network(session: &Session, error: anyhow::Error) -> Result<()> {
+    if !error.to_string().contains("cni plugin not initialized") {
+        return Err(error);
+    }
+    let config = serde_json::json!({"cniVersion": "1.0.0", "name": "none", "plugins": [{"type": "loopback"}]});
+    session.host().write(paths::POD_NETWORK, &File::public(config.to_string()))?;
+    session.runtime().await?.remove_all().await
 }
 
 /// A pod's volume may be somebody's only data, so no folder is deleted while anything is mounted in it.

@@ -6,7 +6,7 @@ use std::{
     fmt::Debug,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use futures::TryStreamExt;
 use kube::{
     Resource, ResourceExt,
@@ -62,7 +62,8 @@ impl<T: PartialEq> Cache<T> {
         let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let mut events = Box::pin(watcher::watcher(kube::Api::<K>::all(api.client()), config));
         let mut listed = Objects::new();
-        while let Some(event) = events.try_next().await.with_context(|| format!("cannot read {}", K::plural(&())))? {
+        let failed = |error| anyhow!("cannot read {}: {}", K::plural(&()), anyhow::Error::from(error).root_cause());
+        while let Some(event) = events.try_next().await.map_err(failed)? {
             let mut objects = self.objects.borrow_mut();
             let is_news = match event {
                 Event::Init => {
