@@ -87,14 +87,17 @@ def bundle_with_noexec_tmp(laptop, *args):
 
 
 @pytest.mark.full
-@pytest.mark.minutes(3)
-def test_a_bundle_has_every_image_of_the_add_ons_or_fails_and_its_images_are_pinned(lab):
-    laptop = Laptop(lab, ["cp1"], [KUBERNETES, mirror.CURRENT_HELM])
+@pytest.mark.minutes(7)
+@pytest.mark.parametrize("runtime", [[], mirror.CURRENT], ids=["containerd-1.7", "default"])
+def test_a_bundle_has_every_image_of_the_add_ons_or_fails_and_the_kubelet_keeps_them(lab, runtime):
+    laptop = Laptop(lab, ["cp1"], [KUBERNETES, "kubernetes-1.34.3", mirror.CURRENT_HELM, *runtime])
     [cp1] = laptop.hosts
     served = Path(shutil.copytree(laptop.downloads, SHARE / "with-chart", copy_function=os.link))
-    images = {name: f"registry.k8s.io/{name}:3.10" for name in ("of-chart", "of-file", "listed")}
+    images = {name: f"registry.k8s.io/{name}:3.10" for name in ("of-chart", "of-file")}
     for name in images:
         shutil.copytree(served / "v2/pause", served / "v2" / name, copy_function=os.link)
+    # No pod uses these two, and each has its own content.
+    images |= {"listed": "registry.k8s.io/kube-scheduler:v1.34.3", "extra": "registry.k8s.io/kube-proxy:v1.34.3"}
     publish_chart(laptop, served, images["of-chart"])
     server = laptop.serve_mirror(served)
 
@@ -112,7 +115,7 @@ def test_a_bundle_has_every_image_of_the_add_ons_or_fails_and_its_images_are_pin
     assert not (HOME / "lab.tar").exists()
 
     configure("${replicas}", "/etc/kubernetes/given.yaml", "/srv/unseen.yaml")
-    laptop.configure({"downloads": {"addonImages": {"unseen": [images["listed"]]}}})
+    laptop.configure({"downloads": {"addonImages": {"unseen": [images["listed"]]}, "images": [images["extra"]]}})
     cp1.write("/srv/unseen.yaml", json.dumps(shop.thing("ConfigMap", "unseen")))
     bundle_with_noexec_tmp(laptop, "--out=lab.tar")
     assert all(
@@ -128,3 +131,14 @@ def test_a_bundle_has_every_image_of_the_add_ons_or_fails_and_its_images_are_pin
     laptop.agent("bundle", "--out=lab.tar")
     laptop.agent("apply", "--bundle=lab.tar")
     assert set(images.values()) - set(pinned(cp1)) == {images["listed"]}
+
+    full_disk = {"imageGCHighThresholdPercent": 1, "imageGCLowThresholdPercent": 0, "imageMinimumGCAge": "1s"}
+    laptop.configure({"kubelet": {"config": full_disk}})
+    laptop.agent("apply", "--bundle=lab.tar")
+
+    def present():
+        return set(cp1.sh("ctr -n k8s.io images ls -q").split())
+
+    # The kubelet looks every five minutes.
+    eventually(lambda: images["listed"] not in present(), "the kubelet to delete the unpinned image", timeout=360)
+    assert set(images.values()) - present() == {images["listed"]}
