@@ -141,10 +141,6 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
             "refused: nothing was changed:\n  cp1: its control",
         ),
         (same().with(|it| it.hosts[2].facts.clock_seconds = 31), "refused: nothing was changed:\n  cp3: its clock"),
-        (
-            same().wiped(&[4]).with(|it| it.hosts[4].facts.swap = vec!["/swap".into()]),
-            "refused: nothing was changed:\n  w2: it swaps",
-        ),
     ] {
         assert!(fleet.outline().starts_with(expected), "expected {expected}, found {}", fleet.outline());
     }

@@ -151,7 +151,9 @@ impl Servers {
         let checking = async {
             let mut trouble = Trouble::default();
             loop {
-                trouble.report("the balancer has no server", self.check().await);
+                if !self.addresses.borrow().is_empty() {
+                    trouble.report("the balancer has no server", self.check().await);
+                }
                 _ = timeout(CHECK, self.listed.notified()).await;
             }
         };

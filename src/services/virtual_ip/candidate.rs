@@ -39,6 +39,8 @@ pub struct Sight {
     pub is_ready: bool,
     /// Nothing has served at the address for a while.
     pub is_silent: bool,
+    /// Nor for much longer than a holder takes to notice that its own server has failed.
+    pub is_long_silent: bool,
     /// An API server of this cluster has just served at the address.
     pub is_served: bool,
 }
@@ -99,8 +101,15 @@ impl Candidate {
         // Taking over is no cure for a silence that another machine causes.
         let mut next =
             next_move(holder.as_ref(), &self.node, sight.is_ready, sight.is_silent && self.rival().is_none());
+        let (is_offered, is_kept) =
+            holder.map_or((false, false), |it| (it.is_leaving, !it.is_leaving && it.node != self.node));
         // A holder that has offered the address still answers for it, until it sees the new record.
-        let is_offered = next == Move::Claim && sight.is_served && holder.is_some_and(|it| it.is_leaving);
+        let mut is_free = next == Move::Claim && is_offered && sight.is_served;
+        // A holder that is only slow keeps its clients' connections.
+        if next == Move::Claim && is_kept && !sight.is_long_silent {
+            is_free = self.link.who_has(self.address).await?.is_none();
+            next = if is_free { Move::Claim } else { Move::StandBy };
+        }
         if matches!(next, Move::Claim | Move::Offer) {
             let own = self.own_record(next == Move::Offer);
             let has_won = within(REQUEST * 2, self.register.replace(entry.as_ref(), &own)).await?;
@@ -108,7 +117,7 @@ impl Candidate {
         } else if next == Move::Hold && matches!(entry, Some(Entry::Role(_))) {
             self.try_record(entry.as_ref(), sight).await;
         }
-        if next == Move::Hold { self.hold(is_offered).await } else { self.release().await }?;
+        if next == Move::Hold { self.hold(is_free).await } else { self.release().await }?;
         Ok(next)
     }
 
@@ -120,9 +129,10 @@ impl Candidate {
         }
     }
 
-    async fn hold(&self, is_offered: bool) -> Result<()> {
+    /// `is_free` says that no other machine has the address, but for a holder that is handing it over.
+    async fn hold(&self, is_free: bool) -> Result<()> {
         if !links::holds(self.address) {
-            self.rival.set(if is_offered { None } else { self.link.who_has(self.address).await? });
+            self.rival.set(if is_free { None } else { self.link.who_has(self.address).await? });
             if self.rival().is_some() {
                 return Ok(());
             }

@@ -119,9 +119,11 @@ struct Watch {
 
 impl Watch {
     fn sight(&self) -> Sight {
+        let silence = self.shared.silence().min(self.last_held.get().map_or(Duration::MAX, |it| it.elapsed()));
         Sight {
             is_ready: self.own.is_ready(),
-            is_silent: self.shared.is_silent() && self.last_held.get().is_none_or(|it| it.elapsed() > SILENCE),
+            is_silent: silence > SILENCE,
+            is_long_silent: silence > SILENCE * 4,
             is_served: self.shared.has_served_within(SILENCE),
         }
     }

@@ -45,8 +45,8 @@ impl Readiness {
         !self.has_refused.get() && self.has_served_within(SILENCE * 2)
     }
 
-    pub fn is_silent(&self) -> bool {
-        self.served.get().unwrap_or(self.began).elapsed() > SILENCE
+    pub fn silence(&self) -> Duration {
+        self.served.get().unwrap_or(self.began).elapsed()
     }
 
     pub fn is_draining(&self) -> bool {
