@@ -184,6 +184,11 @@ class Host:
     def voters(self) -> list[str]:
         return sorted(member.get("name", "") for member in self.members() if not member.get("isLearner"))
 
+    @staticmethod
+    def warnings(status: dict[str, Any]) -> list[dict[str, str]]:
+        """Of what `status` has printed, without the one that the age of Debian's containerd causes."""
+        return [warning for warning in status["warnings"] if warning["kind"] != "runtime"]
+
     def await_stream(self, timeout: float = 90) -> dict[str, Any]:
         """Until the continuous backup can be restored and is not behind. Returns that part of `status`."""
 

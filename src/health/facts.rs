@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::{
     restorable::{Lack, Restorable, Shortfall},
     streaming::Streaming,
-    workloads::Workloads,
 };
 use crate::{
     cluster::nodes::NodeFacts,
@@ -86,6 +85,15 @@ pub struct Finding {
     pub kind: String,
     pub problem: String,
     pub remedy: String,
+}
+
+/// Whether pods reach each other, Services and DNS.
+#[derive(Debug, Default)]
+pub struct Workloads {
+    pub faults: Vec<Finding>,
+    /// What does not work yet, and may still be starting.
+    pub starting: Vec<String>,
+    pub unchecked: Vec<String>,
 }
 
 /// Hashes of the keys that all control-plane hosts must share.

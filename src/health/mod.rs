@@ -15,8 +15,7 @@ mod tests;
 mod workloads;
 
 pub use components::failing_pods;
-pub use facts::{Component, Facts, Finding, PartState, Standing};
+pub use facts::{Component, Facts, Finding, PartState, Standing, Workloads};
 pub use on_disk::damage;
 pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};
 pub use status::{Status, report};
-pub use workloads::Workloads;

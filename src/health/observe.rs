@@ -7,12 +7,11 @@ use futures::future::{OptionFuture, join_all, try_join_all};
 
 use super::{
     components::{self, REQUEST},
-    facts::{Facts, Health, HostReport, PartState, Peer, Records, Standing},
+    facts::{Facts, Health, HostReport, PartState, Peer, Records, Standing, Workloads},
     on_disk::{self, noting},
     peers, repository,
     restorable::{Lack, Restorable},
     streaming::Streaming,
-    workloads::Workloads,
 };
 use crate::{
     base::{simulated, within},

@@ -190,5 +190,5 @@ def test_a_backup_without_encryption_restores_under_the_defaults_and_upgrade_tur
         assert [len(reader.get("secrets", local=True)["items"]) for reader in hosts] == [number + 2] * 3
     assert all(is_encrypted(cp1, name) for name in ["old", *(f"new-{number}" for number in range(5))])
     found = cp1.agent("status", "--wait", "-o", "json").json()
-    assert (found["warnings"], found["unchecked"]) == ([], [])
+    assert (cp1.warnings(found), found["unchecked"]) == ([], [])
     assert cp1.agent("backup", "verify", "-o", "json").json()["secret"] == "decrypted"

@@ -67,7 +67,7 @@ def test_both_builds_take_turns_in_one_rollout_and_agree_on_its_end(module_lab, 
         together(hosts, lambda host: host.agent("upgrade", timeout=600))
     writer.assert_none_lost()
     for host in hosts:
-        assert host.agent("status", "--wait", "--output", "json").json()["warnings"] == []
+        assert host.warnings(host.agent("status", "--wait", "--output", "json").json()) == []
         assert host.plan("upgrade") == []
     for taker, checker in ((cp1, cp3), (cp3, cp1)):
         taken = taker.agent("backup", "--output", "json").json()["backup"]

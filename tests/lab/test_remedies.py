@@ -169,7 +169,7 @@ def hosts(module_lab, request):
 
 def findings(host):
     found = json.loads(host.agent("status", "--output", "json", code=None).stdout)
-    return found["faults"] + found["warnings"]
+    return found["faults"] + host.warnings(found)
 
 
 def wait_until_healthy(host):

@@ -86,7 +86,7 @@ def test_status_describes_a_healthy_host_and_changes_nothing(cp1):
     for container in (False, True):
         found = status(cp1, container=container)
         assert (found["faults"], found["unchecked"], found["state"]) == ([], [], "control-plane")
-        assert [warning["kind"] for warning in found["warnings"]] == ["not-joined"] * 2
+        assert [warning["kind"] for warning in cp1.warnings(found)] == ["not-joined"] * 2
         assert {"kubelet", "etcd", "careless"} <= {part["name"] for part in found["components"] if part["healthy"]}
         assert [(member["name"], member["leader"]) for member in found["etcd"]["members"]] == [("cp1", True)]
         assert [node["name"] for node in found["nodes"]] == ["cp1"]

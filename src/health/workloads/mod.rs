@@ -8,7 +8,7 @@ mod probes;
 use jiff::{SignedDuration, Timestamp};
 
 use self::pods::{Duty, PodFacts, State};
-use super::facts::{Finding, Health};
+use super::facts::{Finding, Health, Workloads};
 use crate::{
     base::{first_line, simulated},
     cluster::nodes::NodeFacts,
@@ -17,14 +17,6 @@ use crate::{
 
 /// For this long after a node, an API server or one of the network's pods has started, a failed probe is no fault yet.
 const START: SignedDuration = SignedDuration::from_secs(40);
-
-#[derive(Debug, Default)]
-pub struct Workloads {
-    pub faults: Vec<Finding>,
-    /// What does not work yet, and may still be starting.
-    pub starting: Vec<String>,
-    pub unchecked: Vec<String>,
-}
 
 #[derive(Debug, Default)]
 struct Probe {

@@ -50,9 +50,12 @@ impl Inspector<'_> {
         };
         if !runtime.has_cri {
             let remedy = format!(
-                "{}, remove \"cri\" from disabled_plugins, and set `SystemdCgroup = true` under \
-                 [{CRI}.containerd.runtimes.runc.options]; {RESTART}. It must be containerd 1.6 or later",
-                self.place_of("disabled_plugins")?
+                "{}, remove the CRI from disabled_plugins. With `version = 2` in its first line, also set \
+                 `SystemdCgroup = true` under [{CRI}.containerd.runtimes.runc.options], \
+                 `runtime_type = \"io.containerd.runc.v2\"` under [{CRI}.containerd.runtimes.runc], and \
+                 `bin_dir = \"{}\"` under [{CRI}.cni]; {RESTART}. It must be containerd 1.6 or later",
+                self.place_of("disabled_plugins")?,
+                paths::CNI_PLUGINS
             );
             self.object("CRI", "containerd has its CRI turned off, as Docker's package leaves it", remedy);
             return Ok(());
