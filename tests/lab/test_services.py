@@ -79,7 +79,8 @@ def hosts(class_lab):
     cp1, *others = hosts = class_lab.up("cp1", "cp2", "cp3", config=config)
     prepare = "rm /etc/cni/net.d/*; ip route flush root 10.244.0.0/16; echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind"
     together(hosts, lambda host: host.sh(prepare))
-    cp1.agent("up")
+    cp1.agent("backup", "init")
+    cp1.agent("bootstrap")
     cp1.await_stream()
     for host in others:
         host.agent("join")
