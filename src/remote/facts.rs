@@ -48,6 +48,8 @@ pub struct Facts {
     pub kubeadm: Option<Version>,
     /// SHA-256 by path.
     pub agents: BTreeMap<String, String>,
+    /// The paths of those that differ from the copy that the services run.
+    pub unserved: BTreeSet<String>,
     pub paths: BTreeSet<String>,
     pub units: BTreeSet<String>,
     /// Something that `apply` has started still runs.
@@ -93,6 +95,7 @@ impl Facts {
                 "kubelet" => facts.kubelet = version(),
                 "kubeadm" => facts.kubeadm = version(),
                 "agent" => facts.agents.extend(pair().map(|(sum, path)| (path, sum))),
+                "unserved" => drop(facts.unserved.insert(value.into())),
                 "exists" => drop(facts.paths.insert(value.into())),
                 "unit" => drop(facts.units.insert(value.into())),
                 "active" if value == "firewalld.service" => facts.firewalls.push("firewalld".into()),

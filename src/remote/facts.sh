@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Prints a host's facts, one to a line. It changes nothing, and needs no agent there.
 # Arguments: the container runtime's socket, etcd's data folder, and files of which to say whether they exist.
-socket=$1 data=$2 state=/var/lib/controlplane-agent
+socket=$1 data=$2 state=/var/lib/controlplane-agent services=/opt/controlplane-agent/agent
 shift 2
 echo "time $(date +%s)"
 echo "arch $(uname -m)"
@@ -21,7 +21,9 @@ echo "kubelet $(kubelet --version 2>/dev/null)"
 echo "kubeadm $(kubeadm version -o short 2>/dev/null)"
 [ -w /usr/local/bin ] || echo "read-only /usr/local/bin"
 for path in /usr/local/bin/agent /opt/bin/agent /usr/bin/agent; do
-  [ ! -f $path ] || echo "agent $(sha256sum $path)"
+  [ -f $path ] || continue
+  echo "agent $(sha256sum $path)"
+  [ ! -f $services ] || [ "$(cksum <$path)" = "$(cksum <$services)" ] || echo "unserved $path"
 done
 for path in "$socket" "$data/member" /run/systemd/system /etc/containerd/config.toml /etc/kubernetes/kubelet.conf \
   /etc/kubernetes/manifests/kube-apiserver.yaml /etc/kubernetes/manifests/etcd.yaml \

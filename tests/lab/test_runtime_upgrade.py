@@ -15,7 +15,7 @@ rm /root/once || exit 0
 for process in /proc/[0-9]*; do
   [ "$(cat $process/comm)" != etcd ] || id=$(grep -oE '[0-9a-f]{64}' $process/cgroup | head -n 1)
 done
-rm -rf /run/containerd/io.containerd.runtime.v2.task/k8s.io/$id"""
+cd /run/containerd/io.containerd.runtime.v2.task/k8s.io && umount -l $id/rootfs && rm -r $id"""
 
 
 def before_each_start(host, script):

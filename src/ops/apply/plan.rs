@@ -102,6 +102,8 @@ pub fn plan(
     let unfinished = |index: usize| hosts[index].facts.unfinished.as_deref();
     let member = |index: usize| view.members().find(|member| member.name == hosts[index].settings.node.etcd_name);
     let is_new = |index: usize| standing(index) == Standing::Blank || unfinished(index) == Some("join");
+    // An earlier run may have sent it, and stopped before the services got it.
+    let has_new_agent = |index: usize| needs[index].agent || hosts[index].facts.unserved.contains(hosts[index].agent());
     let mut stages = Vec::new();
     let mut stage = |among: &[usize], at_once: usize, task: &dyn Fn(usize) -> Option<Task>| {
         let tasks = Vec::from_iter(among.iter().filter_map(|index| Some((*index, task(*index)?))));
@@ -186,17 +188,16 @@ pub fn plan(
     let runtime = |index: usize| {
         needs[index].releases.iter().any(|it| replaces_runtime(&hosts[index], it)).then_some(Task::Runtime)
     };
-    stage(&settled, 1, &runtime);
-    stage(&settled, 1, &|index| match upgrade(index) {
-        Some(_) if unfinished(index) == Some("upgrade") => None,
-        None if needs[index].agent && !needs_start(index) => Some(Task::Up),
-        task => task,
+    stage(&settled, 1, &|index| {
+        (has_new_agent(index) && upgrade(index).is_none() && !needs_start(index)).then_some(Task::Up)
     });
+    stage(&settled, 1, &runtime);
+    stage(&settled, 1, &|index| upgrade(index).filter(|_| unfinished(index) != Some("upgrade")));
     stage(&settled, 1, &|index| (drifts[index] == Drift::Addons && upgrade(index).is_none()).then_some(Task::Addons));
     let joined = Vec::from_iter(workers.iter().copied().filter(|index| !is_new(*index)));
     let is_lost = |index: usize| view.nodes.is_some() && view.node(&hosts[index].settings.node.name).is_none();
     stage(&joined, JOINS_AT_ONCE, &|index| {
-        (is_lost(index) || (needs[index].agent && upgrade(index).is_none())).then_some(Task::Up)
+        (is_lost(index) || (has_new_agent(index) && upgrade(index).is_none())).then_some(Task::Up)
     });
     stage(&joined, choices.workers_at_once, &runtime);
     stage(&joined, choices.workers_at_once, &upgrade);

@@ -107,6 +107,7 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
         (Fleet::new("1.33.4", "profiling: true"), everybody),
         (Fleet::new("1.33.4", "addons: [{name: a, kustomize: /a}]"), "addons cp1, addons cp2, addons cp3."),
         (newer(), everybody),
+        (same().with(|it| _ = it.hosts[3].facts.unserved.insert("/usr/local/bin/agent".into())), "up w1."),
         (newer().with(interrupted(1, "upgrade")), "upgrade cp2, upgrade cp1, upgrade cp3, upgrade w1, upgrade w2."),
         (same().wiped(&[0, 1, 2, 3, 4]), "bootstrap cp1, join cp2 & join cp3 & join w1 & join w2."),
         (
