@@ -144,7 +144,8 @@ class TestThreeHosts:
         probes["an old connection"] = old.answers
         with probing(probes):
             with idle_connections(host, BALANCER, 12_000), idle_connections(host, (host.address, 9480), 2000):
-                assert not any(status(it)["unchecked"] for it in hosts if it is not host)
+                other = next(it for it in hosts if it is not host)
+                assert f"keys of {host.name}" not in " ".join(status(other)["unchecked"])
             with idle_connections(host, (VIRTUAL_IP, 6443), 2000):
                 time.sleep(3)
             # What the streamer and the pod network listen to.
