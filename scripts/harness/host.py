@@ -184,6 +184,11 @@ class Host:
     def voters(self) -> list[str]:
         return sorted(member.get("name", "") for member in self.members() if not member.get("isLearner"))
 
+    @staticmethod
+    def warnings(status: dict[str, Any]) -> list[dict[str, str]]:
+        """Of what `status` has printed, without the one that the age of Debian's containerd causes."""
+        return [warning for warning in status["warnings"] if warning["kind"] != "runtime"]
+
     def await_stream(self, timeout: float = 90) -> dict[str, Any]:
         """Until the continuous backup can be restored and is not behind. Returns that part of `status`."""
 
@@ -215,7 +220,7 @@ class Host:
     def diagnosis(self) -> str:
         """What to read after a failure."""
         script = """journalctl -u kubelet -n 25 -o cat --no-pager
-            journalctl -u agent-serve -n 25 -o short --no-pager
+            journalctl -u 'agent-*' -n 40 -o short --no-pager
             find /var/log/pods -name '*.log' -exec tail -v -n 12 {} +"""
         logs = self.run("sh", "-c", script, code=None, timeout=30).output
         runs = "".join(f"$ {run.transcript()}\n" for run in self.agent_runs[-4:])

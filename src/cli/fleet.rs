@@ -1,6 +1,6 @@
 //! The commands that run on the operator's machine, `apply`, `bundle` and `status --all`: their arguments and their output.
 
-use std::{io::IsTerminal, num::NonZero, path::PathBuf, time::Duration};
+use std::{io::IsTerminal, num::NonZero, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     keys::{self, AfterLeak, Word},
-    show::{Shown, table},
+    show::{self, Shown, table},
 };
 use crate::{
     base::Usage,
@@ -35,7 +35,7 @@ pub struct Apply {
     /// Write an admin's kubeconfig
     #[arg(long, value_name = "FILE")]
     kubeconfig_out: Option<PathBuf>,
-    /// Send FILE to the control-plane hosts that lack PATH, the config's backup.passwordFile or environmentFile
+    /// Send FILE to the hosts that lack PATH: backup.passwordFile, backup.environmentFile or a registry's loginFile
     #[arg(long, value_name = "PATH=FILE", value_parser = parse_secret)]
     secret: Vec<(String, PathBuf)>,
     /// Drain and remove the Nodes that are not in the config
@@ -62,6 +62,9 @@ pub struct Bundle {
     /// The hosts' processors; may be repeated
     #[arg(long, value_delimiter = ',', default_values_t = [Arch::OWN])]
     arch: Vec<Arch>,
+    /// Read FILE in place of PATH, a registry's loginFile
+    #[arg(long, value_name = "PATH=FILE", value_parser = parse_secret)]
+    secret: Vec<(String, PathBuf)>,
 }
 
 /// What `apply` runs on a host.
@@ -70,7 +73,10 @@ pub enum Remote {
     Receive,
     Settle,
     Silence,
-    AwaitNodes { names: Vec<String> },
+    Inspect,
+    TryRepository,
+    UpgradeRuntime,
+    CheckWorkloads { names: Vec<String> },
     Drain { name: String },
     DeleteNode { name: String },
 }
@@ -106,20 +112,26 @@ impl Apply {
 
 impl Bundle {
     pub async fn run(self, agent: &Agent) -> Result<Report> {
-        ops::bundle::run(agent, self.out, self.arch).await
+        ops::bundle::run(agent, ops::bundle::Request { out: self.out, architectures: self.arch, secrets: self.secret })
+            .await
     }
 }
 
 impl Remote {
-    pub async fn run(self, agent: &Agent) -> Result<Report> {
-        match self {
+    pub async fn run(self, agent: &Agent) -> Result<Shown> {
+        let answer = |json: Value| Shown::new(&json, json.to_string());
+        let report = match self {
+            Self::Inspect => return answer(json!(receive::inspect(agent).await?)),
+            Self::TryRepository => return answer(json!(receive::try_repository(agent).await?)),
             Self::Receive => receive::parcel(agent).await,
             Self::Settle => receive::settle(agent).await,
             Self::Silence => receive::silence(agent).await,
-            Self::AwaitNodes { names } => receive::await_nodes(agent, &names, Duration::from_secs(300)).await,
+            Self::UpgradeRuntime => ops::runtime::upgrade(agent).await,
+            Self::CheckWorkloads { names } => receive::check_workloads(agent, &names).await,
             Self::Drain { name } => receive::retire(agent, &name, true).await,
             Self::DeleteNode { name } => receive::retire(agent, &name, false).await,
-        }
+        };
+        show::report(&report?)
     }
 }
 

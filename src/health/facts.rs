@@ -22,7 +22,7 @@ use crate::{
     },
     fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
-    node::rehearsal::Rehearsal,
+    node::{parts::Part, rehearsal::Rehearsal},
     pki,
 };
 
@@ -71,6 +71,14 @@ pub struct Component {
     pub has_just_crashed: bool,
 }
 
+#[derive(Clone, Debug)]
+pub struct PartState {
+    pub part: Part,
+    /// It does not if it is stopped, or hangs.
+    pub runs: bool,
+    pub troubles: Vec<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     /// For programs; the other two are for people.
@@ -87,6 +95,15 @@ pub struct OldCredentials {
     pub unproven: Vec<Finding>,
     /// Ports that this host cannot reach, on hosts that have restarted them without the old key.
     pub unreached: Vec<String>,
+}
+
+/// Whether pods reach each other, Services and DNS.
+#[derive(Debug, Default)]
+pub struct Workloads {
+    pub faults: Vec<Finding>,
+    /// What does not work yet, and may still be starting.
+    pub starting: Vec<String>,
+    pub unchecked: Vec<String>,
 }
 
 /// Hashes of the keys that all control-plane hosts must share.
@@ -214,9 +231,13 @@ pub struct Facts {
     /// The devices among them that hold etcd's files.
     pub etcd_devices: Vec<u64>,
     pub components: Vec<Component>,
+    /// The name and the version of the container runtime that runs.
+    pub runtime: Option<(String, Version)>,
     /// The command that starts the container runtime.
     pub runtime_start: Option<String>,
-    pub is_service_stopped: bool,
+    /// The agent's own services.
+    pub parts: Vec<PartState>,
+    pub workloads: Option<Workloads>,
     /// From this host's service, where only a part of the host is in sight.
     pub own_report: Option<HostReport>,
     pub peers: Vec<Peer>,

@@ -13,9 +13,10 @@ mod status;
 mod streaming;
 #[cfg(test)]
 mod tests;
+mod workloads;
 
 pub use components::failing_pods;
-pub use facts::{Component, Facts, Finding, OldCredentials, Standing};
+pub use facts::{Component, Facts, Finding, OldCredentials, PartState, Standing, Workloads};
 pub use old_credentials::{Depth, Dropped};
 pub use on_disk::damage;
 pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};

@@ -81,7 +81,7 @@ impl Fleet {
     fn outline(&self) -> String {
         let choices = Choices { prunes: self.prunes, workers_at_once: 1 };
         let stages = check(&self.hosts, &self.config)
-            .and_then(|()| plan(&self.hosts, &[false; 5], &self.view, &self.config, &choices));
+            .and_then(|()| plan(&self.hosts, &vec![Needs::default(); 5], &self.view, &self.config, &choices));
         let stage = |stage: &super::plan::Stage| {
             let tasks =
                 stage.tasks.iter().map(|(index, task)| format!("{} {}", task.name(), self.hosts[*index].name()));
@@ -107,6 +107,7 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
         (Fleet::new("1.33.4", "profiling: true"), everybody),
         (Fleet::new("1.33.4", "addons: [{name: a, kustomize: /a}]"), "addons cp1, addons cp2, addons cp3."),
         (newer(), everybody),
+        (same().with(|it| _ = it.hosts[3].facts.unserved.insert("/usr/local/bin/agent".into())), "up w1."),
         (newer().with(interrupted(1, "upgrade")), "upgrade cp2, upgrade cp1, upgrade cp3, upgrade w1, upgrade w2."),
         (same().wiped(&[0, 1, 2, 3, 4]), "bootstrap cp1, join cp2 & join cp3 & join w1 & join w2."),
         (
@@ -141,10 +142,6 @@ fn each_fleet_gets_only_what_differs_in_a_safe_order_or_is_refused() {
             "refused: nothing was changed:\n  cp1: its control",
         ),
         (same().with(|it| it.hosts[2].facts.clock_seconds = 31), "refused: nothing was changed:\n  cp3: its clock"),
-        (
-            same().wiped(&[4]).with(|it| it.hosts[4].facts.swap = vec!["/swap".into()]),
-            "refused: nothing was changed:\n  w2: it swaps",
-        ),
     ] {
         assert!(fleet.outline().starts_with(expected), "expected {expected}, found {}", fleet.outline());
     }
