@@ -209,11 +209,6 @@ impl Store {
         Ok(())
     }
 
-    /// Also those whose names begin with this one.
-    pub async fn delete<R: Record>(&self, name: &str) -> Result<()> {
-        self.call(Request::DeletePrefix(key::<R>(name))).await.map(drop)
-    }
-
     /// The record that is there, or else this one, which is then stored.
     pub async fn get_or_put<R: Record>(&self, name: &str, record: &R) -> Result<R> {
         if let Some(existing) = self.get(name).await? {

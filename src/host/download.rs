@@ -6,6 +6,11 @@ use anyhow::{Context, Result, ensure};
 use ureq::{Proxy, ProxyProtocol};
 
 pub fn get(url: &str) -> Result<impl Read + use<>> {
+    Ok(client(url)?.get(url).call()?.into_body().into_reader())
+}
+
+/// With the proxy for that address.
+pub fn client(url: &str) -> Result<ureq::Agent> {
     let tls = ureq::tls::TlsConfig::builder()
         .unversioned_rustls_crypto_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .root_certs(ureq::tls::RootCerts::PlatformVerifier)
@@ -15,7 +20,7 @@ pub fn get(url: &str) -> Result<impl Read + use<>> {
         .timeout_global(Some(Duration::from_secs(1800)))
         .proxy(proxy_for(&url.parse()?, |name| std::env::var(name).ok())?)
         .tls_config(tls);
-    Ok(config.build().new_agent().get(url).call()?.into_body().into_reader())
+    Ok(config.build().new_agent())
 }
 
 /// The scheme's own variable comes before `ALL_PROXY`, as with curl. A proxy that cannot be used is never passed by.

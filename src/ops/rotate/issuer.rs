@@ -53,7 +53,7 @@ pub fn of(session: &Session, progress: &Progress) -> Result<Option<String>> {
 
 /// The body, and the header `Cache-Control`.
 fn get(url: &str) -> Result<(String, String)> {
-    let mut answer = download::client().get(url).config().timeout_global(Some(PATIENCE)).build().call()?;
+    let mut answer = download::client(url)?.get(url).config().timeout_global(Some(PATIENCE)).build().call()?;
     let cache = answer.headers().get("cache-control").and_then(|it| it.to_str().ok()).unwrap_or_default().to_owned();
     Ok((answer.body_mut().read_to_string()?, cache))
 }

@@ -125,6 +125,7 @@ impl Member {
 /// As a process of its own. It asks the cluster nothing while the config has no continuous backup.
 pub async fn serve_alone(agent: &Agent) -> Infallible {
     while !Session::open(agent).is_ok_and(|session| session.settings.has_continuous_backup()) {
+        _ = backup_settings::note_wanted(agent);
         sleep(ROUND / 4).await;
     }
     let gate = Gate::default();
