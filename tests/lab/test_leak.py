@@ -80,7 +80,7 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     start_caller(cp1, w6)
     make_secret(cp1, "before")
     revision = cp1.get("secret", "before")["metadata"]["resourceVersion"]
-    thief = Thief(cp1, w6)
+    thief, old_stream_key = Thief(cp1, w6), stream_key(cp1, "/lab/share/repo", "/lab/share/password")
     opened = [thief.opens(host) for host in (cp1, cp2, w6)]
     print(f"before the rotation the thief opens {opened}")
     w6.sh(f"kubectl --kubeconfig {DISK}/admin.conf create clusterrolebinding way-back --clusterrole=admin --user=x")
@@ -111,7 +111,7 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     cp1.await_stream()
     reader.stop()
     overheard = (SHARE / "overheard").read_text()
-    assert '"offers":{"' in overheard and stream_key(cp1, "/lab/share/repo", "/lab/share/password") in overheard
+    assert '"offers":{"' in overheard and old_stream_key in overheard
     new_keys = cp1.sh(f"cd {PKI}; cat ca.key etcd/ca.key sa.key").splitlines()
     assert (
         not [line for line in new_keys if len(line) == 64 and line in overheard] and '"sealedKeys":"' not in overheard
@@ -125,10 +125,10 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in cp1.get("pods")["items"]] == [0]
     print(f"calls that failed while two hosts restarted in turn: {len(caller_failures(cp1))}")
     assert "already in use" in cp1.agent("rotate", "--leaked", code=3).stderr
-    w6.agent("reset", "--yes")
-    cp1.kubectl("delete", "node", "w6")
-    lab.replace(cp2)
-    assert "ticket" in cp2.agent("join", "--ticket", "-", stdin=thief.ticket, code=3).stderr
+    [cp3] = lab.up("cp3")
+    assert "ticket" in cp3.agent("join", "--ticket", "-", stdin=thief.ticket, code=3).stderr
+    for host in (cp2, cp3):
+        host.wipe()
 
     # The natural step after a break-in does not bring the leaked keys back, also when it is repeated.
     for _ in range(2):
