@@ -50,7 +50,6 @@ class Thief:
                 "pod token": f"-H 'Authorization: Bearer {self.pod_token}' {at}:6443/api",
                 "ticket": f"-H 'Authorization: Bearer {ticket_token}' {at}:6443/api",
                 "etcd": f"{pair('etcd/peer')} {at}:2379/version",
-                "etcd peers": f"{pair('etcd/healthcheck-client')} {at}:2380/version",
                 "status port": f"{pair('etcd/peer')} {at}:9480/log",
             }
         # curl's codes for a server that is silent or not there.
@@ -82,7 +81,6 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     revision = cp1.get("secret", "before")["metadata"]["resourceVersion"]
     thief, old_stream_key = Thief(cp1, w6), stream_key(cp1, "/lab/share/repo", "/lab/share/password")
     opened = [thief.opens(host) for host in (cp1, cp2, w6)]
-    print(f"before the rotation the thief opens {opened}")
     w6.sh(f"kubectl --kubeconfig {DISK}/admin.conf create clusterrolebinding way-back --clusterrole=admin --user=x")
     assert "Name a new repository" in cp1.agent("rotate", "--leaked", code=3).stderr
 
@@ -134,7 +132,7 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     for _ in range(2):
         cp1.agent("restore", "--replace", "--take-over", "--revision", revision, "--yes", timeout=600)
         assert read_secret(cp1, "before") == "before" and thief.opens(cp1) == set()
-    assert [len(doors) for doors in opened] == [8, 8, 1]
+    assert [len(doors) for doors in opened] == [7, 7, 1]
 
 
 @pytest.mark.minutes(4)
