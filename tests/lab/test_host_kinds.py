@@ -11,7 +11,7 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 import pytest
 import workloads
 
-from harness import SHARE, Host, together
+from harness import SHARE, Host, mirror, together
 from harness.api import lab_network
 from harness.laptop import HOME, Laptop
 from harness.process import lab_command
@@ -157,9 +157,9 @@ class Proxy(StreamRequestHandler):
 
     def handle(self):
         head = b"".join(iter(self.rfile.readline, b"\r\n")).replace(b"http://10.77.0.1:5000", b"", 1)
-        with lab_network(), socket.create_connection(("10.77.0.1", 5000)) as mirror:
-            mirror.sendall(head + b"\r\n")
-            shutil.copyfileobj(mirror.makefile("rb"), self.wfile)
+        with lab_network(), socket.create_connection(("10.77.0.1", 5000)) as server:
+            server.sendall(head + b"\r\n")
+            shutil.copyfileobj(server.makefile("rb"), self.wfile)
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def proxy(lab):
 @pytest.mark.minutes(5)
 def test_each_kind_of_host_works_or_is_refused_with_a_remedy_that_works(lab, proxy):
     lab_command("setup", "packaged")
-    laptop = Laptop(lab, ["cp1"], ["kubernetes-1.33.4", "coredns-1.12.0"], root="bare-12")
+    laptop = Laptop(lab, ["cp1"], ["kubernetes-1.33.4", "coredns-1.12.0", *mirror.CURRENT], root="bare-12")
     [cp1], workers = laptop.hosts, laptop.boot("w6", "w7", "w8", "w9")
     laptop.configure({"nodes": {host.name: laptop.entry(host) for host in workers}, "localBalancer": True})
     laptop.serve_mirror()
