@@ -32,7 +32,7 @@ pub fn swap(changes: Changes, disruption: Disruption) -> Step {
         description += &format!(" and {verb} {}", names.join(", "));
     }
     Step::new("swap", description, Recovery::Keep, async move |work| {
-        let install = || if changes.components { put_components(work) } else { Ok(()) };
+        let install = async || if changes.components { put_components(work) } else { Ok(()) };
         swap_files(&work.session, &changes, disruption, install).await
     })
 }
@@ -120,7 +120,7 @@ pub async fn swap_files(
     session: &Session,
     changes: &Changes,
     disruption: Disruption,
-    install: impl FnOnce() -> Result<()>,
+    install: impl AsyncFnOnce() -> Result<()>,
 ) -> Result<()> {
     // A full disk must show while the control plane still runs, and not between a key and its certificate.
     let drafts = draft(session, changes)?;
@@ -132,7 +132,7 @@ pub async fn swap_files(
     if !pods.is_empty() {
         Shutdown::of(session, &pods).await?.run(session, disruption, || Ok(())).await?;
     }
-    install()?;
+    install().await?;
     place(session, changes, drafts)?;
     if changes.files.contains_key(Path::new(&paths::manifest(API_SERVER))) {
         unpark_from(session.host(), paths::PARKED_OTHERS)?;

@@ -55,11 +55,11 @@ def delete_its_line(host, said):
 
 def set_its_keys(host, said):
     """Each `key = value` under its [table], in containerd's config."""
-    text = re.sub(r"disabled_plugins = .*|bin_dir = .*", "", host.read(CONTAINERD))
+    text = re.sub(r"disabled_plugins = .*|bin_dir = .*", "", host.read(CONTAINERD).replace(FOR_THE_LAB.strip(), ""))
     text = re.sub(r'\[plugins\]|\[plugins."io.containerd.grpc.v1.cri"\]', "", text)
     for setting, table in re.findall(r"`([^`]+ = [^`]+)` under (\[\S+\])", said):
         text = text.replace(table, f"{table}\n{setting}") if table in text else f"{text}\n{table}\n{setting}\n"
-    host.write(CONTAINERD, text if "sandbox_image" in text else text + FOR_THE_LAB)
+    host.write(CONTAINERD, f"{text}\n{FOR_THE_LAB}")
     host.write("/etc/containerd/certs.d/_default/hosts.toml", '[host."http://10.77.0.1:5000"]')
     host.sh("systemctl restart containerd")
 
@@ -148,7 +148,7 @@ KINDS = {
     "noexec /opt": Kind("w9", remount("/opt", "noexec"), "noexec", "umount /opt"),
     "IPv6 turned off": Kind("w9", "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6"),
     "a strict umask": Kind("w9", "echo 'Defaults umask=0077, umask_override' >/etc/sudoers.d/umask"),
-    "a read-only /usr": Kind("w9", remount("/usr", "ro")),
+    "a read-only /usr": Kind("w9", "mkdir -p /lib/modules; " + remount("/usr", "ro")),
 }
 
 

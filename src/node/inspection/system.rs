@@ -18,6 +18,7 @@ use crate::{
 };
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+const MODULES: &str = "/lib/modules";
 /// A file in an earlier folder hides one of the same name in a later one.
 const SYSCTL_DIRS: [&str; 3] = ["/etc/sysctl.d", "/usr/local/lib/sysctl.d", "/usr/lib/sysctl.d"];
 /// kubeadm's own limits.
@@ -52,7 +53,7 @@ impl Inspector<'_> {
 
     async fn modules(&mut self) -> Result<()> {
         // Without a list of the kernel's modules, as in a container, nothing can be told.
-        let list = format!("/lib/modules/{}/modules.dep", self.text("/proc/sys/kernel/osrelease")?.trim());
+        let list = format!("{MODULES}/{}/modules.dep", self.text("/proc/sys/kernel/osrelease")?.trim());
         if self.host.find_program("modprobe").is_none() || !self.host.exists(list)? {
             return Ok(());
         }
@@ -121,6 +122,13 @@ impl Inspector<'_> {
         let data = [paths::KUBERNETES, paths::KUBELET_DIR].map(Path::new);
         let data = data.into_iter().chain(is_control_plane.then_some(&*self.settings.etcd.data_dir));
         let programs = [PROGRAM_DIR, paths::STATE].map(|path| (Path::new(path), true));
+        // kube-proxy mounts it, so the runtime creates it if it is missing.
+        let lacks_modules = self.settings.shared_tuning.kube_proxy && !self.host.exists(MODULES)?;
+        if lacks_modules && statvfs(&self.host.locate("/lib")?).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY))
+        {
+            let problem = format!("kube-proxy needs the folder {MODULES}, and /lib is read-only");
+            self.object("Folders", problem, "create that folder in the host's image; it may be empty");
+        }
         let mut unfit = BTreeMap::new();
         for (path, has_programs) in data.map(|path| (path, false)).chain(programs) {
             let existing = path.ancestors().find(|dir| self.host.exists(dir).unwrap_or(false)).unwrap_or(path);

@@ -70,7 +70,7 @@ fn renew_kubelet(trust: NodeTrust) -> Step {
             let new = Api::new(&settings.endpoint, &Credentials::Certificate(&identity)).await?;
             retry("the API server to take the new credentials", async || new.node(&settings.node.name).await).await?;
         }
-        steps::swap_files(session, &changes, Disruption::Accepted, || Ok(())).await?;
+        steps::swap_files(session, &changes, Disruption::Accepted, async || Ok(())).await?;
         steps::wait_for_kubelet(session).await
     })
 }

@@ -1,23 +1,27 @@
-//! Upgrading the container runtime, runc and the CNI plugins that `apply` has installed. Containers keep running.
+//! Upgrading the container runtime, runc and the CNI plugins that `apply` has installed.
+//!
+//! After containerd has restarted, the kubelet may restart any static pod at a moment of its own. So the control plane
+//! is stopped first, in the order that clients notice least.
 
 mod programs;
 
-use std::{rc::Rc, time::Duration};
+use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     base::{events, refuse_unless, wait_for, within},
     config::{Role, Version},
     driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
-    fleet::{Session, refusals},
+    fleet::{Disruption, Session, outage, refusals},
     host::{File, Host},
-    node::{Agent, Command, delivered},
+    node::{Agent, Command, changes::Changes, delivered},
     remote::parcel::{NewRuntime, Receipts},
     steps,
     supply::Package,
 };
 
+const OPERATION: &str = "upgrade-runtime";
 const CONTAINERD: &str = "containerd";
 const START: Duration = Duration::from_secs(60);
 
@@ -27,46 +31,68 @@ pub async fn upgrade(agent: &Agent) -> Result<Report> {
         let new: Rc<NewRuntime> =
             Rc::new(serde_json::from_slice(&agent.host.require(NewRuntime::path(delivered::LIST))?)?);
         let is_worker = session.settings.node.role == Role::Worker;
-        if !is_worker {
-            require_whole_cluster(&session).await?;
-        }
-        let plan = Plan::new("upgrade-runtime")
-            .then((is_worker && new.packages.contains_key(&Package::Containerd)).then(steps::drain))
-            .then([replace(new.clone())])
-            .then((!is_worker).then(steps::end_lost_containers))
-            .then((!is_worker).then(|| steps::await_pods(steps::own_pods(&agent.host))))
-            .then([commit(new)])
-            .then([steps::uncordon()]);
+        let plan = if is_worker { plan_for_worker(&new) } else { plan_for_control_plane(&session, &new).await? };
+        let plan = plan.then([commit(new)]).then([steps::uncordon()]);
         Ok(Proposal::unjournalled(plan, Work::new(session)?).saying("The container runtime is upgraded.", ""))
     })
     .await
 }
 
-/// A runtime that fails may take this host's member with it.
-async fn require_whole_cluster(session: &Session) -> Result<()> {
+fn restarts_containerd(new: &NewRuntime) -> bool {
+    new.packages.contains_key(&Package::Containerd)
+}
+
+fn plan_for_worker(new: &Rc<NewRuntime>) -> Plan {
+    Plan::new(OPERATION).then(restarts_containerd(new).then(steps::drain)).then([replace(new.clone())])
+}
+
+async fn plan_for_control_plane(session: &Session, new: &Rc<NewRuntime>) -> Result<Plan> {
     let cluster = session.lock_if_held("upgrade").await?.held()?.clone();
+    // A runtime that fails may take this host's member with it.
     refuse_unless!(cluster.unhealthy_members().is_empty(), refusals::not_serving(&cluster.unhealthy_members()));
-    Ok(())
+    if !restarts_containerd(new) {
+        return Ok(Plan::new(OPERATION).then([replace(new.clone())]));
+    }
+    outage(&cluster, true, true).into_iter().for_each(events::warn);
+    let pods = steps::own_pods(session.host());
+    Ok(Plan::new(OPERATION)
+        .then(session.own_member(&cluster).map(|own| steps::hand_over(own.into())))
+        .then([replace_while_stopped(new.clone(), pods.clone())])
+        .then([steps::confirm_stable(pods, false)]))
 }
 
 fn replace(new: Rc<NewRuntime>) -> Step {
-    Step::new(
-        "replace-runtime",
-        "install the new programs, and try them",
-        Recovery::Keep,
-        async move |Work { session, .. }| {
-            let Err(error) = start_new(session, &new).await else { return Ok(()) };
-            let log = session.host().services()?.log(CONTAINERD, 8).await.unwrap_or_default();
-            match go_back(session).await {
-                Ok(()) => anyhow::bail!(
-                    "the new container runtime does not work, and the old one runs again: {error:#}\n{log}"
-                ),
-                Err(second) => anyhow::bail!(
-                    "neither the new container runtime ({error:#}) nor the old one works: {second:#}\n{log}"
-                ),
-            }
-        },
-    )
+    Step::new("replace-runtime", "install the new programs, and try them", Recovery::Keep, async move |work| {
+        start_new_or_old(&work.session, &new).await
+    })
+}
+
+/// The pods start again with whichever runtime works.
+fn replace_while_stopped(new: Rc<NewRuntime>, pods: BTreeSet<String>) -> Step {
+    let description = "stop the control plane, install and try the new programs, and start it again";
+    Step::new("replace-runtime", description, Recovery::Keep, async move |Work { session, .. }| {
+        let mut replaced = Ok(());
+        let install = async || {
+            replaced = start_new_or_old(session, &new).await;
+            Ok(())
+        };
+        let changes = Changes { restart: pods.clone(), ..Changes::default() };
+        let swapped = steps::swap_files(session, &changes, Disruption::Restart, install).await;
+        if swapped.is_err() {
+            return replaced.and(swapped);
+        }
+        let started = steps::wait_for_pods(session, &Vec::from_iter(pods.clone())).await;
+        replaced.and(started)
+    })
+}
+
+async fn start_new_or_old(session: &Session, new: &NewRuntime) -> Result<()> {
+    let Err(error) = start_new(session, new).await else { return Ok(()) };
+    let log = session.host().services()?.log(CONTAINERD, 8).await.unwrap_or_default();
+    match go_back(session).await {
+        Ok(()) => bail!("the new container runtime does not work, and the old one runs again: {error:#}\n{log}"),
+        Err(second) => bail!("neither the new container runtime ({error:#}) nor the old one works: {second:#}\n{log}"),
+    }
 }
 
 async fn start_new(session: &Session, new: &NewRuntime) -> Result<()> {

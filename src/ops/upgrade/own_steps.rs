@@ -76,7 +76,7 @@ fn roll_back() -> Step {
         if replaces_kubelet {
             changes.restart.extend(steps::own_pods(host).into_iter().chain([KUBELET.into()]));
         }
-        let put_back = || binaries.iter().try_for_each(|(path, copy)| rollback::copy_binary(host, copy, path));
+        let put_back = async || binaries.iter().try_for_each(|(path, copy)| rollback::copy_binary(host, copy, path));
         steps::swap_files(session, &changes, Disruption::Repair, put_back).await?;
         awaited.extend(changes.restart);
         steps::wait_for_pods(session, &Vec::from_iter(awaited)).await?;
