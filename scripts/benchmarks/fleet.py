@@ -84,6 +84,10 @@ def five_hosts(lab: Lab, runs: int) -> None:
 def planning(lab: Lab, runs: int) -> None:
     """Each entry has its own real SSH connection, to one of five bare hosts."""
     laptop = Laptop(lab, FIVE, PARTS[:1])
+    laptop.serve_mirror()
+    for host in laptop.hosts:
+        # Forty entries share each host, and must not all send it the agent.
+        host.write("/usr/local/bin/agent", laptop.binary.read_bytes(), mode="755")
     entries = {f"w{n}": {"role": "worker", "ssh": laptop.hosts[n % 5].address} for n in range(10, MANY + 5)}
     laptop.configure({"nodes": entries})
     seconds = [laptop.agent("apply", "--dry-run").seconds for _ in range(runs)]

@@ -1,14 +1,23 @@
 //! A chart as a real Helm release, which gets a new revision only when something differs.
 
-use std::{fs, time::Duration};
+use std::{fs, io::BufReader, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
+use flate2::read::GzDecoder;
 use jiff::Timestamp;
 use kube::api::{ListParams, ObjectMeta};
 use serde_json::{Value, json};
 
-use super::{Context, Outcome, digest, facts::Facts, manifests, objects::Objects, tools};
+use super::{
+    CHANGED, Context, Outcome,
+    differences::{Depth, Look},
+    digest,
+    facts::Facts,
+    manifests,
+    objects::{Objects, place},
+    tools,
+};
 use crate::{
     base::{events, secrets::Secrets, wait_for},
     cluster::kinds::Kind,
@@ -99,6 +108,59 @@ fn identity(host: &Host, chart: &Helm) -> Result<Value> {
     Ok(hashes.collect())
 }
 
+/// What a release is made from.
+struct Inputs {
+    /// Of values, each a YAML document.
+    layers: Vec<Vec<u8>>,
+    identity: Value,
+}
+
+impl Inputs {
+    fn read(host: &Host, chart: &Helm, facts: &Facts<'_>) -> Result<Self> {
+        let mut layers = Vec::new();
+        for path in &chart.values_files.0 {
+            layers.push(host.require(&path.0)?);
+        }
+        if let Some(values) = &chart.values {
+            layers.push(serde_json::to_vec(&facts.fill(values)?)?);
+        }
+        let hashes = Value::from_iter(layers.iter().map(|layer| sha256_hex(layer)));
+        Ok(Self { identity: json!([identity(host, chart)?, hashes]), layers })
+    }
+
+    /// With the revision in it, the digest also tells when somebody has changed the release by hand.
+    fn digest_at(&self, revision: Option<&Revision>) -> String {
+        digest(&json!([self.identity, revision.map(|revision| &revision.0.uid)]))
+    }
+}
+
+/// The objects that Helm has made for that revision, without its hooks.
+async fn objects_of(look: &Look<'_>, revision: &Revision) -> Result<Vec<Value>> {
+    let secret = look.objects.get(&Kind::secret(), look.addon.namespace(), place(&revision.0).1).await?;
+    let stored = secret.as_ref().and_then(|it| it["data"]["release"].as_str()).context("its release has gone")?;
+    let compressed = BASE64_STANDARD.decode(BASE64_STANDARD.decode(stored)?)?;
+    let release: Value = serde_json::from_reader(BufReader::new(GzDecoder::new(compressed.as_slice())))?;
+    // Helm takes some documents that the agent does not, and those are not compared.
+    Ok(manifests::parse(release["manifest"].as_str().unwrap_or_default().as_bytes()).unwrap_or_default())
+}
+
+pub async fn difference(
+    context: &Context<'_>,
+    look: &Look<'_>,
+    chart: &Helm,
+    facts: &Facts<'_>,
+    last_digest: Option<&str>,
+) -> Result<Option<String>> {
+    let newest = history(look.objects, look.addon, chart).await?.pop();
+    let Some(deployed) = newest.filter(Revision::is_deployed) else {
+        return Ok(Some("its release is not installed".into()));
+    };
+    if last_digest != Some(&Inputs::read(context.host, chart, facts)?.digest_at(Some(&deployed))) {
+        return Ok(Some(CHANGED.into()));
+    }
+    look.first_difference(&objects_of(look, &deployed).await?, Depth::Existence).await
+}
+
 pub async fn install(
     context: &Context<'_>,
     objects: &Objects,
@@ -107,28 +169,17 @@ pub async fn install(
     facts: &Facts<'_>,
     last_digest: Option<&str>,
 ) -> Result<Outcome> {
-    let mut layers = Vec::new();
-    for path in &chart.values_files.0 {
-        layers.push(context.host.require(&path.0)?);
-    }
-    if let Some(values) = &chart.values {
-        layers.push(serde_json::to_vec(&facts.fill(values)?)?);
-    }
-    let inputs =
-        json!([identity(context.host, chart)?, layers.iter().map(|layer| sha256_hex(layer)).collect::<Value>()]);
-    // With the revision in it, the digest also tells when somebody has changed the release by hand.
-    let digest_at = |revision: Option<&Revision>| digest(&json!([inputs, revision.map(|revision| &revision.0.uid)]));
-
-    let newest = settle(context, objects, addon, chart).await?;
-    let digest = digest_at(newest.as_ref());
-    if newest.as_ref().is_some_and(Revision::is_deployed) && last_digest == Some(&digest) {
-        return Ok(Outcome { digest, changed: false });
+    let inputs = Inputs::read(context.host, chart, facts)?;
+    let (layers, newest) = (&inputs.layers, settle(context, objects, addon, chart).await?);
+    let look = Look { objects, addon, all: &context.settings.addons };
+    if difference(context, &look, chart, facts, last_digest).await?.is_none() {
+        return Ok(Outcome { digest: inputs.digest_at(newest.as_ref()), changed: false });
     }
     let next = newest.map_or(1, |newest| newest.number() + 1);
-    upgrade(context, addon, chart, &layers, next).await.map_err(|error| {
-        anyhow!("release {}/{}: {}", addon.namespace(), release(addon, chart), redact(format!("{error:#}"), &layers))
+    upgrade(context, addon, chart, layers, next).await.map_err(|error| {
+        anyhow!("release {}/{}: {}", addon.namespace(), release(addon, chart), redact(format!("{error:#}"), layers))
     })?;
-    Ok(Outcome { digest: digest_at(history(objects, addon, chart).await?.last()), changed: true })
+    Ok(Outcome { digest: inputs.digest_at(history(objects, addon, chart).await?.last()), changed: true })
 }
 
 async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[Vec<u8>], revision: u64) -> Result<()> {

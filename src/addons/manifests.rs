@@ -19,7 +19,7 @@ use crate::{
         addons::{self, PatchType, identify},
         yaml,
     },
-    host::{Host, process::Run},
+    host::{FileSet, Host, process::Run},
 };
 
 const CRD: &str = "CustomResourceDefinition";
@@ -31,7 +31,7 @@ pub fn documents(text: &[u8]) -> Result<Vec<Value>> {
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
-fn parse(text: &[u8]) -> Result<Vec<Value>> {
+pub fn parse(text: &[u8]) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for (number, document) in (1..).zip(documents(text)?) {
         let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
@@ -44,19 +44,35 @@ fn parse(text: &[u8]) -> Result<Vec<Value>> {
     Ok(objects)
 }
 
+/// The objects in the file or the folder at that path, out of `files`.
+fn objects_at(path: &Path, files: &FileSet) -> Result<Vec<Value>> {
+    let is_manifest = |file: &Path| {
+        file == path
+            || (file.starts_with(path)
+                && file.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json"))
+    };
+    let mut objects = Vec::new();
+    for (name, file) in files.iter().filter(|(name, _)| is_manifest(name)) {
+        let is_kustomization = name.file_stem().is_some_and(|stem| stem == "kustomization");
+        ensure!(!is_kustomization, "{} is a Kustomization; name its folder with `kustomize`", name.display());
+        objects.extend(parse(&file.content).with_context(|| format!("cannot read {}", name.display()))?);
+    }
+    ensure!(!objects.is_empty(), "{} holds no objects", path.display());
+    Ok(objects)
+}
+
+/// Fails for a manifest among these files that could not be applied.
+pub fn check(addon: &Addon, files: &FileSet) -> Result<()> {
+    let addons::Action::Manifests(sources) = &addon.action else { return Ok(()) };
+    let mut among = sources.paths.0.iter().filter(|path| files.keys().any(|name| name.starts_with(&path.0)));
+    among.try_for_each(|path| objects_at(&path.0, files).map(drop))
+}
+
 pub fn read(host: &Host, sources: &addons::Manifests, facts: &Facts) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for path in sources.paths.0.iter().map(|path| path.0.as_path()) {
-        let is_manifest =
-            |file: &Path| file.extension().is_some_and(|end| end == "yaml" || end == "yml" || end == "json");
         ensure!(host.exists(path)?, "{} does not exist on the host", path.display());
-        let count = objects.len();
-        for (name, file) in host.read_tree(path)?.iter().filter(|(name, _)| *name == path || is_manifest(name)) {
-            let is_kustomization = name.file_stem().is_some_and(|stem| stem == "kustomization");
-            ensure!(!is_kustomization, "{} is a Kustomization; name its folder with `kustomize`", name.display());
-            objects.extend(parse(&file.content).with_context(|| format!("cannot read {}", name.display()))?);
-        }
-        ensure!(objects.len() > count, "{} holds no objects", path.display());
+        objects.extend(objects_at(path, &host.read_tree(path)?)?);
     }
     for object in &sources.objects {
         objects.push(facts.fill(object)?);
@@ -102,13 +118,27 @@ fn rank(object: &Value) -> u8 {
     }
 }
 
-pub async fn apply(objects: &Objects, addon: &Addon, mut wanted: Vec<Value>) -> Result<Outcome> {
+/// Returns their digest.
+pub fn put_in_order(addon: &Addon, wanted: &mut [Value]) -> String {
     wanted.sort_by_key(rank);
+    digest(&json!([addon.namespace(), wanted]))
+}
+
+/// Each entry has its own, or two that share an object would each drop the other's fields.
+pub fn manager(addon: &Addon) -> String {
+    format!("{MANAGER}/{}", addon.name)
+}
+
+pub fn namespace_of<'a>(object: &'a Value, addon: &'a Addon) -> &'a str {
+    object["metadata"]["namespace"].as_str().filter(|namespace| !namespace.is_empty()).unwrap_or(addon.namespace())
+}
+
+pub async fn apply(objects: &Objects, addon: &Addon, mut wanted: Vec<Value>) -> Result<Outcome> {
+    let digest = put_in_order(addon, &mut wanted);
     if let Some(namespace) = &addon.namespace {
         objects.ensure_namespace(namespace).await?;
     }
-    // A manager for each entry, or two that share an object would each drop the other's fields.
-    let manager = format!("{MANAGER}/{}", addon.name);
+    let manager = manager(addon);
     let mut kinds = BTreeMap::new();
     let mut changed = false;
     for stage in wanted.chunk_by(|a, b| rank(a) == rank(b)) {
@@ -120,8 +150,7 @@ pub async fn apply(objects: &Objects, addon: &Addon, mut wanted: Vec<Value>) -> 
                 Some(known) => known,
                 None => objects.kind(Some(api_version), kind_name, name).await?,
             };
-            let own = object["metadata"]["namespace"].as_str().filter(|namespace| !namespace.is_empty());
-            let namespace = own.unwrap_or(addon.namespace());
+            let namespace = namespace_of(object, addon);
             changed |= objects.patch(&kind, namespace, name, Patch::Apply(object), &manager).await?;
             if kind_name == CRD {
                 definitions.push((kind.clone(), name));
@@ -132,7 +161,7 @@ pub async fn apply(objects: &Objects, addon: &Addon, mut wanted: Vec<Value>) -> 
             readiness::wait_for_object(objects, &kind, "", name, None).await?;
         }
     }
-    Ok(Outcome { digest: digest(&json!([addon.namespace(), wanted])), changed })
+    Ok(Outcome { digest, changed })
 }
 
 pub async fn patch(objects: &Objects, addon: &Addon, patch: &addons::Patch, facts: &Facts<'_>) -> Result<Outcome> {

@@ -1,6 +1,7 @@
 //! The config's add-ons: one general mechanism, with no code for a particular product.
 
 pub mod core_dns;
+mod differences;
 mod facts;
 mod helm;
 mod manifests;
@@ -18,7 +19,12 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
-pub use self::{facts::Facts, helm::redact, manifests::documents};
+pub use self::{
+    differences::difference,
+    facts::Facts,
+    helm::redact,
+    manifests::{check as check_manifests, documents},
+};
 use self::{
     objects::Objects,
     record::{Applied, Record},
@@ -33,6 +39,8 @@ use crate::{
     host::Host,
     pki::sha256_hex,
 };
+
+const CHANGED: &str = "it has changed since it was applied";
 
 pub struct Context<'a> {
     pub host: &'a Host,

@@ -129,7 +129,7 @@ pub fn place(object: &ObjectMeta) -> (&str, &str) {
 }
 
 /// An object without what controllers and the server keep changing.
-fn substance(mut object: Value) -> Value {
+pub fn substance(mut object: Value) -> Value {
     object["status"].take();
     object["metadata"] = json!([object["metadata"]["labels"], object["metadata"]["annotations"]]);
     object

@@ -66,7 +66,7 @@ async fn select(objects: &Objects, addon: &Addon, selection: &Remove) -> Result<
     lists.buffered(8).try_concat().await
 }
 
-fn matches(selection: &Remove, object: &ObjectMeta) -> bool {
+pub fn matches(selection: &Remove, object: &ObjectMeta) -> bool {
     let has = |(key, value)| object.labels.as_ref().and_then(|labels| labels.get::<String>(key)) == Some(value);
     selection.name.as_ref().is_none_or(|name| name == place(object).1) && selection.labels.iter().all(has)
 }

@@ -184,6 +184,11 @@ impl Repository {
         self.clone().impatient().restic.run(&["cat", "config", "--no-lock"], Work::Quick).await.map(drop)
     }
 
+    /// Whether the credentials may write and delete too. It makes a lock, and removes it.
+    pub async fn check_writable(&self) -> Result<()> {
+        self.clone().impatient().locking(&["cat", "config"], Work::Quick, self.tidy_patience()).await.map(drop)
+    }
+
     /// Whether every file that its backups need is there with its size. Their content is not read. A prune that runs
     /// meanwhile can make the answer false.
     pub async fn has_every_file(&self) -> bool {

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use jiff::Timestamp;
 
 use super::{
-    fleet,
+    apply, fleet,
     keys::Rotate,
     mirror::Mirror,
     objects::{History, OfCluster, OfTimeline, Undelete},
@@ -63,12 +63,12 @@ pub struct Global {
 pub enum Command {
     /// From your own machine, bring every host under `nodes` to the config over SSH
     #[command(after_help = "Example: agent apply --config agent.yaml --kubeconfig-out admin.conf")]
-    Apply(fleet::Apply),
+    Apply(apply::Apply),
     /// Write one file with the programs, images and charts that `apply` needs without internet
     #[command(after_help = "Example: agent bundle --config agent.yaml --out prod.tar")]
     Bundle(fleet::Bundle),
     #[command(subcommand, hide = true)]
-    Remote(fleet::Remote),
+    Remote(apply::Remote),
     /// Do whichever of bootstrap, join and restore this host needs, or nothing
     #[command(after_help = "Example: agent up --node cp2")]
     Up(Joining),
@@ -368,12 +368,14 @@ impl Command {
         if let Self::Rotate(rotate) = self {
             return !rotate.only_reads();
         }
+        if let Self::Remote(remote) = self {
+            return remote.is_logged();
+        }
         !matches!(
             self,
             Self::Backup { command: Some(Backup::List { .. } | Backup::Mirror(_)), .. }
                 | Self::Apply(_)
                 | Self::Bundle(_)
-                | Self::Remote(_)
                 | Self::Status { .. }
                 | Self::Log { .. }
                 | Self::Serve { .. }

@@ -70,7 +70,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
     let accepting = |quorum: args::LoseQuorum, lost_data| Accepting { lost_quorum: quorum.lose_quorum, lost_data };
     let report = match command {
         Command::Up(joining) => up(&agent.chosen_by_up(), read_ticket(joining.ticket.as_deref())?.as_ref()).await,
-        Command::Apply(arguments) => Box::pin(arguments.run(agent)).await,
+        Command::Apply(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Bundle(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Remote(command) => return Box::pin(command.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
@@ -89,6 +89,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 replace,
                 take_over,
                 old_keys,
+                others_will_stop: false,
             };
             match rehearse {
                 true => Box::pin(ops::restore::rehearse(agent, request)).await,

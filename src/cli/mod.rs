@@ -1,6 +1,7 @@
 //! Arguments in; text, JSON and exit codes out.
 
-pub mod args;
+mod apply;
+mod args;
 mod commands;
 mod diagnostics;
 mod fleet;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::{
+    apply::Remote,
     args::{Backup, Certs, Command, Etcd},
-    fleet::Remote,
 };
 use crate::{
     base::refuse,
@@ -40,6 +40,7 @@ fn allowed(command: &Command) -> Allowed {
         | Command::History(_) => Allowed::Always,
         Command::Backup { command: Some(Backup::RotatePassword { .. } | Backup::Move { .. }), .. } => Allowed::Never,
         Command::Remote(Remote::Drain { .. } | Remote::DeleteNode { .. } | Remote::UpgradeRuntime) => Allowed::Never,
+        Command::Remote(_) => Allowed::Always,
         _ if !command.is_logged() => Allowed::Always,
         // The cluster that stays needs its backups, and an old host needs a backup or a ticket to join it.
         Command::Backup { .. } => Allowed::OnTheLaterCluster,

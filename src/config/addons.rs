@@ -10,7 +10,7 @@ use super::{
     error::{Fault, require},
     facts,
     parts::{List, Object, section},
-    values::{HostPath, LabelKey, LabelValue, Name, ObjectName, Span, Url},
+    values::{LabelKey, LabelValue, Name, ObjectName, SourcePath, Span, Url, source_path},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -55,6 +55,23 @@ impl Addon {
     pub fn namespace(&self) -> &str {
         self.namespace.as_deref().unwrap_or("default")
     }
+
+    /// The files and folders of the host that it reads.
+    pub fn sources(&self) -> Vec<PathBuf> {
+        let paths = |list: &List<SourcePath>| Vec::from_iter(list.0.iter().map(|path| path.0.clone()));
+        match &self.action {
+            Action::Helm(helm) => helm
+                .is_local()
+                .then(|| helm.chart.clone().into())
+                .into_iter()
+                .chain(paths(&helm.values_files))
+                .collect(),
+            Action::Manifests(manifests) => paths(&manifests.paths),
+            Action::Kustomize(folder) => vec![folder.clone()],
+            Action::Secret(secret) => secret.files.values().map(|path| path.0.clone()).collect(),
+            Action::Patch(_) | Action::Remove(_) | Action::Restart(_) | Action::Wait(_) => Vec::new(),
+        }
+    }
 }
 
 /// Its values may be secret.
@@ -74,7 +91,7 @@ section!(required Entry {
     helm: Option<Helm>,
     manifests: Option<Manifests>,
     /// A Kustomization's folder.
-    kustomize: Option<HostPath>,
+    kustomize: Option<SourcePath>,
     secret: Option<Secret>,
     patch: Option<Patch>,
     remove: Option<Remove>,
@@ -83,21 +100,21 @@ section!(required Entry {
 });
 
 section!(required Helm {
-    /// A folder or an archive on the host, an oci:// address, or a chart's name in `repository`.
+    /// A folder or an archive, on the host or as in ./chart beside the config; an oci:// address, or a chart's name in `repository`.
     chart: String,
     repository: Option<String>,
     /// Required unless the chart is on the host.
     version: Option<String>,
     release: Option<String>,
     #[serde(default)]
-    values_files: List<HostPath>,
+    values_files: List<SourcePath>,
     /// These win over valuesFiles.
     values: Option<Object>,
 });
 
 section!(Manifests {
     /// Files and folders.
-    paths: List<HostPath>,
+    paths: List<SourcePath>,
     objects: Vec<Object>,
 });
 
@@ -105,7 +122,7 @@ section!(Secret {
     name: Option<String>,
     r#type: Option<String>,
     /// From the Secret's key to a host file.
-    files: BTreeMap<String, HostPath>,
+    files: BTreeMap<String, SourcePath>,
     /// From the Secret's key to the name of a variable in the agent's environment.
     variables: BTreeMap<String, String>,
 });
@@ -164,7 +181,7 @@ section!(WrittenWait {
 
 impl Helm {
     pub fn is_local(&self) -> bool {
-        self.chart.starts_with('/')
+        ['/', '.'].iter().any(|start| self.chart.starts_with(*start)) && self.repository.is_none()
     }
 }
 
@@ -263,9 +280,10 @@ impl Known {
             require!(!has_login(url), ["repository"], "{no_login}");
             require!(is_name(chart), ["chart"], "with `repository`, expected only the chart's name");
         } else if helm.is_local() {
-            is_a::<HostPath>(chart, &["chart"])?;
+            is_a::<SourcePath>(chart, &["chart"])?;
         } else {
-            let expected = "expected an absolute path or an oci:// address; a chart's name needs `repository`";
+            let expected =
+                "expected a path that begins with / or ./, or an oci:// address; a chart's name needs `repository`";
             require!(chart.starts_with("oci://"), ["chart"], "{expected}");
             require!(!has_login(chart), ["chart"], "{no_login}");
         }
@@ -279,7 +297,8 @@ impl Known {
         is_a::<ObjectName>(release, &["release"])?;
         require!(release.len() <= LONGEST_RELEASE, ["release"], "must be at most {LONGEST_RELEASE} characters");
         self.facts_in(&json!({"values": helm.values}))?;
-        Ok(Action::Helm(helm.clone()))
+        let on_host = source_path(chart).filter(|_| helm.is_local()).map(|path| path.to_string_lossy().into());
+        Ok(Action::Helm(Helm { chart: on_host.unwrap_or(chart.clone()), ..helm.clone() }))
     }
 
     fn manifests(&self, sources: &Manifests) -> Result<Action, Fault> {

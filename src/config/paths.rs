@@ -30,6 +30,8 @@ pub const KUBEADM_SHARED_CONFIG: &str = "/etc/kubernetes/agent/kubeadm-shared.ya
 /// The config as it was last applied; the operator's own may be ahead of it.
 pub const APPLIED_CONFIG: &str = "/etc/kubernetes/agent/applied.yaml";
 pub const KUBEADM_PATCHES: &str = "/etc/kubernetes/agent/patches";
+/// What the config names by a relative path: `apply` copies it here from beside the config.
+pub const CONFIG_FILES: &str = "/etc/kubernetes/agent/files";
 pub const KUBEADM_INPUT: &str = "/etc/kubernetes/agent";
 /// Mounted into the API server: audit policy, admission, egress and webhook files.
 pub const API_SERVER_FILES: &str = "/etc/kubernetes/apiserver";

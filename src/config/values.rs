@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Endpoint, Role, Version};
+use super::{Endpoint, Role, Version, paths};
 
 pub const DEFAULT_API_PORT: u16 = 6443;
 pub const OLDEST_KUBERNETES: Version = Version::new(1, 31, 0);
@@ -73,6 +73,15 @@ fn host_path(text: &str) -> Option<PathBuf> {
     let path = Path::new(text);
     let is_plain = path.components().all(|part| part != Component::ParentDir) && !text.contains(char::is_control);
     (path.is_absolute() && path.file_name().is_some() && is_plain).then(|| path.components().collect())
+}
+
+/// Where a host has it. A relative path is that of a file beside the config.
+pub(super) fn source_path(text: &str) -> Option<PathBuf> {
+    let is_relative = !text.starts_with('/');
+    if is_relative && (text.starts_with('~') || text.contains("://") || Path::new(text).file_name().is_none()) {
+        return None;
+    }
+    host_path(Path::new(paths::CONFIG_FILES).join(text).to_str()?)
 }
 
 fn is_url(text: &str) -> bool {
@@ -151,6 +160,11 @@ value!(Subnets(Vec<IpNet>), "a subnet such as 10.244.0.0/16", |text| {
     text.split(',').map(|subnet| subnet.trim().parse().ok()).collect()
 });
 value!(HostPath(PathBuf), "an absolute path without `..`", host_path);
+value!(
+    SourcePath(PathBuf),
+    "a path without `..`: an absolute one on the hosts, or one relative to the config",
+    source_path
+);
 value!(Socket(PathBuf), "a socket's absolute path", |text| host_path(text.strip_prefix("unix://").unwrap_or(text)));
 value!(Mode(u32), "an octal mode such as 0644", |text| {
     u32::from_str_radix(text.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o777)

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tracing::Instrument;
 
 use super::{
-    Plan, Proposal, Report,
+    Consent, Plan, Proposal, Report,
     proposal::{Change, Record},
     runner::{self, Recorder},
 };
@@ -34,21 +34,19 @@ pub async fn drive(
             agent.claim_host()?;
         }
         let admission = admit(&Lifecycle::read(&agent.host)?, command)?;
-        let mut agreed = None;
+        let mut consent = Consent::default();
         loop {
             let change = match Box::pin(propose(admission)).await? {
                 Proposal::Idle(report) => return Ok(*report),
                 Proposal::Change(change) => change,
             };
-            if agreed != Some(change.terms()) {
+            let terms = change.terms();
+            if !consent.covers(&terms) {
                 change.details.iter().for_each(events::warn);
                 if let Some(question) = change.question.clone().filter(|_| !agent.options.yes && !agent.options.dry_run)
                 {
-                    agreed = Some(change.terms());
                     drop(change);
-                    // Other hosts must not wait for a person.
-                    agent.unlock_cluster().await;
-                    agent.ask(&question).await?;
+                    consent.ask(agent, &question, terms).await?;
                     continue;
                 }
             }

@@ -100,15 +100,7 @@ impl Runner<'_> {
     }
 
     async fn perform(&self, step: &Step) -> Result<()> {
-        let report = |state, seconds| {
-            events::emit(Event::Step { step: step.name, state, description: step.description.clone(), seconds })
-        };
-        let start = Instant::now();
-        report(State::Started, None);
-        let result = step.perform(self.work).instrument(tracing::info_span!("step", name = step.name)).await;
-        let seconds = (start.elapsed().as_secs_f64() * 100.0).round() / 100.0;
-        report(if result.is_ok() { State::Done } else { State::Failed }, Some(seconds));
-        result
+        report_step(step.name, &step.description, step.perform(self.work)).await
     }
 
     /// Returns whether all is as it was. It does not depend on the journal: a full disk must not leave a learner behind.
@@ -141,6 +133,17 @@ impl Runner<'_> {
         recorder.save(self.work.session.host())?;
         self.work.session.host().remove(Wanted::OF_INTENT)
     }
+}
+
+/// Does the work, with the events of its start and its end.
+pub async fn report_step(step: &'static str, description: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let report = |state, seconds| events::emit(Event::Step { step, state, description: description.into(), seconds });
+    let start = Instant::now();
+    report(State::Started, None);
+    let result = work.instrument(tracing::info_span!("step", name = step)).await;
+    let seconds = (start.elapsed().as_secs_f64() * 100.0).round() / 100.0;
+    report(if result.is_ok() { State::Done } else { State::Failed }, Some(seconds));
+    result
 }
 
 #[cfg(test)]

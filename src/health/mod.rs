@@ -18,6 +18,6 @@ mod workloads;
 pub use components::failing_pods;
 pub use facts::{Component, Facts, Finding, OldCredentials, PartState, Standing, Workloads};
 pub use old_credentials::{Depth, Dropped};
-pub use on_disk::damage;
+pub use on_disk::{damage, edited};
 pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};
 pub use status::{Status, report};

@@ -134,7 +134,8 @@ fn operation(host: &Host, intent: &Intent) -> Result<Operation> {
     })
 }
 
-fn edited(host: &Host, whole: bool) -> Result<Vec<PathBuf>> {
+/// Unless the host is `whole`, only files of /etc/kubernetes count as missing.
+pub fn edited(host: &Host, whole: bool) -> Result<Vec<PathBuf>> {
     let mut edited = Vec::new();
     for (path, hash) in HostState::load(host)?.files {
         let found = host.read(&path)?.map(|file| pki::sha256_hex(&file.content));

@@ -145,30 +145,29 @@ impl Changes {
         replaced.map(|(path, file)| (path.clone(), file.clone())).collect()
     }
 
-    /// A unified diff. A file that may hold a secret anywhere is only named.
+    /// A unified diff.
     pub fn diff(&self) -> String {
-        let mut text = String::new();
-        for (path, new) in &self.files {
-            let (old, name) = (self.previous.get(path), path.display().to_string());
-            let shown = |file: Option<&File>| file.map_or(Some(String::new()), |file| shown(path, file));
-            match shown(old).zip(shown(new.as_ref())).filter(|(old, new)| old != new) {
-                Some((old, new)) => {
-                    text += &similar::TextDiff::from_lines(&old, &new).unified_diff().header(&name, &name).to_string()
-                }
-                None => {
-                    let verb = if new.is_none() {
-                        "removed"
-                    } else if old.is_none() {
-                        "new"
-                    } else {
-                        "changed"
-                    };
-                    text += &format!("{name}: {verb} (content hidden)\n");
-                }
-            }
-        }
-        text
+        self.diffs().into_values().collect()
     }
+
+    /// A file that may hold a secret anywhere is only named.
+    pub fn diffs(&self) -> BTreeMap<PathBuf, String> {
+        self.files.iter().map(|(path, new)| (path.clone(), diff(path, self.previous.get(path), new.as_ref()))).collect()
+    }
+}
+
+fn diff(path: &Path, old: Option<&File>, new: Option<&File>) -> String {
+    let name = path.display().to_string();
+    let shown = |file: Option<&File>| file.map_or(Some(String::new()), |file| shown(path, file));
+    if let Some((old, new)) = shown(old).zip(shown(new)).filter(|(old, new)| old != new) {
+        return similar::TextDiff::from_lines(&old, &new).unified_diff().header(&name, &name).to_string();
+    }
+    let verb = match (old, new) {
+        (_, None) => "removed",
+        (None, _) => "new",
+        _ => "changed",
+    };
+    format!("{name}: {verb} (content hidden)\n")
 }
 
 /// A file as a diff may show it, if it is of a kind whose secrets can be told from the rest.

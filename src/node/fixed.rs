@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{running, target::Target};
 use crate::{
     base::{Refusal, refuse_unless},
-    config::{Endpoint, Settings, paths, yaml},
+    config::{Endpoint, Settings, Version, paths, yaml},
     host::{FileSet, Host},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, ETCD, StaticPod},
     pki::Lineage,
@@ -70,6 +70,24 @@ pub fn check_data(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &
 /// Against the manifests of this very member.
 pub fn check_member(running: impl Fn(&str) -> Result<Option<StaticPod>>, target: &Target) -> Result<()> {
     same_flags(&[&OF_THE_DATA[..], &OF_THE_MEMBER].concat(), running, target)
+}
+
+/// An interrupted upgrade may be taken back by setting the old version again.
+pub fn check_step(from: Version, to: Version, resuming: bool) -> Result<(), Refusal> {
+    refuse_unless!(to >= from || resuming, downgrade("Kubernetes", from, to));
+    let why = format!("Kubernetes goes one minor at a time, and the cluster runs {from}");
+    refuse_unless!(to.minor <= from.minor + 1, step_first(why, Version::new(from.major, from.minor + 1, 0)));
+    Ok(())
+}
+
+pub fn downgrade(what: &str, from: Version, to: Version) -> Refusal {
+    Refusal::new(format!(
+        "{what} {from} cannot go back to {to}; set the version back, or use `agent restore` with a backup from before"
+    ))
+}
+
+pub fn step_first(why: String, version: Version) -> Refusal {
+    Refusal::new(format!("{why}; first upgrade every host with `kubernetesVersion: {version}`"))
 }
 
 /// Workers and kubeconfigs go on dialling the old address. It stays served while the certificates name it.

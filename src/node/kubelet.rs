@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{running, target::Target};
 use crate::{
-    base::{Refusal, events, refuse, refuse_unless},
+    base::{events, refuse, refuse_unless},
     config::{Settings, Version, paths, yaml},
     host::{FileSet, Host, process, services::KUBELET},
     kubeadm::{flag_history, minor},
@@ -59,10 +59,6 @@ pub fn has_cgroup_v1(host: &Host) -> Result<bool> {
 pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<()> {
     let wanted = settings.kubernetes_version;
     let flags = flags(host, &target.files)?;
-    let config: Value = match target.files.get(Path::new(paths::KUBELET_CONFIG)) {
-        Some(file) => yaml::parse(&file.content)?,
-        None => Value::Null,
-    };
     let read = flags.iter().rfind(|flag| flag.name == "config").and_then(|flag| flag.value.as_deref());
     if let Some(read) =
         read.filter(|read| read.starts_with('/') && !host.is_same(read, paths::KUBELET_CONFIG).unwrap_or(true))
@@ -73,31 +69,36 @@ pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<
             paths::KUBELET_CONFIG
         ));
     }
-    let cgroup_v1 = has_cgroup_v1(host)?;
-    let starts = |version| -> Result<(), Refusal> {
-        let fails = flags.iter().rfind(|flag| flag.name == "fail-cgroupv1");
-        let fails =
-            fails.map(|flag| !matches!(flag.value.as_deref(), Some("false" | "False" | "FALSE" | "f" | "F" | "0")));
-        refuse_unless!(
-            !(cgroup_v1 && minor::kubelet_needs_cgroup_v2(version, fails, &config)),
-            "this host has cgroup v1, on which the kubelet {version} would not start; boot it with cgroup v2, or set \
-             `kubelet: {{config: {{failCgroupV1: false}}}}`. The agent then skips kubeadm's check of this, as \
-             `ignorePreflightErrors: [SystemVerification]` would"
-        );
-        let Some(flag) = flags.iter().find(|flag| flag_history::lacks(KUBELET, version, &flag.name)) else {
-            return Ok(());
-        };
-        let remedy = match flag.file == Path::new(paths::KUBELET_FLAGS) {
-            true => "remove it from kubelet.extraArgs".into(),
-            false => format!("remove it from {}", flag.file.display()),
-        };
-        refuse!("{KUBELET} {version} has no --{} and would not start; {remedy}", flag.name)
-    };
-    starts(version(host, target, wanted).await?.unwrap_or(wanted))?;
-    if let Err(later) = starts(wanted) {
+    require_start(host, target, version(host, target, wanted).await?.unwrap_or(wanted))?;
+    if let Err(later) = require_start(host, target, wanted) {
         events::warn(format!("before you install the new kubelet: {later}"));
     }
     Ok(())
+}
+
+/// Refuses what would stop a kubelet of that version.
+pub fn require_start(host: &Host, target: &Target, version: Version) -> Result<()> {
+    let flags = flags(host, &target.files)?;
+    let config: Value = match target.files.get(Path::new(paths::KUBELET_CONFIG)) {
+        Some(file) => yaml::parse(&file.content)?,
+        None => Value::Null,
+    };
+    let fails = flags.iter().rfind(|flag| flag.name == "fail-cgroupv1");
+    let fails = fails.map(|flag| !matches!(flag.value.as_deref(), Some("false" | "False" | "FALSE" | "f" | "F" | "0")));
+    refuse_unless!(
+        !(has_cgroup_v1(host)? && minor::kubelet_needs_cgroup_v2(version, fails, &config)),
+        "this host has cgroup v1, on which the kubelet {version} would not start; boot it with cgroup v2, or set \
+         `kubelet: {{config: {{failCgroupV1: false}}}}`. The agent then skips kubeadm's check of this, as \
+         `ignorePreflightErrors: [SystemVerification]` would"
+    );
+    let Some(flag) = flags.iter().find(|flag| flag_history::lacks(KUBELET, version, &flag.name)) else {
+        return Ok(());
+    };
+    let remedy = match flag.file == Path::new(paths::KUBELET_FLAGS) {
+        true => "remove it from kubelet.extraArgs".into(),
+        false => format!("remove it from {}", flag.file.display()),
+    };
+    refuse!("{KUBELET} {version} has no --{} and would not start; {remedy}", flag.name)
 }
 
 /// kubeadm's preflight says this when it installs a host, and an upgrade runs none.

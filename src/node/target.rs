@@ -330,9 +330,13 @@ pub fn inherit(agent: &Agent, cluster_files: &FileSet) -> Result<FileSet> {
     if let Some(own) = credentials.get_mut(Path::new(paths::LINEAGE)) {
         *own = pki::Lineage::default().to_file()?;
     }
-    for (path, file) in inheritable(cluster_files) {
+    // A ticket has no room for these, so only a backup brings them.
+    let of_config = cluster_files.iter().filter(|(path, _)| path.starts_with(paths::CONFIG_FILES));
+    for (path, file) in inheritable(cluster_files).into_iter().chain(of_config.map(|(a, b)| (a.clone(), b.clone()))) {
         let is_key = pki::is_shared(&path) || Some(&path) == encryption.as_ref();
-        if is_key || !agent.host.exists(&path).context("cannot compare the host's files with the cluster's")? {
+        // The host's own are those of a later config, and an older file among them would be applied.
+        let place = if path.starts_with(paths::CONFIG_FILES) { Path::new(paths::CONFIG_FILES) } else { &path };
+        if is_key || !agent.host.exists(place).context("cannot compare the host's files with the cluster's")? {
             credentials.insert(path, file);
         }
     }

@@ -81,6 +81,16 @@ impl Wanted {
         Ok((config, version))
     }
 
+    /// The folder of the config that [`Self::of_fleet`] reads, or `None` for the host's own.
+    pub fn folder_of_fleet(agent: &Agent) -> Option<&Path> {
+        let here = Path::new("agent.yaml");
+        let file = agent.options.config.as_deref().or(here.exists().then_some(here))?;
+        if file == Path::new(paths::CONFIG) {
+            return None;
+        }
+        Some(file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")))
+    }
+
     pub fn missing() -> Usage {
         Usage(format!("the host has no {}; write one, or name a config with --config", paths::CONFIG))
     }

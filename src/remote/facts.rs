@@ -48,9 +48,14 @@ pub struct Facts {
     pub kubeadm: Option<Version>,
     /// SHA-256 by path.
     pub agents: BTreeMap<String, String>,
-    /// The paths of those that differ from the copy that the services run.
-    pub unserved: BTreeSet<String>,
     pub paths: BTreeSet<String>,
+    /// SHA-256 by path, of the files that were asked about.
+    pub checksums: BTreeMap<String, String>,
+    /// Who runs an `apply` that has this host's turn.
+    pub applier: Option<String>,
+    pub inactive_units: BTreeSet<String>,
+    pub disabled_units: BTreeSet<String>,
+    pub masked_units: BTreeSet<String>,
     pub units: BTreeSet<String>,
     /// Something that `apply` has started still runs.
     pub is_busy: bool,
@@ -70,6 +75,19 @@ impl Facts {
     /// Whether the agent has made or adopted its control plane.
     pub fn is_managed(&self) -> bool {
         self.has(state::PATH)
+    }
+
+    /// From its name, its `ActiveState` and its `UnitFileState`.
+    fn note_unit(&mut self, line: &str) {
+        let [name, active, enabled] = Vec::from_iter(line.split(' '))[..] else { return };
+        if matches!(active, "inactive" | "failed") {
+            self.inactive_units.insert(name.into());
+        }
+        match enabled {
+            "disabled" => drop(self.disabled_units.insert(name.into())),
+            "masked" | "masked-runtime" => drop(self.masked_units.insert(name.into())),
+            _ => {}
+        }
     }
 
     /// `between` are this machine's times before and after the look.
@@ -95,7 +113,9 @@ impl Facts {
                 "kubelet" => facts.kubelet = version(),
                 "kubeadm" => facts.kubeadm = version(),
                 "agent" => facts.agents.extend(pair().map(|(sum, path)| (path, sum))),
-                "unserved" => drop(facts.unserved.insert(value.into())),
+                "checksum" => facts.checksums.extend(pair().map(|(sum, path)| (path, sum))),
+                "applier" => facts.applier = Some(value.into()),
+                "state" => facts.note_unit(value),
                 "exists" => drop(facts.paths.insert(value.into())),
                 "unit" => drop(facts.units.insert(value.into())),
                 "active" if value == "firewalld.service" => facts.firewalls.push("firewalld".into()),

@@ -5,6 +5,7 @@ mod job;
 pub mod parcel;
 pub mod questions;
 mod ssh;
+mod turn;
 
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use anyhow::Result;
 pub use facts::{Facts, Standing};
 use futures::{StreamExt, stream};
 pub use ssh::{Remote, input};
+pub use turn::Turn;
 
 use crate::config::{Config, ListedNode};
 

@@ -1,9 +1,14 @@
 //! What `apply` sends to the agent on a host: a tar stream of a list, and then the content of each item in its order.
 
-use std::{collections::BTreeMap, io::BufWriter, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::BufWriter,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 
 use super::{Remote, input, ssh::Input};
 use crate::{
@@ -71,6 +76,13 @@ pub enum Order {
         node: String,
     },
     StartRuntime,
+    /// Removes every other file below the folder.
+    KeepOnly {
+        folder: PathBuf,
+        files: BTreeSet<PathBuf>,
+    },
+    /// So that it reads the repository's new secrets.
+    RestartStreamer,
     /// Gives containerd the host's proxy, if there is one, with the hosts and subnets that need none.
     UseProxy {
         direct: Vec<String>,
@@ -140,8 +152,9 @@ impl Remote {
         self.put_program(path, agent, "--version").await
     }
 
-    pub async fn put_restic_in_scratch(&self, restic: &Blob) -> Result<()> {
-        self.put_program(&format!("{SCRATCH}/restic"), restic, "version").await
+    /// For restic and kubeadm.
+    pub async fn put_in_scratch(&self, name: &str, program: &Blob) -> Result<()> {
+        self.put_program(&format!("{SCRATCH}/{name}"), program, "version").await
     }
 
     pub async fn install_agent_from_scratch(&self, path: &str) -> Result<()> {
@@ -150,13 +163,6 @@ impl Remote {
 
     pub async fn clear_scratch(&self) -> Result<()> {
         self.run(r#"rm -rf "$1""#, &[SCRATCH], || input("")).await.map(drop)
-    }
-
-    /// Runs `agent remote WORD` with the request on stdin, and returns its answer.
-    pub async fn consult<T: DeserializeOwned>(&self, agent: &str, word: &str, request: &impl Serialize) -> Result<T> {
-        let (script, request) = (r#"PATH=$1:$PATH exec "$2" remote "$3" --node "$4""#, serde_json::to_vec(request)?);
-        let answer = self.run(script, &[SCRATCH, agent, word, &self.name], || input(request.clone())).await?;
-        Ok(serde_json::from_str(&answer)?)
     }
 
     pub async fn send(&self, agent: &str, parcel: Parcel) -> Result<()> {

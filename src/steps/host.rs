@@ -1,5 +1,7 @@
 //! Steps that prepare the host.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 
@@ -33,18 +35,33 @@ pub fn apply_sysctls() -> Step {
             kernel::keep_advertised_routes(session.host())?;
         }
         for (name, value) in &session.settings.tuning.sysctls {
-            // As for sysctl itself, a name with slashes is a path, and its dots belong to an interface's name.
-            let path = session.host().locate(format!(
-                "/proc/sys/{}",
-                if name.contains('/') { name.clone() } else { name.replace('.', "/") }
-            ))?;
+            let path = sysctl_path(session, name)?;
             let failed = || format!("cannot set the sysctl {name}; is it spelt right, and its kernel module loaded?");
-            if !std::fs::read_to_string(&path).with_context(failed)?.split_whitespace().eq(value.split_whitespace()) {
+            if !has_value(&path, value).with_context(failed)? {
                 std::fs::write(&path, value).with_context(failed)?;
             }
         }
         Ok(())
     })
+}
+
+/// As for sysctl itself, a name with slashes is a path, and its dots belong to an interface's name.
+fn sysctl_path(session: &Session, name: &str) -> Result<PathBuf> {
+    session
+        .host()
+        .locate(format!("/proc/sys/{}", if name.contains('/') { name.into() } else { name.replace('.', "/") }))
+}
+
+fn has_value(sysctl: &Path, value: &str) -> std::io::Result<bool> {
+    Ok(std::fs::read_to_string(sysctl)?.split_whitespace().eq(value.split_whitespace()))
+}
+
+/// The first of the config's sysctls that the kernel has with another value now.
+pub fn changed_sysctl(session: &Session) -> Option<&str> {
+    let is_changed = |name: &str, value: &str| {
+        sysctl_path(session, name).is_ok_and(|path| has_value(&path, value).is_ok_and(|has_it| !has_it))
+    };
+    session.settings.tuning.sysctls.iter().find(|(name, value)| is_changed(name, value)).map(|(name, _)| name.as_str())
 }
 
 /// kubeadm's checks that fail on what the agent itself has put on a host, or judges by better rules.

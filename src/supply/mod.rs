@@ -3,6 +3,7 @@
 mod blob;
 pub mod bundle;
 mod cache;
+pub mod config_files;
 mod images;
 mod packages;
 pub mod registry;

@@ -171,20 +171,25 @@ impl Release {
         }
     }
 
-    /// Its programs by their names, checked and unpacked.
-    pub fn download(&self, mirror: Option<&Url>) -> Result<Vec<(String, Blob)>> {
+    /// The URL of its file, and the checksum that is published for it.
+    pub fn locate(&self, mirror: Option<&Url>) -> Result<(String, String)> {
         let (folder, file, sums) = self.source();
         let origin = mirror.map_or("https:/", |mirror| mirror.0.trim_end_matches('/'));
         let (url, sums_url) = (format!("{origin}/{folder}/{file}"), format!("{origin}/{folder}/{sums}"));
-        let failed = |url: &str| format!("cannot download {}; check the version, or set downloads.mirror", masked(url));
         let mut listed = String::new();
         download::get(&sums_url)
             .and_then(|it| Ok(it.take(LONGEST_CHECKSUM_FILE).read_to_string(&mut listed)?))
-            .with_context(|| failed(&sums_url))?;
+            .with_context(|| cannot_download(&sums_url))?;
         let Some(expected) = checksum_of(&file, &listed) else {
             refuse!("{} has no checksum for {file}", masked(&sums_url))
         };
-        let blob = download::get(&url).and_then(Blob::store).with_context(|| failed(&url))?;
+        Ok((url, expected))
+    }
+
+    /// Its programs by their names, checked and unpacked.
+    pub fn download(&self, mirror: Option<&Url>) -> Result<Vec<(String, Blob)>> {
+        let ((_, file, sums), (url, expected)) = (self.source(), self.locate(mirror)?);
+        let blob = download::get(&url).and_then(Blob::store).with_context(|| cannot_download(&url))?;
         refuse_unless!(
             blob.sha256 == expected,
             "{} has the checksum {}, and {sums} says {expected}",
@@ -219,6 +224,10 @@ impl Release {
         }
         Ok(programs)
     }
+}
+
+fn cannot_download(url: &str) -> String {
+    format!("cannot download {}; check the version, or set downloads.mirror", masked(url))
 }
 
 /// `listed` has a bare checksum, or lines as sha256sum prints them.

@@ -193,7 +193,7 @@ class TestFiveHosts:
         cp1, _, cp3, w6, w7 = laptop.hosts
         laptop.configure({"nodes": {"cp3": None, "w7": None}})
         assert not [step for step in laptop.plan() if "remove" in step]
-        laptop.agent("apply", "--prune")
+        laptop.agent("apply", "--prune", "--yes")
         assert (cp1.voters(), cp1.ready_nodes()) == (["cp1", "cp2"], ["cp1", "cp2", "w6"])
         assert not w7.exists("/etc/kubernetes/kubelet.conf") and "aside-" in cp3.sh("ls /var/lib/etcd")
         assert_settled(laptop)

@@ -236,7 +236,7 @@ def test_the_repository_is_tried_first_and_a_kube_proxy_that_exits_fails_the_run
 
     (HOME / "s3.env").write_text(good)
     assert "kube-proxy does not work on cp1" in laptop.agent("apply", *secrets, code=1).stderr
-    assert "kube-proxy" in laptop.agent("apply", code=1).stderr
+    assert "kube-proxy" in laptop.agent("apply", code=1).stdout
     laptop.configure({"kubeProxy": {"config": {"mode": None, "ipvs": None}}})
     laptop.agent("apply")
     assert cp1.agent("status", "-o=json").json()["restorable"]

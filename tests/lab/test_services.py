@@ -252,7 +252,7 @@ def test_the_virtual_ip_changes_and_no_worker_is_cut_off(lab):
     cp1.kubectl("rollout", "status", "-n", "kube-system", "daemonset/kube-proxy", "--timeout=90s")
     laptop.configure({"apiServer": None})
     client = Client(w6, (VIRTUAL_IP, 6443))
-    assert f"is still used from {w6.address}" in laptop.agent("apply", code=1).stderr
+    assert f"is still used from {w6.address}" in laptop.agent("apply", code=3).stderr
     client.close()
     laptop.agent("apply")
     assert not holders([cp1])

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
-use futures::{StreamExt, TryStreamExt, future::join_all, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
@@ -98,7 +98,9 @@ pub async fn look(session: &Session, nodes: &[NodeFacts]) -> Result<Seen> {
     let is_other = |pod: &&PodFacts| own_pod.is_none_or(|own| own.uid != pod.uid);
     let of_nodes = sampled.iter().zip(&pods).map(|(node, pods)| {
         let targets = Vec::from_iter(pods.iter().filter(is_open).filter(is_other).take(2));
-        look_at_node(session, &source, node, pods, targets)
+        let has_pods = pods.iter().any(|pod| pod.state == State::Ready && !pod.addresses.is_empty());
+        let is_guarded = has_pods && !pods.iter().any(|pod| is_open(&pod));
+        look_at_node(session, &source, node, pods, targets).map(move |seen| NodeSeen { is_guarded, ..seen })
     });
     // A policy in kube-system may keep the DNS servers from all but some pods.
     let may_ask_dns = tuning.core_dns && guarded.as_ref().is_none_or(|guarded| !guarded.contains("kube-system"));
@@ -160,6 +162,7 @@ async fn look_at_node(
         pods: pods.iter().filter(|pod| matches!(pod.duty, Duty::KubeProxy | Duty::NetworkPlugin)).cloned().collect(),
         kube_proxy,
         reached: reached.into_iter().next(),
+        is_guarded: false,
     }
 }
 

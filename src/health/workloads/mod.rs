@@ -35,6 +35,8 @@ struct NodeSeen {
     kube_proxy: Health,
     /// `None` if it has no pod to probe.
     reached: Option<Probe>,
+    /// It has pods, and NetworkPolicies may forbid a probe of each.
+    is_guarded: bool,
 }
 
 #[derive(Debug, Default)]
@@ -99,6 +101,8 @@ impl Judge<'_> {
         judge.dns(silent.is_empty());
         let unchecked = &mut judge.found.unchecked;
         unchecked.extend(silent.iter().map(|node| format!("workloads on {}: it does not answer", node.name)));
+        let guarded = nodes.iter().filter(|node| node.is_guarded);
+        unchecked.extend(guarded.map(|node| format!("the pods on {}: NetworkPolicies may forbid a probe", node.name)));
         if seen.left_out > 0 {
             unchecked.push(format!("workloads on {} more nodes; `agent status --all` checks each", seen.left_out));
         }

@@ -35,9 +35,9 @@ fn draft(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
 
 /// Each new kubeconfig is one more that only a rotation revokes, so the file stays while it is good.
 pub async fn refresh(path: &Path, rollout: &Rollout<'_>) -> Result<()> {
-    let helper = &rollout.hosts[rollout.helper.get()];
+    let helper = rollout.helper.get();
     let bundle: Vec<u8> = helper.remote.run(r#"cat "$1""#, &[paths::CA_CERT], || input("")).await?.into();
-    let (user, server) = (format!("{}-admin", rollout.config.cluster_name()), helper.settings.endpoint.url());
+    let (user, server) = (format!("{}-admin", helper.settings.cluster_name), helper.settings.endpoint.url());
     if std::fs::read(path).is_ok_and(|own| pki::is_current_kubeconfig(&own, &user, &server, &bundle, clock::now())) {
         return Ok(());
     }

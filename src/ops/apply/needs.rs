@@ -1,6 +1,6 @@
 //! What a host lacks. What its owner has installed is kept, but for the programs that must have the cluster's version.
 
-use super::hosts::Machine;
+use super::machine::{Drift, Machine};
 use crate::{
     config::{Config, Settings, addons::Action, paths},
     node::delivered::STARTED_UNITS,
@@ -8,12 +8,16 @@ use crate::{
     supply::{Arch, Package, Release, bundle, bundle::Bundle},
 };
 
+pub const KUBELET_UNIT: &str = "kubelet.service";
+
 #[derive(Clone, Debug, Default)]
 pub struct Needs {
     pub agent: bool,
     pub releases: Vec<Release>,
-    /// To write and then enable.
-    pub units: Vec<&'static str>,
+    /// To write if they are missing, and to enable.
+    pub units: Vec<String>,
+    /// Its containerd is there, and does not run.
+    pub starts_runtime: bool,
     /// By their names in the bundle.
     pub images: Vec<String>,
     pub downloads: Vec<String>,
@@ -21,6 +25,25 @@ pub struct Needs {
     pub pinned: Vec<String>,
     /// By their paths on the host.
     pub secrets: Vec<String>,
+    /// Those that travel with the config.
+    pub files: bool,
+}
+
+/// The units that `apply` installs, and any other that a node needs at boot and that was disabled.
+fn units(host: &Machine) -> Vec<String> {
+    let facts = &host.facts;
+    let count = if host.is_control_plane() { 2 + 2 * usize::from(host.settings.backup.is_some()) } else { 1 };
+    let is_due = |unit: &&str| {
+        let service = unit.replace(".timer", ".service");
+        let is_stopped = unit.ends_with(".timer") && facts.inactive_units.contains(*unit);
+        let is_missing = !facts.units.contains(*unit) || !facts.units.contains(&service);
+        host.is_blank() || is_missing || is_stopped || facts.disabled_units.contains(*unit)
+    };
+    let own = STARTED_UNITS.into_iter().take(count).filter(is_due).map(String::from);
+    let is_other = |unit: &&String| !host.is_blank() && !STARTED_UNITS.contains(&unit.as_str());
+    let lost = (!host.is_blank() && !facts.units.contains(KUBELET_UNIT)).then(|| KUBELET_UNIT.into());
+    let all = own.chain(facts.disabled_units.iter().filter(is_other).cloned()).chain(lost);
+    all.filter(|unit| !facts.masked_units.contains(unit)).collect()
 }
 
 pub fn releases(host: &Machine, config: &Config) -> Vec<Release> {
@@ -62,19 +85,16 @@ impl Needs {
     /// `agent` is the checksum of the build that the host is to run.
     pub fn of(host: &Machine, config: &Config, agent: &str, bundle: Option<&Bundle>) -> Self {
         let Machine { facts, settings, .. } = host;
-        let count = if host.is_control_plane() { 2 + 2 * usize::from(settings.backup.is_some()) } else { 1 };
-        let is_new = |unit: &&str| facts.standing == Standing::Blank || !facts.units.contains(*unit);
         let mut needs = Self {
             agent: facts.agents.get(host.agent()).is_none_or(|own| own != agent),
             releases: releases(host, config),
-            units: STARTED_UNITS.into_iter().take(count).filter(is_new).collect(),
-            secrets: Machine::secrets(settings, config).into_iter().filter(|path| !facts.has(path)).collect(),
+            units: units(host),
+            starts_runtime: facts.units.contains("containerd.service")
+                && facts.inactive_units.contains("containerd.service"),
             ..Self::default()
         };
         let Some(bundle) = bundle else { return needs };
-        let is_changing = facts.standing == Standing::Blank
-            || facts.applied.as_deref() != Some(config.text())
-            || facts.unfinished.is_some();
+        let is_changing = host.drift != Drift::None || facts.unfinished.is_some();
         let folders = [true, false]
             .into_iter()
             .filter(|is_for_workers| is_changing && (*is_for_workers || host.is_control_plane()));
@@ -89,13 +109,28 @@ impl Needs {
         needs
     }
 
+    /// Whether the host lacks something without which it may be unable to preview an upgrade.
+    pub fn completes_host(&self) -> bool {
+        self.starts_runtime || !self.secrets.is_empty() || !self.downloads.is_empty()
+    }
+
+    pub fn release(&self, package: Package) -> Option<&Release> {
+        self.releases.iter().find(|release| release.package == package)
+    }
+
     /// For the plan.
     pub fn describe(&self) -> Vec<String> {
         let counted = |count: usize, what: &str| (count > 0).then(|| format!("{what} ({count})"));
-        let agent = self.agent.then(|| "the agent".into());
-        let counts = [counted(self.images.len(), "images"), counted(self.downloads.len(), "charts and components")];
-        let rest = counts.into_iter().chain([counted(self.units.len(), "units")]).flatten().chain(self.secrets.clone());
-        agent.into_iter().chain(self.releases.iter().map(Release::to_string)).chain(rest).collect()
+        let others = [
+            counted(self.images.len(), "images"),
+            counted(self.downloads.len(), "charts and components"),
+            (!self.units.is_empty()).then(|| format!("units to enable ({})", self.units.join(", "))),
+            self.starts_runtime.then(|| "the order to start containerd".into()),
+            self.files.then(|| "the files beside the config".into()),
+        ];
+        let programs =
+            self.agent.then(|| "the agent".into()).into_iter().chain(self.releases.iter().map(Release::to_string));
+        programs.chain(others.into_iter().flatten()).chain(self.secrets.clone()).collect()
     }
 }
 

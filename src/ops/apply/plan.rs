@@ -1,253 +1,373 @@
 //! Which operation each host runs, and in which order: first repairs, then upgrades, then additions, then removals.
 
-use std::collections::HashMap;
-
 use super::{
-    hosts::{Machine, View},
-    needs::{Needs, replaces_runtime},
+    checks::{Remarks, UNCHANGED},
+    inventory::Inventory,
+    machine::{Drift, Machine},
+    needs::replaces_runtime,
+    task::{Stage, Task},
+    view,
 };
 use crate::{
     base::{Refusal, refuse, refuse_unless},
-    config::{Config, Version},
-    remote::Standing,
+    config::{Config, Role},
+    remote::{Standing, questions::RestorePoint},
 };
 
-/// Joining workers disturbs nobody.
+/// Joining or starting workers disturbs nobody.
 const JOINS_AT_ONCE: usize = 16;
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Task {
-    Bootstrap,
-    Join,
-    /// Finishes what was interrupted, starts what is down, and gives the service the new agent.
-    Up,
-    Upgrade {
-        drains: bool,
-    },
-    /// Replaces the container runtime, runc or the CNI plugins.
-    Runtime,
-    Addons,
-    Backup,
-    /// A Node or a member that is not in the config.
-    Remove(String),
-}
-
-/// Its tasks run on their hosts, so many at a time.
-#[derive(Debug)]
-pub struct Stage {
-    pub tasks: Vec<(usize, Task)>,
-    pub at_once: usize,
-}
-
+#[derive(Clone, Default)]
 pub struct Choices {
     pub prunes: bool,
-    pub workers_at_once: usize,
+    /// By default a tenth.
+    pub workers_at_once: Option<usize>,
+    pub restore: Option<RestorePoint>,
+    /// An earlier round of this run has changed the cluster, so a fault of its backups may be about to pass.
+    pub is_repeat: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Drift {
-    None,
-    Addons,
-    Settings,
-    Minor,
+pub struct Planner<'a> {
+    inventory: &'a Inventory,
+    config: &'a Config,
+    choices: &'a Choices,
+    stages: Vec<Stage<'a>>,
 }
 
-/// Parsing a config of 200 hosts takes a while, and most hosts have the same.
-fn drifts(hosts: &[Machine], config: &Config, version: Version) -> Vec<Drift> {
-    let mut known = HashMap::new();
-    let compare = |text: &Option<Vec<u8>>| match text
-        .as_ref()
-        .map(|text| (text == config.text(), Config::parse("", text)))
-    {
-        Some((true, _)) => Drift::None,
-        Some((_, Ok(own))) if own.kubernetes_version().is_some_and(|own| own.minor != version.minor) => Drift::Minor,
-        Some((_, Ok(own)))
-            if own.kubernetes_version() == Some(version)
-                && own.digest(version) == config.digest(version)
-                // The digest does not tell a count of 0 under `keep` from one that is left out.
-                && own.backup() == config.backup() =>
-        {
-            if own.has_addons_of(config) {
-                Drift::None
-            } else {
-                Drift::Addons
+pub fn plan<'a>(inventory: &'a Inventory, config: &'a Config, choices: &'a Choices) -> Result<Vec<Stage<'a>>, Refusal> {
+    refuse_unless!(inventory.control_planes().next().is_some(), "no control-plane host under `nodes` can be used");
+    let mut planner = Planner { inventory, config, choices, stages: Vec::new() };
+    planner.require_same_names()?;
+    match &choices.restore {
+        Some(point) => planner.restore(point)?,
+        None => planner.converge()?,
+    }
+    Ok(planner.stages)
+}
+
+impl<'a> Planner<'a> {
+    fn converge(&mut self) -> Result<(), Refusal> {
+        view::require_one_cluster(&self.inventory.hosts)?;
+        let founder = self.founder()?;
+        let members = self.selected(|host| host.is_control_plane() && !host.is_new() && !is_same(host, founder));
+        let workers = self.selected(|host| !host.is_control_plane() && !host.is_new());
+        let helper = founder.unwrap_or_else(|| self.helper());
+        let (dead, living) = self.unlisted_nodes();
+
+        self.add(founder, 1, Task::Bootstrap);
+        if founder.is_none() {
+            self.require_enough_data()?;
+        }
+        self.repair_members(&members);
+        self.remove_dead_members(helper, dead, &members)?;
+        let replaced = self.replace_lost_members(founder, &members)?;
+        self.require_upgrades_to_begin()?;
+        self.update_members(&members);
+        self.update_addons(&members);
+        self.update_workers(&workers)?;
+        self.join_new_hosts(founder, &replaced);
+        self.remove(helper, living);
+        self.back_up(helper, founder);
+        Ok(())
+    }
+
+    fn selected(&self, is_meant: impl Fn(&Machine) -> bool) -> Vec<&'a Machine> {
+        self.inventory.selected().filter(|host| is_meant(host)).collect()
+    }
+
+    fn add(&mut self, hosts: impl IntoIterator<Item = &'a Machine>, at_once: usize, task: Task) {
+        self.add_tasks(hosts.into_iter().map(|host| (host, task.clone())).collect(), at_once);
+    }
+
+    fn add_tasks(&mut self, tasks: Vec<(&'a Machine, Task)>, at_once: usize) {
+        self.stages.extend((!tasks.is_empty()).then_some(Stage { tasks, at_once }));
+    }
+
+    fn helper(&self) -> &'a Machine {
+        helper(self.inventory).expect("a plan has a control-plane host")
+    }
+
+    /// Its kubelet would get another Node's identity, and `--prune` would take the host for the one that was removed.
+    fn require_same_names(&self) -> Result<(), Refusal> {
+        let mut problems = Remarks::default();
+        for host in self.inventory.selected() {
+            if let Some(own) = host.review.node_name.as_ref().filter(|own| **own != host.settings.node.name) {
+                let remedy = "set that name back under `nodes`; or to rename the host, run `agent reset` there first";
+                problems.add(host.name(), format!("this host is the Node {own}; {remedy}"));
             }
         }
-        _ => Drift::Settings,
-    };
-    hosts.iter().map(|host| *known.entry(&host.facts.applied).or_insert_with(|| compare(&host.facts.applied))).collect()
-}
-
-/// The names of Nodes and members that the config lacks.
-pub fn strangers(hosts: &[Machine], view: &View) -> Vec<String> {
-    let is_listed =
-        |name: &&String| hosts.iter().any(|it| [&it.settings.node.name, &it.settings.node.etcd_name].contains(name));
-    let nodes = view.nodes.iter().flatten().map(|node| &node.name);
-    let members = view.members().map(|member| &member.name).filter(|name| view.node(name).is_none());
-    nodes.chain(members).filter(|name| !is_listed(name)).cloned().collect()
-}
-
-pub fn plan(
-    hosts: &[Machine],
-    needs: &[Needs],
-    view: &View,
-    config: &Config,
-    choices: &Choices,
-) -> Result<Vec<Stage>, Refusal> {
-    let (control_planes, workers): (Vec<_>, Vec<_>) =
-        (0..hosts.len()).partition(|index| hosts[*index].is_control_plane());
-    let Some(&first) = control_planes.first() else { refuse!("the config has no control-plane host under `nodes`") };
-    let version = hosts[first].settings.kubernetes_version;
-    let (standing, drifts) = (|index: usize| hosts[index].facts.standing, drifts(hosts, config, version));
-    let unfinished = |index: usize| hosts[index].facts.unfinished.as_deref();
-    let member = |index: usize| view.members().find(|member| member.name == hosts[index].settings.node.etcd_name);
-    let is_new = |index: usize| standing(index) == Standing::Blank || unfinished(index) == Some("join");
-    // An earlier run may have sent it, and stopped before the services got it.
-    let has_new_agent = |index: usize| needs[index].agent || hosts[index].facts.unserved.contains(hosts[index].agent());
-    let mut stages = Vec::new();
-    let mut stage = |among: &[usize], at_once: usize, task: &dyn Fn(usize) -> Option<Task>| {
-        let tasks = Vec::from_iter(among.iter().filter_map(|index| Some((*index, task(*index)?))));
-        stages.extend((!tasks.is_empty()).then_some(Stage { tasks, at_once }));
-    };
-
-    let founder = control_planes
-        .iter()
-        .copied()
-        .find(|index| unfinished(*index) == Some("bootstrap") && standing(*index) != Standing::Blank);
-    let founder = founder.or(control_planes.iter().all(|index| standing(*index) == Standing::Blank).then_some(first));
-    if let Some(orphan) =
-        workers.iter().find(|index| standing(**index) != Standing::Blank).filter(|_| founder.is_some_and(is_new))
-    {
-        refuse!(
-            "every control-plane host is blank, and {} is a worker of a cluster. To bring that cluster back, run `agent restore` \
-             on {}, and then this again. For a new one, run `agent reset` on each worker first",
-            hosts[*orphan].name(),
-            hosts[first].name()
-        );
+        problems.refuse_any(UNCHANGED)
     }
-    stage(founder.as_slice(), 1, &|_| Some(Task::Bootstrap));
-    let settled =
-        Vec::from_iter(control_planes.iter().copied().filter(|index| !is_new(*index) && Some(*index) != founder));
-    let needs_start = |index: usize| {
-        unfinished(index).is_some()
-            || standing(index) == Standing::Stopped
-            || !member(index).is_some_and(|member| member.serving)
-    };
-    if founder.is_none() && !view.has_quorum() {
-        let voters = view.members().count().max(1);
+
+    /// The host that makes a new cluster, or goes on with that.
+    fn founder(&self) -> Result<Option<&'a Machine>, Refusal> {
+        let control_planes = self.inventory.control_planes();
+        let interrupted = control_planes.clone().find(|host| host.is_interrupted_in("bootstrap") && !host.is_blank());
+        if interrupted.is_some() || !control_planes.clone().all(Machine::is_blank) {
+            return Ok(interrupted.filter(|host| host.is_selected));
+        }
+        if let Some(orphan) = self.inventory.hosts.iter().find(|host| !host.is_blank()) {
+            refuse!(
+                "every control-plane host is blank, and {} is a worker of a cluster. To bring that cluster back, pass \
+                 --restore. For a new one, run `agent reset` on each worker first",
+                orphan.name()
+            );
+        }
+        if let Some(unseen) = self.inventory.unseen.iter().find(|host| host.role == Role::ControlPlane) {
+            refuse!(
+                "{} cannot be seen, and may have a cluster; to make a new one without it, take it out of `nodes`",
+                unseen.name
+            );
+        }
+        let founder = control_planes.into_iter().find(|host| host.is_selected);
+        refuse_unless!(founder.is_some(), "there is no cluster yet, and --limit or --skip leave no host to make it");
+        Ok(founder)
+    }
+
+    fn require_enough_data(&self) -> Result<(), Refusal> {
+        let with_data = self.inventory.control_planes().filter(|host| !host.is_new()).count();
         refuse_unless!(
-            settled.len() > voters / 2,
-            "etcd has no quorum, and too few hosts have their data. Run `agent etcd recover` on one that has, or else \
-             `agent restore`, and then this again"
+            self.inventory.view.has_quorum() || with_data > self.inventory.view.members().count().max(1) / 2,
+            "etcd has no quorum, and too few hosts have their data. Run `agent etcd recover` on one that has, and then \
+             this again; or else pass --restore"
         );
+        Ok(())
     }
-    // Members that are down can only get their quorum together.
-    stage(&settled, settled.len(), &|index| {
-        (needs_start(index) && unfinished(index) != Some("upgrade")).then_some(Task::Up)
-    });
-    let upgrade = |index: usize| {
-        let facts = &hosts[index].facts;
-        let has_own = |name| hosts[index].settings.tuning.components.iter().any(|own| own.path.ends_with(name));
-        let is_stale = |name, own: Option<Version>| own != Some(version) && !has_own(name);
-        let is_encrypting =
-            hosts[index].is_control_plane() && view.warnings.iter().any(|it| it["kind"] == "encryption");
-        let is_due = matches!(drifts[index], Drift::Settings | Drift::Minor)
-            || unfinished(index) == Some("upgrade")
-            || is_encrypting;
-        let drains = !hosts[index].is_control_plane() && facts.kubelet != Some(version);
-        (is_due || is_stale("kubelet", facts.kubelet) || is_stale("kubeadm", facts.kubeadm))
-            .then_some(Task::Upgrade { drains })
-    };
-    stage(&settled, 1, &|index| upgrade(index).filter(|_| unfinished(index) == Some("upgrade")));
 
-    // A dead member blocks every join and upgrade.
-    let helper = founder.or(settled.first().copied()).unwrap_or(first);
-    let is_dead_member = |name: &String| view.members().any(|member| member.name == *name && !member.serving);
-    let (dead, others): (Vec<_>, Vec<_>) = strangers(hosts, view).into_iter().partition(is_dead_member);
-    let is_changing = control_planes.iter().any(|index| is_new(*index) || upgrade(*index).is_some());
-    if let Some(name) = dead.first().filter(|_| !choices.prunes && is_changing) {
-        refuse!("{name} is a member of etcd that does not answer, and is not in the config; --prune removes it");
+    fn is_down(&self, host: &Machine) -> bool {
+        host.facts.unfinished.is_some() || !self.inventory.is_serving(host)
     }
-    dead.into_iter()
-        .filter(|_| choices.prunes)
-        .for_each(|name| stage(&[helper], 1, &|_| Some(Task::Remove(name.clone()))));
-    let is_replaced = |index: usize| is_new(index) && member(index).is_some() && Some(index) != founder;
-    if let Some(index) = control_planes
-        .iter()
-        .find(|index| is_replaced(**index))
-        .filter(|_| settled.iter().all(|it| drifts[*it] == Drift::Minor) && !settled.is_empty())
-    {
-        refuse!(
-            "{} must be replaced before an upgrade; apply the config with the running kubernetesVersion first",
-            hosts[*index].name()
-        );
+
+    fn repair_members(&mut self, members: &[&'a Machine]) {
+        let (upgrading, others): (Vec<_>, Vec<_>) =
+            members.iter().copied().partition(|it| it.is_interrupted_in("upgrade"));
+        let down = Vec::from_iter(others.into_iter().filter(|host| self.is_down(host)));
+        // Members that are down can only get their quorum together.
+        self.add(down, members.len(), Task::Up);
+        self.add(upgrading, 1, Task::Upgrade { drains: false });
     }
-    stage(&control_planes, 1, &|index| is_replaced(index).then_some(Task::Join));
 
-    // Before Kubernetes, whose next minor may need it.
-    let runtime = |index: usize| {
-        needs[index].releases.iter().any(|it| replaces_runtime(&hosts[index], it)).then_some(Task::Runtime)
-    };
-    stage(&settled, 1, &|index| {
-        (has_new_agent(index) && upgrade(index).is_none() && !needs_start(index)).then_some(Task::Up)
-    });
-    stage(&settled, 1, &runtime);
-    stage(&settled, 1, &|index| upgrade(index).filter(|_| unfinished(index) != Some("upgrade")));
-    stage(&settled, 1, &|index| (drifts[index] == Drift::Addons && upgrade(index).is_none()).then_some(Task::Addons));
-    let joined = Vec::from_iter(workers.iter().copied().filter(|index| !is_new(*index)));
-    let is_lost = |index: usize| view.nodes.is_some() && view.node(&hosts[index].settings.node.name).is_none();
-    stage(&joined, JOINS_AT_ONCE, &|index| {
-        (is_lost(index) || (has_new_agent(index) && upgrade(index).is_none())).then_some(Task::Up)
-    });
-    stage(&joined, choices.workers_at_once, &runtime);
-    stage(&joined, choices.workers_at_once, &upgrade);
+    /// Those that are members of etcd and do not serve, and the others.
+    fn unlisted_nodes(&self) -> (Vec<String>, Vec<String>) {
+        let is_dead = |name: &String| self.inventory.view.member(name).is_some_and(|member| !member.serving);
+        self.inventory.unlisted_nodes(self.config).into_iter().partition(is_dead)
+    }
 
-    // The cluster lock lets one control plane join at a time.
-    stage(&[control_planes.clone(), workers].concat(), JOINS_AT_ONCE, &|index| match Some(index) == founder {
-        true => hosts[index].settings.backup.is_some().then_some(Task::Backup),
-        false => (is_new(index) && !is_replaced(index)).then_some(Task::Join),
-    });
-    others
-        .into_iter()
-        .filter(|_| choices.prunes)
-        .for_each(|name| stage(&[helper], 1, &|_| Some(Task::Remove(name.clone()))));
-    Ok(stages)
-}
+    /// A dead member blocks every join and upgrade.
+    fn remove_dead_members(
+        &mut self,
+        helper: &'a Machine,
+        dead: Vec<String>,
+        members: &[&Machine],
+    ) -> Result<(), Refusal> {
+        let is_changing = members.iter().any(|host| self.needs_upgrade(host))
+            || self.inventory.selected().any(|host| host.is_control_plane() && host.is_new());
+        if let Some(name) = dead.first().filter(|_| is_changing && !self.choices.prunes) {
+            refuse!("{name} is a member of etcd that does not answer, and is not in the config; --prune removes it");
+        }
+        self.remove(helper, dead);
+        Ok(())
+    }
 
-impl Task {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Bootstrap => "bootstrap",
-            Self::Join => "join",
-            Self::Up => "up",
-            Self::Upgrade { .. } => "upgrade",
-            Self::Runtime => "runtime",
-            Self::Addons => "addons",
-            Self::Backup => "backup",
-            Self::Remove(_) => "remove",
+    fn remove(&mut self, helper: &'a Machine, names: Vec<String>) {
+        if self.choices.prunes {
+            self.add_tasks(names.into_iter().map(|name| (helper, Task::Remove(name))).collect(), 1);
         }
     }
 
-    pub fn describe(&self, host: &Machine) -> String {
-        let what = match self {
-            Self::Bootstrap => format!("make the new cluster {}", host.settings.cluster_name),
-            Self::Join => format!("join as a {}", if host.is_control_plane() { "control plane" } else { "worker" }),
-            Self::Up => "start what is down or out of date, and finish what was interrupted".into(),
-            Self::Upgrade { drains } => {
-                format!(
-                    "{}upgrade to this config, with {}",
-                    if *drains { "drain, and " } else { "" },
-                    host.settings.kubernetes_version
-                )
-            }
-            Self::Runtime => format!(
-                "{}upgrade the container runtime's programs",
-                if host.is_control_plane() { "" } else { "drain if needed, and " }
-            ),
-            Self::Addons => "apply the add-ons".into(),
-            Self::Backup => "take the first backup".into(),
-            Self::Remove(name) => return format!("{name}: drain it, and remove it from the cluster"),
-        };
-        format!("{}: {what}", host.name())
+    /// Returns those hosts: they are blank, and etcd still has their members.
+    fn replace_lost_members(
+        &mut self,
+        founder: Option<&Machine>,
+        members: &[&Machine],
+    ) -> Result<Vec<&'a Machine>, Refusal> {
+        let is_member = |host: &Machine| self.inventory.view.member(&host.settings.node.etcd_name).is_some();
+        let lost = self.selected(|it| it.is_control_plane() && it.is_new() && is_member(it) && !is_same(it, founder));
+        let is_before_minor = !members.is_empty() && members.iter().all(|host| host.drift == Drift::Minor);
+        if let Some(host) = lost.first().filter(|_| is_before_minor) {
+            refuse!(
+                "{} must be replaced before an upgrade; apply the config with the running kubernetesVersion first",
+                host.name()
+            );
+        }
+        self.add(lost.clone(), 1, Task::Join);
+        Ok(lost)
     }
+
+    fn needs_upgrade(&self, host: &Machine) -> bool {
+        let has_edits =
+            host.review.upgrade.as_ref().is_some_and(|it| it.as_ref().map_or(true, |preview| preview.has_changes));
+        let lacks_objects = host.view.as_ref().is_some_and(|view| view.fault(&["object"]).is_some());
+        let is_encrypting =
+            host.is_control_plane() && self.inventory.view.warnings.iter().any(|it| it.kind == "encryption");
+        host.is_behind() || has_edits || lacks_objects || is_encrypting
+    }
+
+    /// What a host has refused counts, unless a repair or a delivery that comes first may remove the cause.
+    fn require_upgrades_to_begin(&self) -> Result<(), Refusal> {
+        let repairs_cluster = !self.stages.is_empty()
+            || self.inventory.selected().any(|host| host.is_control_plane() && !host.review.down.is_empty());
+        let mut problems = Remarks::default();
+        for host in self.inventory.selected() {
+            let Some(Err(obstacle)) = &host.review.upgrade else { continue };
+            let is_repaired = repairs_cluster || !host.review.down.is_empty() || host.needs.completes_host();
+            if !(obstacle.may_pass && is_repaired) {
+                problems.add(host.name(), &obstacle.message);
+            }
+        }
+        problems.refuse_any(UNCHANGED)
+    }
+
+    /// An upgrade gives the services the new agent too.
+    fn needs_start(&self, host: &Machine) -> bool {
+        let has_old_certificate = host.view.as_ref().is_some_and(|view| view.fault(&["certificate"]).is_some());
+        let has_old_services = (host.needs.agent || host.review.has_service_due) && !self.needs_upgrade(host);
+        !host.review.down.is_empty() || has_old_certificate || has_old_services
+    }
+
+    fn update_members(&mut self, members: &[&'a Machine]) {
+        let those =
+            |is_meant: &dyn Fn(&Machine) -> bool| Vec::from_iter(members.iter().copied().filter(|it| is_meant(it)));
+        let starting = those(&|host| !self.is_down(host) && self.needs_start(host));
+        let upgrading = those(&|host| self.needs_upgrade(host) && !host.is_interrupted_in("upgrade"));
+        self.add(starting, 1, Task::Up);
+        // Before Kubernetes, whose next minor may need it.
+        self.add(those(&needs_runtime), 1, Task::Runtime);
+        self.add(upgrading, 1, Task::Upgrade { drains: false });
+    }
+
+    /// On every member, since some entries are for each host itself. An upgrade applies them too.
+    fn update_addons(&mut self, members: &[&'a Machine]) {
+        let cluster_differs = members.iter().any(|host| !host.review.addons.is_empty());
+        let differs = |host: &Machine| cluster_differs || host.drift == Drift::Addons || host.needs.files;
+        let hosts = Vec::from_iter(members.iter().copied().filter(|host| differs(host) && !self.needs_upgrade(host)));
+        self.add(hosts, 1, Task::Addons);
+    }
+
+    fn update_workers(&mut self, workers: &[&'a Machine]) -> Result<(), Refusal> {
+        self.require_control_plane_first()?;
+        let view = &self.inventory.view;
+        let is_forgotten = |host: &Machine| view.nodes.is_some() && view.node(&host.settings.node.name).is_none();
+        let starting =
+            Vec::from_iter(workers.iter().copied().filter(|host| is_forgotten(host) || self.needs_start(host)));
+        let upgrades = workers.iter().filter(|host| self.needs_upgrade(host)).map(|host| {
+            (*host, Task::Upgrade { drains: host.facts.kubelet != Some(host.settings.kubernetes_version) })
+        });
+        let (upgrades, at_once) =
+            (upgrades.collect(), self.choices.workers_at_once.unwrap_or((workers.len() / 10).max(1)));
+        self.add(starting, JOINS_AT_ONCE, Task::Up);
+        self.add(workers.iter().copied().filter(|host| needs_runtime(host)), at_once, Task::Runtime);
+        self.add_tasks(upgrades, at_once);
+        Ok(())
+    }
+
+    /// No kubelet may be newer than an API server.
+    fn require_control_plane_first(&self) -> Result<(), Refusal> {
+        let left_behind = self.inventory.control_planes().find(|host| !host.is_selected && host.drift == Drift::Minor);
+        let ahead =
+            self.inventory.selected().find(|it| it.is_new() || (!it.is_control_plane() && it.drift == Drift::Minor));
+        if let Some((left_behind, ahead)) = left_behind.zip(ahead) {
+            refuse!(
+                "{} would be a minor ahead of {}; upgrade every control-plane host first",
+                ahead.name(),
+                left_behind.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// The cluster lock lets one control plane join at a time.
+    fn join_new_hosts(&mut self, founder: Option<&'a Machine>, joined: &[&Machine]) {
+        let is_joining = |host: &Machine| {
+            host.is_new() && !is_same(host, founder) && !joined.iter().any(|it| is_same(host, Some(it)))
+        };
+        let mut hosts = self.selected(is_joining);
+        hosts.sort_by_key(|host| !host.is_control_plane());
+        let first_backup = founder.filter(|host| host.settings.backup.is_some()).map(|host| (host, Task::Backup));
+        let joins = hosts.into_iter().map(|host| (host, Task::Join));
+        self.add_tasks(first_backup.into_iter().chain(joins).collect(), JOINS_AT_ONCE);
+    }
+
+    /// So that the repository has the new files, or what `status` misses there.
+    fn back_up(&mut self, helper: &'a Machine, founder: Option<&Machine>) {
+        let is_lacking = !self.choices.is_repeat && self.inventory.view.fault(&["backup", "restorable"]).is_some();
+        // New settings may name another repository, and an upgrade ends with a backup.
+        let is_due = (is_lacking || helper.needs.files) && !self.needs_upgrade(helper);
+        if is_due && founder.is_none() && helper.settings.backup.is_some() {
+            self.add([helper], 1, Task::Backup);
+        }
+    }
+
+    fn restore(&mut self, point: &RestorePoint) -> Result<(), Refusal> {
+        let inventory = self.inventory;
+        let interrupted = inventory.control_planes().find(|host| host.is_interrupted_in("restore"));
+        if *point == RestorePoint::Latest && interrupted.is_none() && inventory.view.has_quorum() {
+            return self.finish_restore();
+        }
+        self.require_every_member()?;
+        let with_data = self.selected(Machine::has_data);
+        if let Some(host) = with_data.first().filter(|_| *point == RestorePoint::Latest && interrupted.is_none()) {
+            refuse!(
+                "{} still has etcd's data, which may be newer than the repository's. Run `agent apply` or `agent etcd \
+                 recover` to use it, or name a moment with --at or --snapshot to set it aside",
+                host.name()
+            );
+        }
+        let first = interrupted.unwrap_or_else(|| self.helper());
+        let others = self.selected(|host| host.is_control_plane() && !is_same(host, Some(first)));
+        // So that the present can be restored too.
+        self.add((inventory.view.has_quorum() && interrupted.is_none()).then_some(first), 1, Task::Backup);
+        let running = others.iter().copied().filter(|host| host.facts.standing == Standing::ControlPlane);
+        self.add(running, others.len().max(1), Task::Stop);
+        self.add([first], 1, Task::Restore(point.clone()));
+        self.add(others, 1, Task::Join);
+        let (new, joined) =
+            self.selected(|host| !host.is_control_plane()).into_iter().partition::<Vec<_>, _>(|it| it.is_new());
+        self.add(joined, JOINS_AT_ONCE, Task::Up);
+        self.add(new, JOINS_AT_ONCE, Task::Join);
+        Ok(())
+    }
+
+    /// A member that kept running would leave the restore refused, and the cluster stopped.
+    fn require_every_member(&self) -> Result<(), Refusal> {
+        let is_ours = |name: &str| self.inventory.selected().any(|host| host.settings.node.etcd_name == name);
+        if let Some(other) = self.inventory.view.members().find(|member| member.serving && !is_ours(&member.name)) {
+            refuse!(
+                "the member {} serves, and this run cannot stop it; list it under `nodes`, and do not skip it",
+                other.name
+            );
+        }
+        refuse_unless!(self.helper().is_selected, "--limit or --skip leave no control-plane host to restore on");
+        Ok(())
+    }
+
+    /// The cluster lives. An earlier run may have restored it, and left hosts stopped with their old data.
+    fn finish_restore(&mut self) -> Result<(), Refusal> {
+        let living = self.inventory.view.cluster_id();
+        let is_stale = |host: &Machine| {
+            host.facts.standing == Standing::Stopped
+                && host.view.as_ref().is_some_and(|view| view.cluster_id() != living)
+        };
+        let stale = self.selected(is_stale);
+        refuse_unless!(
+            !stale.is_empty(),
+            "the cluster lives. To take it back, name a moment with --at or --snapshot; to bring its hosts to the config, \
+             drop --restore"
+        );
+        self.add(stale, 1, Task::Join);
+        Ok(())
+    }
+}
+
+/// The control-plane host that acts for the cluster: one that serves, and if possible one that this run brings up to date.
+pub fn helper(inventory: &Inventory) -> Option<&Machine> {
+    inventory.control_planes().min_by_key(|host| (!inventory.is_serving(host), !host.is_selected, !host.has_data()))
+}
+
+fn is_same(host: &Machine, other: Option<&Machine>) -> bool {
+    other.is_some_and(|other| other.name() == host.name())
+}
+
+fn needs_runtime(host: &Machine) -> bool {
+    host.needs.releases.iter().any(|release| replaces_runtime(host, release))
 }

@@ -3,17 +3,20 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::rollout::{Rollout, run_steps};
+use super::{
+    machine::Machine,
+    rollout::{Rollout, run_steps},
+};
 use crate::{base::events, remote::PARALLEL};
 
 /// `--leaked` and `abort` each stop twice for hosts that have no service.
 const ROUNDS: usize = 3;
 
 impl Rollout<'_> {
-    async fn run_rotate(&self, index: usize, words: &[&str]) -> Result<Value> {
-        let mut all = [&[self.program(index), "rotate"], words].concat();
-        all.extend(self.agent.options.yes.then_some("--yes"));
-        self.hosts[index].remote.perform(&all, b"").await
+    async fn run_rotate(&self, host: &Machine, words: &[&str]) -> Result<Value> {
+        let mut all = [&[host.program(), "rotate"], words].concat();
+        all.extend(self.is_agreed.then_some("--yes"));
+        host.remote.perform(&all, b"").await
     }
 
     /// Returns whether any host had not followed.
@@ -23,11 +26,9 @@ impl Rollout<'_> {
             let status = self.ask_helper(&["rotate", "status"]).await?;
             let mut dependents = status["dependents"].as_array().into_iter().flatten();
             if dependents.any(|it| it["kind"] == "host" || it["kind"] == "kubelet") {
-                let hosts =
-                    self.hosts.iter().enumerate().filter(|(_, host)| host.is_control_plane() == is_control_plane);
-                let steps =
-                    hosts.map(|(index, host)| ("rotate", format!("{}: follow the rotation", host.name()), index));
-                run_steps(steps, PARALLEL / 2, async |index| self.run_rotate(index, &[]).await.map(drop)).await?;
+                let hosts = self.inventory.selected().filter(|host| host.is_control_plane() == is_control_plane);
+                let steps = hosts.map(|host| ("rotate", format!("{}: follow the rotation", host.name()), host));
+                run_steps(steps, PARALLEL / 2, async |host| self.run_rotate(host, &[]).await.map(drop)).await?;
                 was_late = true;
             }
         }

@@ -1,100 +1,93 @@
-//! Asks the hosts whether they can take the config, before anything is installed on any of them.
+//! Asks the hosts what the config would mean for them, before anything is installed on any of them.
 
-use std::{cell::RefCell, collections::BTreeMap};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use anyhow::Result;
 use futures::{StreamExt, future::join_all, stream};
 
 use super::{
-    hosts::{Machine, agent_path},
-    needs::Needs,
+    checks::{Remarks, UNCHANGED},
+    inventory::Inventory,
+    machine::{Machine, agent_path, repository_secrets},
+    secrets::Secrets,
     stock::Stock,
 };
 use crate::{
-    base::{Refusal, refuse_unless},
+    base::{Refusal, events},
     config::{Config, Endpoint},
-    node::{
-        fixed,
-        inspection::{self, Installation, Objection, Purpose},
-    },
+    node::inspection::{self, Installation, Objection, Purpose},
     remote::{
-        PARALLEL, Remote, Standing,
+        PARALLEL, Remote, Standing, input,
         parcel::SCRATCH,
-        questions::{Inspect, TryRepository},
+        questions::{
+            Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TryRepository, WantedBackups,
+        },
     },
-    supply::{self, Arch, Blob},
+    supply::{self, Arch, Cache, Package, Release, registry},
 };
 
-/// The hosts that have programs in their scratch folder, each with whether the agent is among them.
+/// The hosts that have programs in their scratch folder, each with their names.
 #[derive(Default)]
-pub struct Scratch(RefCell<BTreeMap<String, (Remote, bool)>>);
+pub struct Scratch(RefCell<BTreeMap<String, (Remote, BTreeSet<&'static str>)>>);
 
 impl Scratch {
-    fn note(&self, host: &Machine, has_agent: bool) {
-        self.0.borrow_mut().entry(host.name().into()).or_insert((host.remote.clone(), false)).1 |= has_agent;
+    fn has(&self, host: &Machine, program: &str) -> bool {
+        self.0.borrow().get(host.name()).is_some_and(|(_, programs)| programs.contains(program))
     }
 
-    fn has_agent(&self, host: &Machine) -> bool {
-        self.0.borrow().get(host.name()).is_some_and(|(_, has_agent)| *has_agent)
+    async fn fill(&self, host: &Machine, program: &'static str, put: impl Future<Output = Result<()>>) -> Result<()> {
+        if !self.has(host, program) {
+            self.0.borrow_mut().entry(host.name().into()).or_insert((host.remote.clone(), BTreeSet::new()));
+            put.await?;
+            self.0.borrow_mut().entry(host.name().into()).and_modify(|(_, programs)| _ = programs.insert(program));
+        }
+        Ok(())
     }
 
     /// A host that cannot be reached keeps its folder until the next run.
-    pub async fn clear(self) {
-        let clear = async |(remote, _): (Remote, bool)| _ = remote.clear_scratch().await;
-        stream::iter(self.0.into_inner().into_values()).for_each_concurrent(PARALLEL, clear).await;
+    pub async fn clear(&self) {
+        let clear = async |(remote, _): (Remote, _)| _ = remote.clear_scratch().await;
+        stream::iter(self.0.take().into_values()).for_each_concurrent(PARALLEL, clear).await;
     }
 }
 
 pub struct Trial<'a> {
     pub config: &'a Config,
-    pub hosts: &'a [Machine],
-    pub needs: &'a [Needs],
-    pub builds: &'a BTreeMap<Arch, Blob>,
-    /// The first host of a new cluster.
-    pub founder: Option<usize>,
-    pub has_bundle: bool,
+    pub stock: &'a Stock<'a>,
     pub scratch: &'a Scratch,
 }
 
 impl Trial<'_> {
-    fn build(&self, host: &Machine) -> &Blob {
-        &self.builds[&host.facts.arch.unwrap_or(Arch::OWN)]
+    fn config_text(&self) -> String {
+        String::from_utf8_lossy(self.config.text()).into()
     }
 
     /// The path of this build on the host.
-    async fn agent_on(&self, index: usize) -> Result<String> {
-        let (host, staged) = (&self.hosts[index], format!("{SCRATCH}/agent"));
-        if !self.needs[index].agent {
+    async fn agent_on(&self, host: &Machine) -> Result<String> {
+        if !host.needs.agent {
             return Ok(host.agent().into());
         }
-        if !self.scratch.has_agent(host) {
-            self.scratch.note(host, false);
-            host.remote.put_agent(&staged, self.build(host)).await?;
-            self.scratch.note(host, true);
-        }
+        let staged = format!("{SCRATCH}/agent");
+        self.scratch.fill(host, "agent", host.remote.put_agent(&staged, &self.stock.agent(host)?)).await?;
         Ok(staged)
     }
 
-    pub async fn install_agent(&self, host: &Machine) -> Result<()> {
-        match self.scratch.has_agent(host) {
-            true => host.remote.install_agent_from_scratch(agent_path(&host.facts)).await,
-            false => host.remote.put_agent(agent_path(&host.facts), self.build(host)).await,
-        }
+    async fn lend(&self, host: &Machine, release: &Release) -> Result<()> {
+        let name = release.package.program();
+        let Some((_, program)) = self.stock.programs(release)?.into_iter().find(|(own, _)| own == name) else {
+            return Ok(());
+        };
+        self.scratch.fill(host, name, host.remote.put_in_scratch(name, &program)).await
     }
 
-    /// `None` for a host whose needs do not change.
-    fn purpose(&self, index: usize) -> Result<Option<Purpose>> {
-        let host = &self.hosts[index];
-        if host.facts.standing == Standing::Blank {
-            return Ok(Some(if self.founder == Some(index) { Purpose::Found } else { Purpose::Join }));
+    pub async fn install_agent(&self, host: &Machine) -> Result<()> {
+        match self.scratch.has(host, "agent") {
+            true => host.remote.install_agent_from_scratch(agent_path(&host.facts)).await,
+            false => host.remote.put_agent(agent_path(&host.facts), &self.stock.agent(host)?).await,
         }
-        let applied =
-            host.facts.applied.as_ref().filter(|text| **text != self.config.text()).and_then(|_| host.applied());
-        let entry = applied.as_ref().and_then(|it| Some((it, it.nodes().iter().find(|node| node.key == host.name())?)));
-        let Some((applied, node)) = entry else { return Ok(None) };
-        let old = applied.settings_of(node, host.settings.kubernetes_version)?;
-        fixed::check_virtual_ip(&old, &host.settings)?;
-        Ok(inspection::changes_network(&old, &host.settings).then_some(Purpose::Change))
     }
 
     fn installation(&self, host: &Machine) -> Installation {
@@ -110,75 +103,177 @@ impl Trial<'_> {
             Endpoint::new(it.trim_matches(['[', ']']), url.port_u16().unwrap_or(if is_secure { 443 } else { 80 }))
         });
         Installation {
-            registry: server.filter(|_| !self.has_bundle).map(|server| server.to_string()),
+            registry: server.filter(|_| self.stock.bundle.is_none()).map(|server| server.to_string()),
             needs_public_cas: is_secure && downloads.registries.values().all(|registry| registry.ca.is_none()),
         }
     }
 
-    async fn objections(&self, index: usize) -> Result<Vec<Objection>> {
-        let (host, Some(purpose)) = (&self.hosts[index], self.purpose(index)?) else { return Ok(Vec::new()) };
-        let installation = (purpose != Purpose::Change).then(|| self.installation(host));
-        let request = Inspect { config: self.config.text().into(), purpose, installation };
-        host.remote.consult(&self.agent_on(index).await?, "inspect", &request).await
+    async fn inspect(&self, host: &Machine, purpose: Purpose) -> Result<Consulted<Vec<Objection>>> {
+        let request = Inspect { config: self.config_text(), purpose, installation: self.installation(host) };
+        host.remote.consult(&self.agent_on(host).await?, "inspect", &request).await
     }
 
-    /// The refusal has every host's findings.
-    pub async fn inspect(&self) -> Result<(), Refusal> {
-        let answers = stream::iter(0..self.hosts.len()).map(|index| self.objections(index)).buffered(PARALLEL / 2);
-        let (mut problems, mut advice) = (String::new(), String::new());
-        for (host, answer) in self.hosts.iter().zip(answers.collect::<Vec<_>>().await) {
-            let found = match answer {
-                Ok(objections) => Vec::from_iter(objections.iter().map(ToString::to_string)),
-                Err(error) => {
-                    problems += &format!("\n  {}: {error:#}", host.name());
-                    continue;
-                }
-            };
-            for objection in found {
-                problems += &format!("\n  {}: {objection}", host.name());
+    async fn review(&self, host: &Machine, compares_addons: bool) -> Result<Consulted<Review>> {
+        if let Some(kubeadm) = other_kubeadm(host) {
+            self.lend(host, kubeadm).await?;
+        }
+        let delivery = Delivery {
+            has_kubelet: host.needs.release(Package::Kubelet).is_some(),
+            has_images: !host.needs.images.is_empty(),
+        };
+        let request =
+            ReviewHost { config: self.config_text(), is_upgrade_due: host.is_behind(), delivery, compares_addons };
+        host.remote.consult(&self.agent_on(host).await?, "review", &request).await
+    }
+
+    /// A blank host is inspected, and any other is reviewed. The refusal has every host's findings.
+    pub async fn ask_all(&self, hosts: &[Machine], warnings: &mut Remarks) -> Result<Vec<Review>> {
+        let selected = hosts.iter().filter(|host| host.is_selected);
+        self.stock.fetch(selected.clone().filter_map(|host| Some((host, other_kubeadm(host)?)))).await?;
+        let is_founding = hosts.iter().all(Machine::is_blank);
+        let first = selected.clone().find(|host| host.is_control_plane()).map(Machine::name);
+        let judge = selected.clone().find(|host| host.facts.standing == Standing::ControlPlane).map(Machine::name);
+        let ask = async |host: &Machine| {
+            let purpose = if is_founding && Some(host.name()) == first { Purpose::Found } else { Purpose::Join };
+            Ok(match (host.is_selected, host.is_blank()) {
+                (false, _) => Answer::default(),
+                (true, true) => self.inspect(host, purpose).await?.into(),
+                (true, false) => self.review(host, Some(host.name()) == judge).await?.into(),
+            })
+        };
+        let answers: Vec<Result<Answer>> = stream::iter(hosts).map(ask).buffered(PARALLEL / 2).collect().await;
+        let (mut problems, mut reviews, mut advice) = (Remarks::default(), Vec::new(), String::new());
+        for (host, answer) in hosts.iter().zip(answers) {
+            let answer =
+                answer.inspect_err(|error| problems.add(host.name(), format!("{error:#}"))).unwrap_or_default();
+            for objection in answer.objections {
+                problems.add(host.name(), objection);
                 advice = format!("\n{}", inspection::HOW_TO_SKIP);
             }
+            answer.warnings.iter().for_each(|warning| warnings.add(host.name(), warning));
+            reviews.push(answer.review);
         }
-        refuse_unless!(problems.is_empty(), "nothing was changed:{problems}{advice}");
-        Ok(())
+        problems.refuse_any(UNCHANGED).map_err(|refusal| Refusal::new(format!("{refusal}{advice}")))?;
+        Ok(reviews)
     }
 
-    /// Each control-plane host that is new to the repository opens it. The first creates it, if the cluster has none yet.
-    pub async fn try_repository(&self, stock: &Stock) -> Result<(), Refusal> {
-        let is_new_to_it = |index: &usize| {
-            let host = &self.hosts[*index];
-            let location = |config: &Config| config.backup().map(|backup| backup.repository);
-            host.is_control_plane()
-                && host.settings.backup.is_some()
-                && host.applied().as_ref().and_then(location) != location(self.config)
-        };
-        let hosts = Vec::from_iter((0..self.hosts.len()).filter(is_new_to_it));
-        let is_unused = hosts.len() == self.hosts.iter().filter(|host| host.is_control_plane()).count();
-        let (creator, others) = hosts.split_at(usize::from(is_unused).min(hosts.len()));
-        for (group, creates) in [(creator, true), (others, false)] {
-            let answers = join_all(group.iter().map(|index| self.open_repository(*index, stock, creates))).await;
-            let problem = |(index, answer): (&usize, Result<()>)| {
-                Some(format!("\n  {}: {:#}", self.hosts[*index].name(), answer.err()?))
+    /// Each control-plane host that is new to the repository, or gets new secrets for it, opens it. `if_missing` counts
+    /// only for a repository that no host uses yet.
+    pub async fn try_repository(
+        &self,
+        inventory: &Inventory,
+        secrets: &Secrets,
+        if_missing: IfMissing,
+        backups: WantedBackups,
+    ) -> Result<()> {
+        let location = |config: &Config| config.backup().map(|backup| backup.repository);
+        let is_new_to_it = |host: &Machine| host.applied.as_deref().and_then(location) != location(self.config);
+        let gets_secret =
+            |host: &Machine| repository_secrets(&host.settings).iter().any(|it| host.needs.secrets.contains(it));
+        let hosts = inventory.control_planes().filter(|host| host.is_selected && host.settings.backup.is_some());
+        let hosts = Vec::from_iter(hosts.filter(|host| is_new_to_it(host) || gets_secret(host)));
+        self.stock.fetch(hosts.iter().filter_map(|host| Some((*host, host.needs.release(Package::Restic)?)))).await?;
+        let if_missing = if inventory.control_planes().all(is_new_to_it) { if_missing } else { IfMissing::Fail };
+        // A folder may be each host's own, and then its first backup creates it.
+        let (creator, others) = hosts.split_at(usize::from(if_missing == IfMissing::Create).min(hosts.len()));
+        let of_others = if hosts.iter().all(|host| is_new_to_it(host)) { IfMissing::Pass } else { if_missing };
+        for (group, if_missing) in [(creator, if_missing), (others, of_others)] {
+            let request = |host| TryRepository {
+                config: self.config_text(),
+                secrets: secrets.due_for(host),
+                if_missing,
+                backups: backups.clone(),
             };
-            let problems = String::from_iter(group.iter().zip(answers).filter_map(problem));
-            refuse_unless!(
-                problems.is_empty(),
-                "no host was changed, since the backup repository cannot be used:{problems}"
-            );
+            let answers = join_all(group.iter().map(|host| self.open_repository(host, request(host)))).await;
+            let mut problems = Remarks::default();
+            for (host, error) in group.iter().zip(answers).filter_map(|(host, answer)| Some((host, answer.err()?))) {
+                problems.add(host.name(), format!("{error:#}"));
+            }
+            problems.refuse_any("no host was changed, since the backup repository cannot be used")?;
         }
         Ok(())
     }
 
-    async fn open_repository(&self, index: usize, stock: &Stock, creates: bool) -> Result<()> {
-        let (host, needs) = (&self.hosts[index], &self.needs[index]);
-        if let Some(restic) = stock.restic(needs) {
-            self.scratch.note(host, false);
-            host.remote.put_restic_in_scratch(restic).await?;
+    async fn open_repository(&self, host: &Machine, request: TryRepository) -> Result<()> {
+        if let Some(restic) = host.needs.release(Package::Restic) {
+            self.lend(host, restic).await?;
         }
-        let (config, secrets) = (self.config.text().into(), stock.secrets_for(needs));
-        let request = TryRepository { config, secrets, creates, is_for_new_cluster: self.founder.is_some() };
         let failure: Option<String> =
-            host.remote.consult(&self.agent_on(index).await?, "try-repository", &request).await?;
+            host.remote.consult(&self.agent_on(host).await?, "try-repository", &request).await?.answer;
         failure.map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))
+    }
+
+    /// A login replaces another only after the pause image was pulled with it, where its registry serves that image.
+    pub async fn try_logins(&self, inventory: &Inventory, secrets: &Secrets, warnings: &mut Remarks) -> Result<()> {
+        let downloads = self.config.downloads();
+        for path in BTreeSet::from_iter(downloads.login_files()) {
+            let replaces = |host: &&Machine| host.facts.has(&path) && host.needs.secrets.contains(&path);
+            let Some((host, login)) = inventory.selected().find(replaces).zip(secrets.get(&path)) else { continue };
+            // Only the server of this login gets a request.
+            let servers =
+                registry::Servers::new(downloads, |own| Ok(if own == path { login.clone() } else { b"-:-".into() }))?;
+            let image = registry::full_name(&supply::pause_image(&host.settings));
+            let origin = image.split('/').next().unwrap_or_default();
+            let server = servers.mirror_of(origin)?.map_or_else(|| servers.origin_of(origin), Ok)?;
+            if server.login.is_none_or(|own| own.user == "-") {
+                warnings.add(
+                    host.name(),
+                    format!("the new login in {path} cannot be tried, as no image of its registry is known"),
+                );
+                continue;
+            }
+            let folder = tempfile::tempdir()?;
+            let pulled = registry::pull(
+                &image,
+                host.facts.arch.unwrap_or(Arch::OWN),
+                &servers,
+                &Cache::at(folder.path().into())?,
+            )
+            .await;
+            pulled.map_err(|error| {
+                Refusal::new(format!("{UNCHANGED}, since the new login for {path} does not work: {error:#}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The host's own dry run, which says what the restore would undo. Returns its report.
+    pub async fn preview_restore(&self, host: &Machine, point: &RestorePoint) -> Result<serde_json::Value> {
+        let config = format!("{SCRATCH}/agent.yaml");
+        let put = async {
+            let script = r#"mkdir -p "${1%/*}" && cat >"$1""#;
+            host.remote.run(script, &[&config], || input(self.config.text())).await.map(drop)
+        };
+        self.scratch.fill(host, "agent.yaml", put).await?;
+        let (agent, point) = (self.agent_on(host).await?, serde_json::to_string(point)?);
+        events::note(format!("{}: finding out what the restore would undo", host.name()));
+        let words =
+            [&agent, "remote", "preview-restore", &point, "--node", host.name(), "--config", &config, "--dry-run"];
+        host.remote.perform(&words, b"").await
+    }
+}
+
+/// The one with which a host previews its upgrade, if its own is of another minor.
+fn other_kubeadm(host: &Machine) -> Option<&Release> {
+    let has_minor = host.facts.kubeadm.is_some_and(|own| own.minor == host.settings.kubernetes_version.minor);
+    host.needs.release(Package::Kubeadm).filter(|_| !host.is_blank() && !has_minor)
+}
+
+#[derive(Default)]
+struct Answer {
+    objections: Vec<Objection>,
+    review: Review,
+    warnings: Vec<String>,
+}
+
+impl From<Consulted<Vec<Objection>>> for Answer {
+    fn from(Consulted { answer, warnings }: Consulted<Vec<Objection>>) -> Self {
+        Self { objections: answer, warnings, ..Self::default() }
+    }
+}
+
+impl From<Consulted<Review>> for Answer {
+    fn from(Consulted { answer, warnings }: Consulted<Review>) -> Self {
+        Self { review: answer, warnings, ..Self::default() }
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     config::{
         Addon, Settings,
         addons::{Action, Helm},
+        paths,
     },
     host::{File, FileSet, Host, process::Run},
     supply::Package,
@@ -27,6 +28,8 @@ pub struct Renderer<'a> {
     pub host: &'a Host,
     pub settings: &'a Settings,
     pub facts: Facts<'a>,
+    /// Those beside the config, by their paths on a host.
+    pub config_files: &'a FileSet,
     pub programs: &'a Programs<'a>,
 }
 
@@ -65,8 +68,11 @@ impl Renderer<'_> {
             }
             Action::Kustomize(folder) => {
                 // It may refer to folders beside it, so one on this machine is built where it is.
-                let is_here = self.host.exists(folder)?;
-                let folder = if is_here { self.host.locate(folder)? } else { self.copy_of(folder)? };
+                let folder = match folder.strip_prefix(paths::CONFIG_FILES) {
+                    Ok(name) => self.copy_of(Path::new(paths::CONFIG_FILES))?.join(name),
+                    Err(_) if self.host.exists(folder)? => self.host.locate(folder)?,
+                    Err(_) => self.copy_of(folder)?,
+                };
                 let mut kubectl = self.programs.command(Package::Kubectl).await?;
                 kubectl
                     .args(["kustomize", "--enable-helm", "--helm-command"])
@@ -103,7 +109,10 @@ impl Renderer<'_> {
 
     /// What the hosts have at that path, as far as `files` in the config or the same path on this machine tells.
     fn files(&self, path: &Path) -> Result<FileSet> {
-        let mut files = self.host.read_tree(path)?;
+        let mut files = match path.starts_with(paths::CONFIG_FILES) {
+            true => self.config_files.clone().into_iter().filter(|(name, _)| name.starts_with(path)).collect(),
+            false => self.host.read_tree(path)?,
+        };
         let listed = self.settings.tuning.files.iter().filter(|(name, _)| name.starts_with(path));
         files.extend(listed.map(|(name, file)| (name.clone(), File::private(file.content.0.as_str()))));
         anyhow::ensure!(!files.is_empty(), "{} is neither on this machine nor under `files`", path.display());

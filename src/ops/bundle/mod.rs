@@ -58,6 +58,7 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let all: Vec<_> = config.nodes().iter().map(|node| config.settings_of(node, version)).collect::<Result<_, _>>()?;
     let settings =
         all.iter().find(|it| it.node.role == Role::ControlPlane).context("`nodes` has no control-plane host")?;
+    let config_files = supply::config_files::of_fleet(agent, &settings.addons)?;
     let scratch = programs::scratch_folder(&out)?;
     let mut packing = Packing { config: &config, settings, files: BTreeMap::new(), images: BTreeSet::new() };
     let packages = BTreeSet::from_iter(all.iter().flat_map(supply::packages_of));
@@ -68,7 +69,9 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let programs = Programs::new(settings, config.downloads(), &packing.files, scratch.path());
     packing.name_own_images(&all, &programs).await?;
     let facts = Facts::new(settings, all.len());
-    packing.add_addons(&Renderer { host: &agent.host, settings, facts, programs: &programs }).await?;
+    packing
+        .add_addons(&Renderer { host: &agent.host, settings, facts, config_files: &config_files, programs: &programs })
+        .await?;
     packing.add_components(&all).await?;
     let cache = Cache::open(scratch.path())?;
     for arch in &request.architectures {

@@ -23,6 +23,7 @@ use crate::{
         identity,
         inspection::{self, Purpose},
         kubelet,
+        state::HostState,
         target::Target,
     },
     pki, steps,
@@ -83,6 +84,7 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
         )
         .then([steps::write_files(Changes::toward(&agent.host, &target)?)])
         .then([join_worker(join_config, own_ca.is_some() || resumes, api)])
+        .then(own_config.is_some().then(record_kubelet_files))
         .then([steps::service()]);
     let done = format!("{} has joined as a worker.", session.settings.node.name);
     Ok(Proposal::journalled(plan, Work::toward(session, staging, target)).saying(done, ""))
@@ -121,10 +123,12 @@ pub async fn rejoin(session: Session, wrong_ticket: bool) -> Result<Proposal> {
     };
     ensure!(session.host().exists(paths::KUBELET_CONF)?, needs_ticket());
     let service = steps::is_service_due(session.host(), &session.settings).await?.then(steps::service);
+    let is_kubelet_down = !session.host().services()?.is_running(KUBELET).await?;
     let registered =
         wait_for("the cluster", session.settings.recovery.patience, async || is_registered(&session).await);
-    let mut plan = Plan::new("join").then(service);
-    if registered.await.map_err(|error| refusals::cannot_tell(format!("{error:#}")))? {
+    let sysctls = steps::changed_sysctl(&session).map(|_| steps::apply_sysctls());
+    let mut plan = Plan::new("join").then(sysctls).then(service);
+    if registered.await.map_err(|error| refusals::cannot_tell(format!("{error:#}")))? && !is_kubelet_down {
         let done = format!("{} is a worker of this cluster already.", session.settings.node.name);
         return Ok(match plan.is_empty() {
             true => Proposal::idle("join", done),
@@ -134,6 +138,19 @@ pub async fn rejoin(session: Session, wrong_ticket: bool) -> Result<Proposal> {
     plan = plan.then([restart_kubelet()]).then([steps::await_kubelet()]);
     let done = format!("{} has registered again.", session.settings.node.name);
     Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(done, ""))
+}
+
+/// So that an edit by hand shows.
+fn record_kubelet_files() -> Step {
+    Step::new("record-files", "record the kubelet's files", Recovery::Keep, async |Work { session, .. }| {
+        let mut state = HostState::load(session.host())?;
+        for path in [paths::KUBELET_CONFIG, paths::KUBELET_FLAGS] {
+            if let Some(file) = session.host().read(path)? {
+                state = state.with_file(path.into(), &file.content);
+            }
+        }
+        state.save(session.host())
+    })
 }
 
 fn restart_kubelet() -> Step {

@@ -5,25 +5,28 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 
 use crate::{
-    backup::Repository,
+    backup::{Choice, Repository},
     config::{Config, Password, Settings},
-    fleet::{BackupState, Session},
+    fleet::{BackupState, Catalog, Session},
     host::FileSet,
     node::{
         Agent,
         inspection::{self, Objection},
     },
-    remote::questions::{Inspect, TryRepository},
+    remote::questions::{IfMissing, Inspect, RestorePoint, TryRepository, WantedBackups},
 };
 
-fn settings(agent: &Agent, config: &[u8]) -> Result<Settings> {
-    let config = Config::parse("the config", config)?;
+/// As restic passes on S3's answer.
+const NO_BUCKET: &str = "bucket does not exist";
+
+fn settings(agent: &Agent, config: &str) -> Result<Settings> {
+    let config = Config::parse("the config", config.as_bytes())?;
     agent.settings(&config, config.kubernetes_version().context("the config has no kubernetesVersion")?)
 }
 
 pub async fn inspect(agent: &Agent) -> Result<Vec<Objection>> {
     let Inspect { config, purpose, installation } = serde_json::from_reader(std::io::stdin())?;
-    inspection::inspect(&agent.host, &settings(agent, &config)?, purpose, installation.as_ref()).await
+    inspection::inspect(&agent.host, &settings(agent, &config)?, purpose, Some(&installation)).await
 }
 
 /// Returns why it cannot be used.
@@ -43,20 +46,40 @@ pub async fn try_repository(agent: &Agent) -> Result<Option<String>> {
 }
 
 async fn open(session: &Session, request: &TryRepository) -> Result<()> {
+    let repository = Repository::open(session.host(), session.settings.backup.as_ref()).await?;
+    let repository = repository.context("the config has no repository")?;
+    let cluster = &session.settings.cluster_name;
+    if let WantedBackups::For(point) = &request.backups {
+        return check_point(Catalog::of_cluster(repository, cluster).await?, point).await;
+    }
     let mut state = BackupState::read(session).await;
-    // S3 says the same of a missing bucket as of many other faults.
-    if request.creates && matches!(state, BackupState::NoRepository | BackupState::Unknown(_)) {
-        let repository = Repository::open(session.host(), session.settings.backup.as_ref()).await?;
-        let is_new = repository.context("the config has no repository")?.init().await?;
-        state = if is_new { BackupState::Empty } else { BackupState::read(session).await };
+    if matches!(&state, BackupState::Unknown(why) if why.contains(NO_BUCKET)) {
+        state = BackupState::NoRepository;
     }
-    match state {
-        BackupState::Unknown(why) => bail!(why),
-        BackupState::Backups(_) if request.is_for_new_cluster => bail!(
-            "it has backups of `{}`. To bring that cluster back, use `agent restore`; a new cluster needs another \
-             clusterName or repository",
-            session.settings.cluster_name
+    match (state, request.if_missing) {
+        (BackupState::NoRepository, IfMissing::Create) => repository.init().await.map(drop),
+        (BackupState::NoRepository, IfMissing::Pass) => Ok(()),
+        (BackupState::NoRepository, IfMissing::Fail) => bail!("there is no repository at {repository}"),
+        (BackupState::Unknown(why), _) => bail!(why),
+        (BackupState::Backups(_), _) if matches!(request.backups, WantedBackups::None) => bail!(
+            "it has backups of `{cluster}`. To bring that cluster back, pass --restore; a new cluster needs another \
+             clusterName or repository"
         ),
-        _ => Ok(()),
+        _ if request.secrets.is_empty() => Ok(()),
+        _ => repository.check_writable().await.context("it can be read, and not written"),
     }
+}
+
+/// The restore itself reads the stream, and may still refuse a moment.
+async fn check_point(mut catalog: Catalog, point: &RestorePoint) -> Result<()> {
+    let choice = match point {
+        RestorePoint::Latest => Choice::Newest,
+        RestorePoint::At(time) => Choice::Before(*time),
+        RestorePoint::Snapshot(id) => Choice::Id(id.clone()),
+    };
+    if !matches!(choice, Choice::Id(_)) {
+        catalog.list_streams().await?;
+        catalog.follow_one(None)?;
+    }
+    catalog.choose(&choice).map(drop)
 }

@@ -3,6 +3,8 @@
 mod answers;
 mod pins;
 mod registries;
+mod retire;
+mod review;
 mod workloads;
 
 use std::{
@@ -15,18 +17,19 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 
 use crate::{
-    base::events,
+    base::{events, wait_for},
     config::{Config, Role, paths},
     driver::Report,
-    fleet::Session,
     host::{File, Host, Staging, kernel, process::Run, proxy::Proxy},
-    node::{Agent, Wanted, delivered},
+    node::{Agent, Wanted, delivered, parts::Part},
     remote::parcel::Order,
     supply,
 };
 
 pub use self::{
     answers::{inspect, try_repository},
+    retire::{delete_node, drain},
+    review::review,
     workloads::check_workloads,
 };
 
@@ -35,6 +38,8 @@ const COMMAND: Duration = Duration::from_secs(600);
 
 /// SSH protects the content, but a connection can end anywhere. So nothing is put in place before all of it is there.
 pub async fn parcel(agent: &Agent) -> Result<Report> {
+    // A timer's command may be running.
+    wait_for("another agent on this host", COMMAND, async || agent.claim_host()).await?;
     let (host, staging) = (&agent.host, agent.host.stage()?);
     let mut archive = tar::Archive::new(BufReader::with_capacity(256 << 10, std::io::stdin()));
     let mut items = archive.entries()?;
@@ -46,6 +51,13 @@ pub async fn parcel(agent: &Agent) -> Result<Report> {
         match order {
             Order::Write { path, mode } => host.write_from(path, content, mode)?,
             Order::StartRuntime => start_runtime(host).await?,
+            Order::KeepOnly { folder, files } => {
+                host.read_tree(folder)?
+                    .keys()
+                    .filter(|path| !files.contains(*path))
+                    .try_for_each(|path| host.remove(path))?;
+            }
+            Order::RestartStreamer => restart_streamer(host).await?,
             Order::UseProxy { direct } => use_proxy(host, direct)?,
             Order::LinkForSudo { agent } => link_for_sudo(host, &agent)?,
             Order::Import { socket } => {
@@ -64,7 +76,7 @@ pub async fn parcel(agent: &Agent) -> Result<Report> {
         }
     }
     host.services()?.reload().await?;
-    Ok(Report::idle("receive", ""))
+    Ok(Report { changed: true, ..Report::idle("receive", "The files of `agent apply` are in place.") })
 }
 
 /// An item of a tar stream, which by itself would just end early.
@@ -116,6 +128,11 @@ fn link_for_sudo(host: &Host, agent: &Path) -> Result<()> {
     Ok(())
 }
 
+async fn restart_streamer(host: &Host) -> Result<()> {
+    let (services, name) = (host.services()?, Part::Streamer.service());
+    if services.is_running(name).await? { services.restart(name).await } else { Ok(()) }
+}
+
 async fn start_runtime(host: &Host) -> Result<()> {
     kernel::load_modules(host).await?;
     let services = host.services()?;
@@ -135,19 +152,6 @@ pub async fn settle(agent: &Agent) -> Result<Report> {
     }
     host.remove(paths::DELIVERED)?;
     Ok(Report::idle("settle", ""))
-}
-
-/// Evicts a Node's pods if its kubelet can end them, or deletes the Node.
-pub async fn retire(agent: &Agent, name: &str, only_drains: bool) -> Result<Report> {
-    let api = Session::on_control_plane(agent, "apply")?.any_api().await?;
-    if !only_drains {
-        api.delete_node(name).await?;
-    } else if api.node(name).await?.is_some_and(|node| node.ready) {
-        events::note(format!("evicting the pods of {name}"));
-        api.cordon(name, true).await?;
-        api.drain(name, None, Duration::from_secs(900)).await?;
-    }
-    Ok(Report::idle("retire", ""))
 }
 
 /// So that a host that has been removed does not come back at its next boot.

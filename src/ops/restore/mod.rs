@@ -39,13 +39,24 @@ pub struct Request {
     pub take_over: bool,
     /// Bring back the backup's keys, also if they have been retired since.
     pub old_keys: bool,
+    /// For the dry run in the plan of `apply`, which stops the other hosts before it restores.
+    pub others_will_stop: bool,
 }
 
 /// A plain `agent restore`, unattended: the latest moment.
 impl Default for Request {
     fn default() -> Self {
         let (choice, goal) = (Choice::Newest, Some(Goal::Latest));
-        Self { choice, goal, cluster: None, timeline: None, replace: false, take_over: false, old_keys: false }
+        Self {
+            choice,
+            goal,
+            cluster: None,
+            timeline: None,
+            replace: false,
+            take_over: false,
+            old_keys: false,
+            others_will_stop: false,
+        }
     }
 }
 

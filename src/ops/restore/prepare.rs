@@ -44,7 +44,9 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
     let origin = match decide::host_data(&local, attempt, request)? {
         HostData::Placed if keeps_placed_data(&session, request).await? => Origin::Placed,
         _ => {
-            other_member.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
+            other_member
+                .filter(|_| !(request.others_will_stop && agent.options.dry_run))
+                .map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
             check_new_data(&session, &download, request)?;
             Origin::Backup { highest_revision: catalog.highest_revision() }
         }

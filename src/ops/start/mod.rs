@@ -56,7 +56,8 @@ pub async fn run(agent: &Agent, operation: &'static str) -> Result<Report> {
         let is_healthy = is_started && health::failing_pods(&session).await.is_empty();
         let mut plan = Plan::new(operation)
             .then((admission == Admission::Supersede).then(|| steps::close_journal(Outcome::Undone)))
-            .then(fence.map(|_| fence::lift()));
+            .then(fence.map(|_| fence::lift()))
+            .then(steps::changed_sysctl(&session).map(|_| steps::apply_sysctls()));
         if !is_healthy {
             let has_lost = is_started && !steps::lost_processes(&session).await?.is_empty();
             let parked = host.list(paths::PARKED)?.into_iter();

@@ -5,6 +5,7 @@ mod network;
 mod objects;
 mod own_steps;
 mod plan;
+mod preview;
 mod worker;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 
+pub use self::preview::preview;
 use self::{
     encryption::Note,
     objects::Objects,
@@ -46,7 +48,8 @@ pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
     .await
 }
 
-async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal> {
+/// All that a control-plane host looks at, and checks, before it plans.
+async fn examine(agent: &Agent, config: &Wanted, drain: bool) -> Result<(Work, Facts)> {
     let host = &agent.host;
     let installed = running::version(host)?.ok_or_else(refusals::not_installed)?;
     let wanted = config.kubernetes_version().unwrap_or(installed);
@@ -63,7 +66,7 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
         "this cluster was not made by the agent; run `agent adopt` first"
     );
     refuse_unless!(!local.parked, "this host's control plane is stopped; start it with `agent up` first");
-    plan::check_step(installed, wanted, resuming)?;
+    fixed::check_step(installed, wanted, resuming)?;
     identity::require_name(host, &session.settings)?;
     local.require_data_in_sight()?;
     if local.intent() == Some(&Intent::Upgrade { is_swapping: false }) {
@@ -94,12 +97,17 @@ async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal
         // After a kill the record is behind the files, and any edit by hand was asked about then.
         changes.edited.clear();
     }
-    let (details, question) = changes.question(&changes.edited).unzip();
     let work = Work::toward(session, staging, target);
     let facts = observe(&work, quorum, changes, installed, drain, encryption).await?;
+    Ok((work, facts))
+}
+
+async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal> {
+    let (work, facts) = Box::pin(examine(agent, config, drain)).await?;
+    let (details, question) = facts.changes.question(&facts.changes.edited).unzip();
     let plan = plan::plan(&facts)?;
     let etcd = facts.etcd.map(|(from, to)| format!(", etcd {from} to {to}")).unwrap_or_default();
-    events::note(format!("Kubernetes {installed} to {wanted}{etcd}"));
+    events::note(format!("Kubernetes {} to {}{etcd}", facts.installed, facts.wanted));
     facts.outage().into_iter().for_each(events::warn);
     if facts.peers.as_ref().is_some_and(|peers| peers.has_api && !peers.objects.has_admins) && !plan.is_empty() {
         events::warn(format!(
@@ -200,7 +208,9 @@ async fn observe(
         repairs,
         encryption,
         unfinished: local.intent().is_some(),
-        has_repository: work.repository().await?.is_some(),
+        // `apply` may be about to bring its password.
+        has_repository: (session.agent.options.dry_run && session.settings.backup.is_some())
+            || work.repository().await?.is_some(),
         drain,
         has_virtual_ip: session.settings.virtual_ip.is_some(),
         addons: steps::addon_names(session),

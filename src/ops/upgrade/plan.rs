@@ -19,7 +19,7 @@ use crate::{
     fleet::{Disruption, Quorum, Rollout, outage, refusals},
     host::services::KUBELET,
     kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
-    node::changes::Changes,
+    node::{changes::Changes, fixed::check_step},
     pki, steps,
 };
 
@@ -87,25 +87,7 @@ impl Facts {
     }
 }
 
-/// An interrupted upgrade may be taken back by setting the old version again.
-pub fn check_step(from: Version, to: Version, resuming: bool) -> Result<(), Refusal> {
-    refuse_unless!(to >= from || resuming, downgrade("Kubernetes", from, to));
-    let why = format!("Kubernetes goes one minor at a time, and the cluster runs {from}");
-    refuse_unless!(to.minor <= from.minor + 1, step_first(why, Version::new(from.major, from.minor + 1, 0)));
-    Ok(())
-}
-
-pub fn downgrade(what: &str, from: Version, to: Version) -> Refusal {
-    Refusal::new(format!(
-        "{what} {from} cannot go back to {to}; set the version back, or use `agent restore` with a backup from before"
-    ))
-}
-
-pub fn step_first(why: String, version: Version) -> Refusal {
-    Refusal::new(format!("{why}; first upgrade every host with `kubernetesVersion: {version}`"))
-}
-
-fn check(facts: &Facts) -> Result<(), Refusal> {
+pub fn check(facts: &Facts) -> Result<(), Refusal> {
     if let Some(((from, to), floor)) = facts.etcd.zip(facts.etcd_floor) {
         refuse_unless!(to >= floor, refusals::other_etcd(from, to, from.max(floor)));
     }

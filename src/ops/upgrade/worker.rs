@@ -1,20 +1,20 @@
 //! Upgrading a worker, after the control plane.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{network, own_steps, plan};
+use super::{network, own_steps};
 use crate::{
     base::{Hopeless, events, refuse_unless, wait_for},
     cluster::{answered, records::Progress},
     config::{Version, paths},
     driver::{Plan, Proposal, Report, Work},
     fleet::{Disruption, Session, refusals},
-    host::FileSet,
-    node::{Agent, Wanted, changes::Changes, identity, kubelet, running, target::Target},
+    host::{FileSet, Staging},
+    node::{Agent, Wanted, changes::Changes, fixed, identity, kubelet, running, target::Target},
     pki, steps,
 };
 
@@ -26,24 +26,13 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     let running = session.api().await?.version().await.context("cannot reach the cluster")?;
     let wanted = config.kubernetes_version().unwrap_or(running);
     session.settings = agent.settings(config, wanted)?;
-    identity::require_name(&agent.host, &session.settings)?;
-    let own = running::kubelet_version(&agent.host).await?;
-    refuse_unless!(own <= wanted || resumes, plan::downgrade("the kubelet", own, wanted));
+    check_version(&session, resumes).await?;
     await_control_plane(&session, running).await?;
 
-    network::check_change(&session).await?;
-
     let staging = agent.host.stage()?;
-    let mut target = Target::prepare(agent, &staging, &session.settings, &FileSet::new(), pki::Scope::Unfit).await?;
-    kubelet::check(&agent.host, &session.settings, &target).await?;
-    kubelet::warn_of_old_runtime(&agent.host, &session.settings).await;
+    let (target, changes) = prepare(&session, &staging, config).await?;
     target.require_images(&agent.host, &session.settings).await?;
-    target.keep_config(&agent.host, config)?;
-    let changes = Changes::toward(&agent.host, &target)?.with_components(&target);
-    // kubeadm's join wrote the kubelet's files, so there is no record by which to tell an edit. They are kept all the same.
-    let edited =
-        changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect::<Vec<_>>();
-    let (details, question) = changes.question(&edited).unzip();
+    let (details, question) = changes.question(&edited(&changes)).unzip();
     let mut plan = Plan::new("upgrade");
     if !changes.is_empty() || resumes {
         plan = plan
@@ -66,6 +55,30 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
         let report = Report { diff: if report.dry_run { changes.diff() } else { String::new() }, ..report };
         Ok(report.saying(format!("{} is up to date.", session.settings.node.name), "This host is up to date already."))
     }))
+}
+
+pub async fn check_version(session: &Session, resumes: bool) -> Result<()> {
+    identity::require_name(session.host(), &session.settings)?;
+    let (own, wanted) = (running::kubelet_version(session.host()).await?, session.settings.kubernetes_version);
+    refuse_unless!(own <= wanted || resumes, fixed::downgrade("the kubelet", own, wanted));
+    Ok(())
+}
+
+pub async fn prepare(session: &Session, staging: &Staging, config: &Wanted) -> Result<(Target, Changes)> {
+    let (host, settings) = (session.host(), &session.settings);
+    network::check_change(session).await?;
+    let mut target = Target::prepare(&session.agent, staging, settings, &FileSet::new(), pki::Scope::Unfit).await?;
+    kubelet::check(host, settings, &target).await?;
+    kubelet::warn_of_old_runtime(host, settings).await;
+    target.keep_config(host, config)?;
+    let changes = Changes::toward(host, &target)?.with_components(&target);
+    Ok((target, changes))
+}
+
+/// Those to ask about. kubeadm's join wrote the kubelet's files, so a difference in them may be no edit. They are set
+/// aside all the same.
+pub fn edited(changes: &Changes) -> Vec<PathBuf> {
+    changes.edited.iter().filter(|path| !path.starts_with(paths::KUBELET_DIR)).cloned().collect()
 }
 
 /// For a host whose config has no `components` to do it.
@@ -102,5 +115,5 @@ async fn await_control_plane(session: &Session, running: Version) -> Result<()> 
     });
     Ok(reached
         .await
-        .map_err(|error| plan::step_first(format!("the control plane must be upgraded first ({error:#})"), wanted))?)
+        .map_err(|error| fixed::step_first(format!("the control plane must be upgraded first ({error:#})"), wanted))?)
 }

@@ -118,6 +118,14 @@ pub async fn serve(agent: &Agent) -> Infallible {
             }
         })
         .boxed_local(),
+        supervise("pods cannot start, or reach no other host", POLL, async || {
+            let subnets = settings()?.networking.pod_subnets;
+            loop {
+                routes::check_host(&agent.host, &subnets)?;
+                sleep(POLL).await;
+            }
+        })
+        .boxed_local(),
     ];
     futures::future::select_all(services).await.0
 }

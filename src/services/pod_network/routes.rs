@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
 use crate::cluster::nodes::NodeFacts;
+use crate::{config::paths, host::Host};
 
 #[derive(PartialEq)]
 pub struct Place {
@@ -40,6 +42,21 @@ pub fn plugins(subnets: &[IpNet], mtu: Option<u32>) -> Value {
     let ipam = json!({"type": "host-local", "ranges": ranges, "routes": routes, "dataDir": "/run/cni-ipam"});
     let ports = json!({"type": "portmap", "capabilities": {"portMappings": true}});
     json!({"cniVersion": "1.0.0", "name": "routed", "plugins": [{"type": "ptp", "mtu": mtu.unwrap_or(1500), "ipam": ipam}, ports]})
+}
+
+/// What the plugins above need of the host. No probe shows a lack of it on a node whose pods all have a NetworkPolicy.
+pub fn check_host(host: &Host, subnets: &[IpNet]) -> Result<()> {
+    for plugin in ["ptp", "host-local", "portmap"] {
+        let mut folders = [paths::CNI_PLUGINS, "/usr/lib/cni", "/usr/libexec/cni"].into_iter();
+        let is_there = folders.any(|folder| host.exists(format!("{folder}/{plugin}")).unwrap_or(true));
+        ensure!(is_there, "the CNI plugin {plugin} is not in {}; `agent apply` installs it", paths::CNI_PLUGINS);
+    }
+    for subnet in subnets {
+        let name = if subnet.addr().is_ipv4() { "net.ipv4.ip_forward" } else { "net.ipv6.conf.all.forwarding" };
+        let value = host.require(format!("/proc/sys/{}", name.replace('.', "/")))?;
+        ensure!(!value.starts_with(b"0"), "the sysctl {name} is 0; `agent up` sets it");
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,0 +1,347 @@
+//! The course of one `apply`: look, plan, ask, run, and look again.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{
+    Mode, Outcome, Request,
+    checks::{self, Remarks},
+    faults::Faults,
+    inventory::{IfBusy, Inventory, Looker},
+    kubeconfig,
+    machine::Machine,
+    needs::Needs,
+    outline::{Delivery, Outline},
+    packing::Packer,
+    plan::{self, Choices},
+    rollout::Rollout,
+    secrets::Secrets,
+    task::{Stage, Task},
+    trial::Trial,
+    view,
+};
+use crate::{
+    base::{Refusal, clock, events},
+    driver::{Consent, PlannedStep, Report},
+    host::FileSet,
+    node::Agent,
+    remote::{
+        Turn,
+        questions::{IfMissing, WantedBackups},
+    },
+    supply::config_files,
+};
+
+/// A second round does what only shows after the first, as on a host that was stopped or restored.
+const ROUNDS: usize = 2;
+/// For faults that pass by themselves after a change, as a stream that has yet to begin.
+const SETTLING: Duration = Duration::from_secs(90);
+
+pub struct Run<'a> {
+    pub agent: &'a Agent,
+    pub request: &'a Request,
+    pub looker: Looker<'a>,
+    pub trial: Trial<'a>,
+    pub given_secrets: Secrets,
+    pub config_files: FileSet,
+}
+
+/// What one look has led to.
+struct Proposal<'a> {
+    inventory: &'a Inventory,
+    stages: Vec<Stage<'a>>,
+    deliveries: Vec<Delivery<'a>>,
+    outline: Outline,
+    secrets: Secrets,
+    warnings: Vec<String>,
+}
+
+impl Proposal<'_> {
+    fn find_task(&self, is_meant: impl Fn(&Task) -> bool) -> Option<&(&Machine, Task)> {
+        self.stages.iter().flat_map(|stage| &stage.tasks).find(|(_, task)| is_meant(task))
+    }
+
+    fn changes_hosts(&self) -> bool {
+        !self.stages.is_empty() || !self.deliveries.is_empty()
+    }
+}
+
+/// What the run has done so far.
+#[derive(Default)]
+struct Progress {
+    consent: Consent,
+    turn: Option<Turn>,
+    rounds: usize,
+    last_change: Option<Instant>,
+    /// The summary of the rotation, once that has run.
+    rotation: Option<String>,
+    done: Outline,
+    warnings: Vec<String>,
+    restore: Option<Value>,
+}
+
+impl Progress {
+    fn warn_once(&mut self, warnings: impl IntoIterator<Item = String>) {
+        for warning in warnings {
+            if !self.warnings.contains(&warning) {
+                events::warn(&warning);
+                self.warnings.push(warning);
+            }
+        }
+    }
+}
+
+impl Run<'_> {
+    pub async fn until_done(&self) -> Result<Outcome> {
+        let mut progress = Progress::default();
+        loop {
+            let mut remarks = Remarks::default();
+            let inventory = Box::pin(self.observe(&progress, &mut remarks)).await?;
+            let choices = self.choices(&progress);
+            let proposal = Box::pin(self.propose(&inventory, &choices, &progress, remarks)).await?;
+            if self.request.mode != Mode::Apply {
+                return Box::pin(self.review(proposal, progress)).await;
+            }
+            if !proposal.outline.steps.is_empty() {
+                if Box::pin(self.may_begin(&proposal, &mut progress)).await? {
+                    Box::pin(self.carry_out(proposal, &mut progress)).await?;
+                }
+                continue;
+            }
+            let is_settling = progress.last_change.is_some_and(|time| time.elapsed() < SETTLING);
+            match Faults::of(&inventory).standing.pop().filter(|_| is_settling) {
+                Some(seen) => {
+                    events::emit(events::Event::Waiting { what: "a healthy cluster".into(), seen });
+                    tokio::time::sleep(Duration::from_secs(2)).await;
+                }
+                None => return Box::pin(self.finish(proposal, progress)).await,
+            }
+        }
+    }
+
+    async fn observe(&self, progress: &Progress, warnings: &mut Remarks) -> Result<Inventory> {
+        let if_busy = match (self.request.mode, &progress.turn) {
+            (Mode::Apply, Some(_)) => IfBusy::WaitForJobs,
+            (Mode::Apply, None) => IfBusy::Wait,
+            _ => IfBusy::Refuse,
+        };
+        let (config, stock) = (self.trial.config, self.trial.stock);
+        let mut inventory = self.looker.look(if_busy).await?;
+        checks::check(&inventory.hosts, config, warnings)?;
+        for host in &mut inventory.hosts {
+            let needs = Needs::of(host, config, &stock.agent(host)?.sha256, stock.bundle);
+            host.needs = Needs { secrets: self.given_secrets.due_on(host, config), ..needs };
+        }
+        let hosts = &inventory.hosts;
+        let (views, reviews) = tokio::try_join!(view::ask_all(hosts), self.trial.ask_all(hosts, warnings))?;
+        let digest = config_files::digest(&self.config_files);
+        for ((host, view), review) in inventory.hosts.iter_mut().zip(views).zip(reviews) {
+            host.needs.files = host.is_selected && host.is_control_plane() && review.files_digest != digest;
+            (host.view, host.review) = (view, review);
+        }
+        inventory.view = view::best(&inventory.hosts);
+        Ok(inventory)
+    }
+
+    fn choices(&self, progress: &Progress) -> Choices {
+        let (asked, is_repeat) = (self.request.choices.clone(), progress.last_change.is_some());
+        Choices { restore: asked.restore.clone().filter(|_| !is_repeat), is_repeat, ..asked }
+    }
+
+    async fn propose<'a>(
+        &'a self,
+        inventory: &'a Inventory,
+        choices: &'a Choices,
+        progress: &Progress,
+        mut remarks: Remarks,
+    ) -> Result<Proposal<'a>> {
+        let config = self.trial.config;
+        let stages = plan::plan(inventory, config, choices)?;
+        let secrets = self.given_secrets.completed(&inventory.hosts, config).await?;
+        self.trial.try_logins(inventory, &secrets, &mut remarks).await?;
+        let deliveries = Delivery::all(inventory, &stages, config);
+        let mut outline = Outline::of(&deliveries, &stages, config, &mut remarks);
+        if !self.request.rotation.is_empty() && progress.rotation.is_none() {
+            let description = format!("every host: agent rotate {}", self.request.rotation.join(" "));
+            outline.steps.push(PlannedStep { name: "rotate", description });
+        }
+        for name in inventory.unlisted_nodes(config).iter().filter(|_| !choices.prunes) {
+            remarks.add(name, "it is in the cluster and not in the config, and stays; --prune removes it");
+        }
+        for host in &inventory.unseen {
+            host.failure.iter().for_each(|why| remarks.add(&host.name, format!("it is left as it is: {why}")));
+        }
+        let warnings = [remarks.lines(), outline.edits.clone(), outline.losses.clone()].concat();
+        Ok(Proposal { inventory, stages, deliveries, outline, secrets, warnings })
+    }
+
+    /// With the secrets that the hosts are about to get.
+    async fn try_repository(&self, proposal: &Proposal<'_>, if_missing: IfMissing) -> Result<()> {
+        let backups = match proposal.find_task(|task| matches!(task, Task::Bootstrap | Task::Restore(_))) {
+            Some((_, Task::Restore(point))) => WantedBackups::For(point.clone()),
+            Some((host, _)) if host.is_blank() => WantedBackups::None,
+            _ => WantedBackups::Any,
+        };
+        self.trial.try_repository(proposal.inventory, &proposal.secrets, if_missing, backups).await
+    }
+
+    /// A living cluster is stopped for its restore, so that must be known to work.
+    async fn preview_restore(&self, proposal: &Proposal<'_>) -> Result<Option<Value>> {
+        match proposal.find_task(|task| matches!(task, Task::Restore(_))) {
+            Some((host, Task::Restore(point))) if host.has_data() && !host.is_interrupted_in("restore") => {
+                let report = self.trial.preview_restore(host, point).await;
+                report.map(Some).map_err(|error| Refusal::new(format!("{}: {error:#}", checks::UNCHANGED)).into())
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// `--dry-run` and `--check`.
+    async fn review(&self, proposal: Proposal<'_>, mut progress: Progress) -> Result<Outcome> {
+        progress.warn_once(proposal.warnings.clone());
+        if self.request.mode == Mode::DryRun {
+            self.trial.stock.locate(proposal.inventory.selected()).await?;
+            self.try_repository(&proposal, IfMissing::Pass).await?;
+            progress.restore = self.preview_restore(&proposal).await?;
+            if !proposal.outline.edits.is_empty() && !self.request.can_ask && !self.agent.options.yes {
+                show(&proposal.outline);
+                self.agent.ask(&question(&proposal.outline)).await?;
+            }
+        }
+        let Proposal { inventory, outline, .. } = proposal;
+        let count = outline.steps.len();
+        let mut outcome = self.conclude(inventory, Progress { done: outline, ..progress }, count == 0);
+        if self.request.mode == Mode::Check && count > 0 {
+            outcome.problems.push(format!("The hosts differ from the config: `agent apply` has {count} steps to run."));
+        }
+        Ok(outcome)
+    }
+
+    /// False if the hosts must be looked at again first.
+    async fn may_begin(&self, proposal: &Proposal<'_>, progress: &mut Progress) -> Result<bool> {
+        let (outline, terms) = (&proposal.outline, proposal.outline.terms());
+        if progress.rounds >= ROUNDS && proposal.changes_hosts() {
+            let steps = Vec::from_iter(outline.steps.iter().map(|step| step.description.as_str()));
+            bail!("the hosts still differ from the config after {ROUNDS} rounds:\n  {}", steps.join("\n  "));
+        }
+        if !progress.consent.covers(&terms) {
+            let needs_yes = !outline.edits.is_empty() || !outline.losses.is_empty();
+            let asks = !self.agent.options.yes && (self.request.can_ask || needs_yes);
+            if asks {
+                self.trial.stock.locate(proposal.inventory.selected()).await?;
+                self.try_repository(proposal, IfMissing::Pass).await?;
+            }
+            show(outline);
+            progress.restore = self.preview_restore(proposal).await?.or(progress.restore.take());
+            // Also those that were said before, since they belong to the question.
+            progress.warnings.retain(|said| !asks || !proposal.warnings.contains(said));
+            progress.warn_once(proposal.warnings.clone());
+            if asks {
+                progress.consent.ask(self.agent, &question(outline), terms).await?;
+                return Ok(false);
+            }
+        }
+        if progress.turn.is_none() {
+            let first = proposal.inventory.control_planes().next().context("there is no control-plane host")?;
+            progress.turn = first.remote.take_turn(self.who()?).await?;
+        }
+        Ok(progress.turn.is_some())
+    }
+
+    fn who(&self) -> Result<String> {
+        let user = std::env::var("USER").unwrap_or("somebody".into());
+        Ok(format!("{user} on {} at {:.0}", self.agent.host.hostname()?, clock::now()))
+    }
+
+    fn rollout<'a>(&'a self, proposal: &'a Proposal<'a>, is_agreed: bool) -> Result<Rollout<'a>> {
+        let (config, stock) = (self.trial.config, self.trial.stock);
+        Ok(Rollout {
+            inventory: proposal.inventory,
+            trial: &self.trial,
+            packer: Packer { config, stock, secrets: &proposal.secrets, config_files: &self.config_files },
+            ssh_config: self.looker.ssh_config,
+            is_agreed,
+            helper: plan::helper(proposal.inventory).context("there is no control-plane host")?.into(),
+            tickets: Default::default(),
+        })
+    }
+
+    async fn carry_out(&self, proposal: Proposal<'_>, progress: &mut Progress) -> Result<()> {
+        let is_restore = proposal.find_task(|task| matches!(task, Task::Restore(_))).is_some();
+        let has_answered = progress.consent.covers(&proposal.outline.terms());
+        let rollout = self.rollout(&proposal, self.agent.options.yes || has_answered || is_restore)?;
+        if proposal.changes_hosts() {
+            self.trial.stock.gather(proposal.inventory.selected()).await?;
+            self.try_repository(&proposal, IfMissing::Create).await?;
+            self.agent.note_change();
+            Box::pin(rollout.run(&proposal.deliveries, &proposal.stages)).await?;
+            progress.rounds += 1;
+        }
+        if !self.request.rotation.is_empty() && progress.rotation.is_none() {
+            let rollout = Rollout { is_agreed: self.agent.options.yes, ..rollout };
+            let report = Box::pin(rollout.rotate(&self.request.rotation)).await?;
+            self.agent.note_change();
+            progress.rotation = Some(report["summary"].as_str().unwrap_or_default().into());
+        }
+        // The next look must find the programs that are installed now.
+        self.trial.scratch.clear().await;
+        progress.last_change = Some(Instant::now());
+        progress.done.steps.extend(proposal.outline.steps);
+        progress.done.diffs.extend(proposal.outline.diffs);
+        Ok(())
+    }
+
+    async fn finish(&self, proposal: Proposal<'_>, mut progress: Progress) -> Result<Outcome> {
+        progress.warn_once(proposal.warnings.clone());
+        if let Some(path) = &self.request.kubeconfig {
+            kubeconfig::refresh(path, &self.rollout(&proposal, false)?).await?;
+        }
+        Ok(self.conclude(proposal.inventory, progress, true))
+    }
+
+    /// Faults count once the hosts `have_config`. Before that, the plan may be their cure.
+    fn conclude(&self, inventory: &Inventory, mut progress: Progress, have_config: bool) -> Outcome {
+        let Faults { standing, excused } = Faults::of(inventory);
+        progress.warn_once(excused.into_iter().chain(standing.clone()));
+        let mut problems = if have_config { standing } else { Vec::new() };
+        let unreached = inventory.unseen.iter().filter(|host| host.failure.is_some());
+        problems.extend(unreached.map(|host| format!("{} cannot be reached, and was left as it is.", host.name)));
+
+        let (Outline { steps, diffs, .. }, dry_run) = (progress.done, self.request.mode != Mode::Apply);
+        let report = Report { dry_run, changed: !steps.is_empty(), steps, ..Report::idle("apply", "") };
+        let mut report = report.saying(progress.rotation.unwrap_or(self.summary(inventory)), self.idle_summary());
+        if !problems.is_empty() && have_config {
+            report.summary = "The hosts that were reached have the config, but not all is well:".into();
+        }
+        Outcome { report, diffs, warnings: progress.warnings, problems, restore: progress.restore }
+    }
+
+    fn summary(&self, inventory: &Inventory) -> String {
+        match inventory.hosts.first().filter(|_| self.request.selection.is_all()) {
+            Some(host) => {
+                format!("{} is as the config says, at {}.", host.settings.cluster_name, host.settings.endpoint.url())
+            }
+            None => "The chosen hosts are as the config says.".into(),
+        }
+    }
+
+    fn idle_summary(&self) -> &'static str {
+        if self.request.selection.is_all() { "Every host is up to date." } else { "The chosen hosts are up to date." }
+    }
+}
+
+fn show(outline: &Outline) {
+    outline.diffs.iter().for_each(|diff| events::note(diff.to_string().trim_end()));
+    outline.steps.iter().zip(1..).for_each(|(step, number)| events::note(format!("{number:>2}. {}", step.description)));
+}
+
+fn question(outline: &Outline) -> String {
+    match (outline.losses.first(), outline.edits.is_empty()) {
+        (Some(loss), _) => format!("With this plan {loss}."),
+        (None, false) => "Edits by hand would be set aside; to keep them, put them in the config.".into(),
+        (None, true) => "That is the plan.".into(),
+    }
+}
