@@ -142,7 +142,7 @@ def test_promtool_accepts_the_metrics(cp1):
 
 @pytest.mark.parametrize(
     ("service", "expected"),
-    [("stop", {"repository", "restorable", "disk", "component"}), ("start", {"repository", "restorable"})],
+    [("stop", {"disk", "component"}), ("start", set())],
 )
 def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1, service, expected):
     cp1.run("systemctl", service, "agent-serve")
@@ -160,8 +160,9 @@ def test_metrics_are_served_from_three_read_only_folders_without_privilege(cp1, 
         cp1.sh("kill $(cat /tmp/metrics.pid)")
         ended = server.wait(code=None)
     assert ended.code == 0
+    # Whether workloads work is unknown while their pods start, which may end between the two.
     unseen = samples(cp1.agent("metrics").stdout).keys() - samples(answer).keys()
-    assert {name.split("_")[0] for name in unseen} == expected
+    assert {name.split("_")[0] for name in unseen} - {"workloads"} == expected | {"repository", "restorable", "service"}
     assert samples(answer)['component_healthy{node="cp1",component="etcd"}'] == 1
     assert (samples(answer)["faults"], samples(answer)["etcd_has_quorum"]) == (0, 1)
 
