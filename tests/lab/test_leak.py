@@ -2,6 +2,7 @@
 
 import json
 
+import metrics_server
 import pytest
 import runbook
 import yaml
@@ -135,10 +136,10 @@ def test_after_the_runbook_a_stolen_disk_repository_and_ticket_open_nothing(lab)
     assert [len(doors) for doors in opened] == [7, 7, 1]
 
 
-@pytest.mark.minutes(4)
+@pytest.mark.minutes(6)
 def test_apply_answers_a_leak_and_issues_a_kubeconfig_only_when_the_file_is_no_longer_good(lab):
-    laptop = Laptop(lab, ["cp1"], ["kubernetes-1.33.4"])
-    [cp1] = laptop.hosts
+    laptop = Laptop(lab, ["cp1", "w6"], ["kubernetes-1.33.4"])
+    cp1, w6 = laptop.hosts
     laptop.serve_mirror()
 
     def apply(password, *args):
@@ -153,9 +154,14 @@ def test_apply_answers_a_leak_and_issues_a_kubeconfig_only_when_the_file_is_no_l
     assert len(cp1.agent("kubeconfig", "--list", "-o", "json").json()) == 1
     cp1.agent("backup")
     cp1.kubectl("create", "configmap", "left-behind")
+    metrics_server.install(cp1, w6)
+    metrics_server.steal_front_proxy_certificate(cp1)
+    assert metrics_server.status_for_thief(w6) == 200
 
     assert "created configmaps left-behind" in apply("second", "--leaked").stdout
-    assert not stolen.accepted_by(cp1)
+    assert not stolen.accepted_by(cp1) and metrics_server.status_for_thief(w6) == 401
+    metrics_server.await_new_samples(cp1)
+    assert cp1.get("pod", metrics_server.NAME)["status"]["containerStatuses"][0]["restartCount"] == 0
     assert eventually(Api(VIRTUAL_IP, (HOME / "admin.conf").read_text()).names, "the new kubeconfig to work")
     assert len(cp1.agent("kubeconfig", "--list", "-o", "json").json()) == 1
 

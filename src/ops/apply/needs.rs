@@ -1,6 +1,6 @@
 //! What a host lacks. What its owner has installed is kept, but for the programs that must have the cluster's version.
 
-use super::machine::{Drift, Machine};
+use super::machine::Machine;
 use crate::{
     config::{Config, Settings, addons::Action, paths},
     node::delivered::STARTED_UNITS,
@@ -94,17 +94,14 @@ impl Needs {
             ..Self::default()
         };
         let Some(bundle) = bundle else { return needs };
-        let is_changing = host.drift != Drift::None || facts.unfinished.is_some();
-        let folders = [true, false]
-            .into_iter()
-            .filter(|is_for_workers| is_changing && (*is_for_workers || host.is_control_plane()));
+        let folders = [true, false].into_iter().filter(|is_for_workers| *is_for_workers || host.is_control_plane());
         for folder in folders.map(|is_for_workers| bundle::images(facts.arch.unwrap_or(Arch::OWN), is_for_workers)) {
             needs.pinned.extend(bundle.list(&folder).map(String::from));
             needs.images.extend(
                 bundle.list(&folder).filter(|it| !facts.images.contains(*it)).map(|it| format!("{folder}{it}")),
             );
         }
-        let own = downloads(settings).map(|name| paths::bundled(&name)).filter(|path| !facts.has(path) && is_changing);
+        let own = downloads(settings).map(|name| paths::bundled(&name)).filter(|path| !facts.has(path));
         needs.downloads = own.map(|path| path.replace(&format!("{}/", paths::BUNDLED), bundle::DOWNLOADS)).collect();
         needs
     }

@@ -60,6 +60,11 @@ async fn open(session: &Session, request: &TryRepository) -> Result<()> {
         (BackupState::NoRepository, IfMissing::Create) => repository.init().await.map(drop),
         (BackupState::NoRepository, IfMissing::Pass) => Ok(()),
         (BackupState::NoRepository, IfMissing::Fail) => bail!("there is no repository at {repository}"),
+        // Not every S3 server tells a missing bucket from other faults.
+        (BackupState::Unknown(why), IfMissing::Create) => match repository.init().await? {
+            true => Ok(()),
+            false => bail!(why),
+        },
         (BackupState::Unknown(why), _) => bail!(why),
         (BackupState::Backups(_), _) if matches!(request.backups, WantedBackups::None) => bail!(
             "it has backups of `{cluster}`. To bring that cluster back, pass --restore; a new cluster needs another \
