@@ -39,6 +39,7 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "history": objects.history,
     "apply": fleet.five_hosts,
     "plan": fleet.planning,
+    "laptop": fleet.overhead,
     "rotate": rotation.three_hosts,
 }
 # The agent's time, at most, as a share of the baseline's.

@@ -9,7 +9,7 @@ from statistics import median
 
 import yaml
 
-from harness import ROOT, Lab, mirror
+from harness import ROOT, Host, Lab, eventually, mirror
 from harness.laptop import HOME, Laptop
 from harness.process import lab_command
 
@@ -88,3 +88,32 @@ def planning(lab: Lab, runs: int) -> None:
     laptop.configure({"nodes": entries})
     seconds = [laptop.agent("apply", "--dry-run").seconds for _ in range(runs)]
     print(f"plan: {len(laptop.config['nodes'])} hosts in {median(seconds):.1f} s (target 15)")
+
+
+def overhead(lab: Lab, runs: int) -> None:
+    """Commands from the laptop beside the same on a host, also with the first host off."""
+    laptop = Laptop(lab, FIVE[:3], PARTS[:1])
+    laptop.serve_mirror()
+    laptop.agent("apply")
+    laptop.agent("status", "--all", "--wait")
+
+    def compare(host: Host, *words: str, named: bool = False) -> None:
+        timed = f"TIMEFORMAT=%R; time agent {' '.join(words)} >/dev/null 2>&1 || true"
+        on = [f"--on={host.name}"] if named else []
+        here, there = [], []
+        for _ in range(5 * runs):
+            there.append(float(host.run("bash", "-c", timed).stderr))
+            here.append(laptop.agent(*words, *on, code=None).seconds)
+        extra = median(here) - median(there)
+        print(
+            f"laptop: {' '.join([*words, *on])}: {extra:.2f} s more than {median(there):.2f} s on the host (target 1)"
+        )
+
+    cp1, cp2, _ = laptop.hosts
+    for words in (["status"], ["log"], ["etcd", "members"], ["kubeconfig"]):
+        compare(cp1, *words)
+    compare(cp2, "certs", "check", named=True)
+    cp1.off()
+    eventually(cp2.api_ready, "a new leader")
+    print("laptop: cp1 is off")
+    compare(cp2, "certs", "check")

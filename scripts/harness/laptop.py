@@ -15,7 +15,7 @@ from .api import lab_network
 from .config import Config, example, merged
 from .host import Host
 from .lab import Lab
-from .paths import AGENT, LAB_DIR, SHARE
+from .paths import AGENT, LAB_COMMAND, LAB_DIR, SHARE
 from .process import Process, Result, lab_command
 from .waiting import eventually, together
 
@@ -32,6 +32,7 @@ class Laptop:
         The config names Debian's stand-in for each program, unless `parts` have the default, as `mirror.CURRENT` do.
         """
         self.lab, self.binary = lab, AGENT
+        self.variables: list[str] = []
         lab_command("setup", *parts)
         self.downloads = mirror.build(LAB_DIR, parts)
         HOME.mkdir()
@@ -108,9 +109,16 @@ class Laptop:
 
     def start(self, *args: str) -> Process:
         """With no proxy of this machine, and `agent.yaml` in the working directory."""
-        ssh = ["--ssh-config=ssh_config"] if args[0] in ("apply", "status") else []
-        environment = ["env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}"]
-        return self.lab.start(*environment, str(self.binary), *args, *ssh)
+        return self.lab.start(*self.command(*args))
+
+    def start_on_terminal(self, *args: str, typed: str = "") -> Process:
+        """All that it prints is on stdout. If nothing is `typed`, a question stays open."""
+        terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
+        return Process([LAB_COMMAND, "net", sys.executable, "-c", terminal, *self.command(*args)], typed)
+
+    def command(self, *args: str) -> list[str]:
+        environment = ["env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}", "USER=alice"]
+        return [*environment, *self.variables, str(self.binary), "--ssh-config=ssh_config", *args]
 
     def agent(self, *args: str, code: int | None = 0, timeout: float = 900) -> Result:
         return self.start(*args).wait(code, timeout)

@@ -87,6 +87,11 @@ class Process:
     def running(self) -> bool:
         return self._reaper.is_alive()
 
+    @property
+    def process_id(self) -> int:
+        """Also that of its process group."""
+        return self._child.pid
+
     def lines(self, timeout: float = 300) -> Iterator[str]:
         """Its stderr from the first line, live, until it ends."""
         deadline, seen = time.monotonic() + timeout, 0

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod events;
+pub mod operator;
 mod refusal;
 pub mod secrets;
 pub mod signals;

@@ -22,6 +22,29 @@ pub async fn termination() -> anyhow::Error {
     wait.await.unwrap_or_else(|error| error)
 }
 
+/// SIGINT and SIGTERM, for a process that passes them on.
+pub struct Interruptions([tokio::signal::unix::Signal; 2]);
+
+impl Interruptions {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+/// Ctrl-C on the terminal then does not reach that child.
+pub fn shield_from_interrupt(command: &mut tokio::process::Command) {
+    // SAFETY: signal is async-signal-safe, and this installs no handler.
+    unsafe { command.pre_exec(|| Ok(signal::signal(Signal::SIGINT, SigHandler::SigIgn).map(drop)?)) };
+}
+
 /// From now on a dropped SSH session ends neither the agent nor its children. Returns whether that was so already.
 pub fn ignore_hangup() -> bool {
     // SAFETY: this installs no handler.

@@ -7,7 +7,10 @@ use clap::{Args, Parser, Subcommand};
 use jiff::Timestamp;
 
 use super::{
+    destroy::{Destroy, Dismantle},
+    fetch_config::FetchConfig,
     fleet,
+    jobs::Jobs,
     keys::Rotate,
     mirror::Mirror,
     objects::{History, OfCluster, OfTimeline, Undelete},
@@ -22,7 +25,8 @@ use crate::{
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
 #[derive(Parser)]
 #[command(name = "agent", version, max_term_width = 110)]
-#[command(after_help = "Exit codes: 0 done or nothing to do, 1 failed, 2 bad usage or config, 3 refused as unsafe.")]
+#[command(after_help = "On your own machine, beside agent.yaml, a command runs on a host over SSH; see --on.\n\
+    Exit codes: 0 done or nothing to do, 1 failed, 2 bad usage or config, 3 refused as unsafe.")]
 pub struct Cli {
     #[command(flatten)]
     pub global: Global,
@@ -33,9 +37,18 @@ pub struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Global {
-    /// The config [default: the host's /etc/kubernetes/agent.yaml]
+    /// The config [default: ./agent.yaml on your own machine, and /etc/kubernetes/agent.yaml on a host]
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Run on this host, over SSH [default: on your own machine, a healthy control-plane host]
+    #[arg(long, global = true, value_name = "HOST")]
+    pub on: Option<String>,
+    /// Run on this machine, although it is not a host of the config
+    #[arg(long, global = true)]
+    pub here: bool,
+    /// In place of ~/.ssh/config
+    #[arg(long, global = true, value_name = "FILE")]
+    pub ssh_config: Option<PathBuf>,
     /// Where the host's root is mounted
     #[arg(long, global = true, value_name = "DIR", env = "HOSTFS", default_value = "/")]
     pub host_root: PathBuf,
@@ -69,6 +82,23 @@ pub enum Command {
     Bundle(fleet::Bundle),
     #[command(subcommand, hide = true)]
     Remote(fleet::Remote),
+    /// From your own machine, remove the cluster and all that `apply` has put on its hosts
+    #[command(after_help = "Example: agent destroy --dry-run")]
+    Destroy(Destroy),
+    #[command(subcommand, hide = true)]
+    Dismantle(Dismantle),
+    /// The host's end of a command that is typed on another machine
+    #[command(hide = true)]
+    Relay {
+        #[arg(long)]
+        check_health: bool,
+    },
+    /// List the commands that are running, or cancel one
+    #[command(after_help = "Example: agent jobs")]
+    Jobs {
+        #[command(subcommand)]
+        command: Option<Jobs>,
+    },
     /// Do whichever of bootstrap, join and restore this host needs, or nothing
     #[command(after_help = "Example: agent up --node cp2")]
     Up(Joining),
@@ -104,6 +134,9 @@ pub enum Command {
         /// Only rehearse, on a spare host: write nothing to the repository, and contact no other host
         #[arg(long, conflicts_with_all = ["replace", "take_over"])]
         rehearse: bool,
+        /// With --rehearse --on: use FILE for PATH, a secret that the config names [default: a control-plane host's]
+        #[arg(long = "secret", value_name = "PATH=FILE", requires = "rehearse", value_parser = fleet::parse_secret)]
+        lent_secrets: Vec<(String, PathBuf)>,
     },
     /// Bring back a deleted namespace or object, and change nothing else
     #[command(after_help = "Example: agent undelete namespace/shop --dry-run")]
@@ -136,10 +169,8 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
         /// From your own machine, ask every host under `nodes` over SSH
-        #[arg(long, conflicts_with = "wait")]
+        #[arg(long)]
         all: bool,
-        #[command(flatten)]
-        ssh: fleet::SshConfig,
     },
     /// List who ran which command on which host, and how it ended
     #[command(after_help = "Example: agent log --limit 20")]
@@ -201,7 +232,7 @@ pub enum Command {
         #[arg(long)]
         role: Option<Role>,
     },
-    /// Check the config, or print its schema
+    /// Check the config, print its schema, or get it back from a backup
     #[command(subcommand, after_help = "Example: agent config check --config agent.yaml")]
     Config(Config),
     /// Check, renew and approve certificates
@@ -374,6 +405,10 @@ impl Command {
                 | Self::Apply(_)
                 | Self::Bundle(_)
                 | Self::Remote(_)
+                | Self::Destroy(_)
+                | Self::Dismantle(_)
+                | Self::Relay { .. }
+                | Self::Jobs { command: None }
                 | Self::Status { .. }
                 | Self::Log { .. }
                 | Self::Serve { .. }
@@ -415,6 +450,11 @@ pub enum Config {
     /// Print the config that one of KubeZero's stands for, and name on stderr what it leaves out
     #[command(after_help = "Example: agent config import /etc/kubernetes/kubeadm-values.yaml > agent.yaml")]
     Import { file: PathBuf },
+    /// Get the config and its files back from a backup; this needs only the repository and its password
+    #[command(
+        after_help = "Example: agent config fetch --repository s3:s3.example.com/backups --password-file password"
+    )]
+    Fetch(FetchConfig),
 }
 
 #[derive(Subcommand)]

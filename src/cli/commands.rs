@@ -7,7 +7,7 @@ use clap::CommandFactory;
 
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
-    fleet, keys,
+    fleet_status, jobs, keys,
     progress::Output,
     rehearsal,
     show::{self, Shown},
@@ -53,6 +53,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
     let Global { config, kubeadm, node, dry_run, yes, .. } = global;
     Options {
         config: config.clone(),
+        ssh_config: global.ssh_config.clone(),
         kubeadm: kubeadm.clone(),
         node: node.clone(),
         role,
@@ -73,6 +74,10 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Apply(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Bundle(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Remote(command) => return Box::pin(command.run(agent)).await,
+        Command::Destroy(arguments) => Box::pin(arguments.run(agent)).await,
+        Command::Dismantle(command) => Box::pin(command.run(agent)).await,
+        Command::Jobs { command } => return jobs::run(agent, command).await,
+        Command::Config(Config::Fetch(arguments)) => Box::pin(arguments.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
         Command::Join(joining) => {
             with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
@@ -193,9 +198,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 ..Report::idle("ticket", format!("The ticket is in the Secret {namespace}/{name}."))
             })
         }
-        Command::Status { all: true, ssh, .. } => {
-            return fleet::status(ops::status::of_fleet(agent, ssh.ssh_config.as_deref()).await?);
-        }
+        Command::Status { all: true, wait } => return Box::pin(fleet_status::run(agent, wait)).await,
         Command::Status { wait: false, .. } => return status::show(&ops::status::look(agent).await?),
         Command::Status { wait: true, .. } => return status::show(&ops::status::wait(agent).await?),
         Command::Log { limit } => return show::log(&ops::log::list(agent, limit).await?),
@@ -204,7 +207,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Metrics { listen: Some(address), .. } => match ops::metrics::serve(agent, address).await? {},
         Command::Metrics { .. } => return ops::metrics::text(agent).await.and_then(|it| Shown::new(&it, it.clone())),
         Command::SupportBundle { out } => ops::support_bundle::run(agent, out).await,
-        Command::DebugShell { .. } => unreachable!("it runs outside the signal handling"),
+        Command::DebugShell { .. } | Command::Relay { .. } => unreachable!("it runs outside the signal handling"),
         Command::Etcd(Etcd::Members) => return show::members(&ops::leave::members(agent).await?),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,4 +1,4 @@
-//! The commands that run on the operator's machine, `apply`, `bundle` and `status --all`: their arguments and their output.
+//! The commands that run on the operator's machine, `apply` and `bundle`: their arguments and their output.
 
 use std::{io::IsTerminal, num::NonZero, path::PathBuf};
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     keys::{self, AfterLeak, Word},
-    show::{self, Shown, table},
+    show::{self, Shown},
 };
 use crate::{
     base::Usage,
@@ -81,7 +81,7 @@ pub enum Remote {
     DeleteNode { name: String },
 }
 
-fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
+pub fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
     let parts = text.split_once('=').filter(|(path, _)| path.starts_with('/'));
     let expected = "expected PATH=FILE, as in /etc/kubernetes/backup-password=./password";
     parts.map(|(path, file)| (path.into(), file.into())).ok_or(expected.into())
@@ -133,45 +133,4 @@ impl Remote {
         };
         show::report(&report?)
     }
-}
-
-pub fn status(hosts: Vec<(String, Result<Value>)>) -> Result<Shown> {
-    let entry = |(host, answer): (String, Result<Value>)| match answer {
-        Ok(status) => json!({"host": host, "status": status}),
-        Err(error) => json!({"host": host, "error": format!("{error:#}")}),
-    };
-    let hosts = Vec::from_iter(hosts.into_iter().map(entry));
-    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
-    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
-    let row = |host: &Value| {
-        let status = &host["status"];
-        let nodes = hosts.iter().flat_map(|other| list(&other["status"]["nodes"]));
-        let node = nodes
-            .into_iter()
-            .find(|node| node["name"] == *status.get("node").unwrap_or(&host["host"]))
-            .unwrap_or_default();
-        let ready = node["ready"].as_bool().map_or("-", |ready| if ready { "Ready" } else { "NotReady" });
-        let faults = status["faults"].as_array().map_or("unreachable".into(), |faults| faults.len().to_string());
-        [text(&host["host"]), text(&status["state"]), text(&node["kubeletVersion"]), ready.into(), faults]
-    };
-    let (mut shown, mut said) =
-        (table(["HOST", "STATE", "KUBELET", "NODE", "FAULTS"], hosts.iter().map(row)), Vec::new());
-    for host in &hosts {
-        shown.extend(host["error"].as_str().map(|error| format!("FAULT on {}: {error}\n", text(&host["host"]))));
-        // Every control-plane host reports the faults of the whole cluster.
-        for fault in list(&host["status"]["faults"]) {
-            if !said.contains(&fault) {
-                shown += &format!(
-                    "FAULT on {}: {}\n  -> {}\n",
-                    text(&host["host"]),
-                    text(&fault["problem"]),
-                    text(&fault["remedy"])
-                );
-                said.push(fault);
-            }
-        }
-    }
-    let is_healthy = hosts.iter().all(|host| host["status"]["healthy"] == true);
-    shown += if is_healthy { "Healthy." } else { "Not healthy." };
-    Ok(Shown::new(&json!({"healthy": is_healthy, "hosts": hosts}), shown)?.failing_if(!is_healthy))
 }

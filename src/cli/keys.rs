@@ -153,6 +153,11 @@ impl Rotate {
         self.words == [Word::Status]
     }
 
+    /// Otherwise it is for the whole cluster, on whichever host it runs.
+    pub fn is_one_hosts_part(&self) -> bool {
+        self.no_wait || (self.words.is_empty() && !self.leak.leaked)
+    }
+
     pub async fn run(self, agent: &Agent) -> Result<Shown> {
         if let Some(leak) = self.leak.request(agent, &self.words, self.from.clone(), self.now)? {
             let done = Box::pin(ops::rotate::after_leak(agent, leak)).await?;

@@ -2,9 +2,15 @@
 
 pub mod args;
 mod commands;
+mod destroy;
 mod diagnostics;
+mod fetch_config;
 mod fleet;
+mod fleet_status;
+mod help;
+mod jobs;
 mod keys;
+mod laptop;
 mod mirror;
 mod objects;
 mod progress;

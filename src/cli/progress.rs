@@ -9,7 +9,10 @@ use std::{
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::base::events::{self, Event, State};
+use crate::{
+    base::events::{self, Event, State},
+    remote::relay::Question,
+};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Output {
@@ -67,6 +70,14 @@ impl Progress {
         }
     }
 
+    /// A line that is no event.
+    pub fn say(&self, line: &str) {
+        match &self.terminal {
+            Some(bars) => bars.suspend(|| say(line)),
+            None => say(line),
+        }
+    }
+
     /// Steps that a failure or a signal cut short would otherwise spin on.
     pub fn finish(&self) {
         self.running.lock().unwrap_or_else(PoisonError::into_inner).drain().for_each(|(_, bar)| bar.finish_and_clear());
@@ -74,9 +85,19 @@ impl Progress {
 
     pub fn ask(question: &str) -> bool {
         let _ = write!(std::io::stderr(), "{question} Continue? [y/N] ");
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+        reads_yes()
     }
+
+    /// For a command that is typed on another machine.
+    pub fn ask_through_relay(question: &str) -> bool {
+        say(&serde_json::to_string(&Question { question: question.into() }).unwrap_or_default());
+        reads_yes()
+    }
+}
+
+fn reads_yes() -> bool {
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
 }
 
 fn plain(event: &Event) -> String {

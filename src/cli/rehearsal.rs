@@ -26,6 +26,8 @@ fn is_harmless(command: &Command) -> bool {
             | Command::DebugShell { .. }
             | Command::Status { .. }
             | Command::Log { .. }
+            | Command::Jobs { .. }
+            | Command::Dismantle(_)
             | Command::Metrics { .. }
             | Command::SupportBundle { .. }
             | Command::History(_)

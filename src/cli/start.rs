@@ -3,13 +3,14 @@
 use std::{io::IsTerminal, process::ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{ArgMatches, FromArgMatches};
 use futures::future::LocalBoxFuture;
 use tokio::runtime::Builder;
 
 use super::{
-    args::{Cli, Command},
-    commands, diagnostics,
+    args::{Cli, Command, Global},
+    commands, diagnostics, help, jobs,
+    laptop::{self, Typed},
     progress::{Output, Progress},
     show,
 };
@@ -19,11 +20,13 @@ use crate::{
     host::Host,
     node::{Agent, history::Outcome, parts::Part},
     ops::{self, log::Recording},
+    remote::relay,
     services,
 };
 
 pub fn main() -> std::io::Result<ExitCode> {
-    let cli = Cli::parse();
+    let matches = help::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let runtime = match cli.command {
         // With one thread, the watchdog notices whatever hangs.
         Command::Serve { part: Some(part) } if part.is_of_network() => {
@@ -32,42 +35,83 @@ pub fn main() -> std::io::Result<ExitCode> {
         // Operations run on this thread, which outlives their children; the workers keep connections and leases alive.
         _ => Builder::new_multi_thread().worker_threads(2).enable_all().build(),
     }?;
-    let code = runtime.block_on(run_and_report(cli));
+    let code = runtime.block_on(run_and_report(cli, &matches));
     // After a signal, a download or a new key is not worth waiting for.
     runtime.shutdown_background();
     Ok(code)
 }
 
-async fn run_and_report(Cli { global, command }: Cli) -> ExitCode {
-    let progress = Progress::start(global.output);
+/// How a command has ended well.
+enum Ending {
+    Here(show::Shown),
+    /// Its output is printed already.
+    OnHost(u8),
+}
+
+async fn run_and_report(Cli { global, command }: Cli, matches: &ArgMatches) -> ExitCode {
+    let is_relayed = std::env::var_os(relay::TYPED).is_some();
+    let progress = Progress::start(if is_relayed { Output::Json } else { global.output });
     diagnostics::start(global.verbose);
-    let can_ask = global.output == Output::Text && std::io::stdin().is_terminal();
+    let can_ask = global.output == Output::Text && (is_relayed || std::io::stdin().is_terminal());
+    let put = if is_relayed { Progress::ask_through_relay } else { Progress::ask };
     let ask = move |question: String| -> LocalBoxFuture<'static, bool> {
-        Box::pin(async move { can_ask && task::blocking(move || Progress::ask(&question)).await.unwrap_or(false) })
+        Box::pin(async move { can_ask && task::blocking(move || put(&question)).await.unwrap_or(false) })
     };
     let host = Host::open(&global.host_root).map_err(|error| Usage(format!("{error:#}")));
     let agent = host.map(|host| Agent::new(host, commands::options(&global, &command), ask));
-    let (result, has_changed) = match agent {
-        Ok(agent) => (Box::pin(run_logged(&agent, command)).await, agent.has_changed()),
-        Err(usage) => (Err(usage.into()), false),
+    let reaches_every_host = laptop::reaches_every_host(&command);
+    let result = match &agent {
+        Ok(agent) => Box::pin(run_where_it_belongs(agent, &global, command, matches, &progress)).await,
+        Err(Usage(problem)) => Err(Usage(problem.clone()).into()),
     };
     progress.finish();
     match result {
-        Ok(shown) => shown.print(global.output),
+        Ok(Ending::Here(shown)) => shown.print(global.output),
+        Ok(Ending::OnHost(code)) => ExitCode::from(code),
         Err(error) => {
-            let code = commands::exit_code(&error, has_changed);
-            show::failure(&error, code, global.output);
+            let code = commands::exit_code(&error, agent.as_ref().is_ok_and(Agent::has_changed));
+            let reworded = agent.ok().filter(|_| reaches_every_host).map(|it| laptop::reword_failure(&it, &error));
+            show::failure(&reworded.unwrap_or(error), code, global.output);
             ExitCode::from(code)
         }
     }
 }
 
-async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
-    // What follows `--` is another program's, and may hold a secret.
+async fn run_where_it_belongs(
+    agent: &Agent,
+    global: &Global,
+    command: Command,
+    matches: &ArgMatches,
+    progress: &Progress,
+) -> Result<Ending> {
+    Ok(match (laptop::config_to_forward_by(agent, global, &command)?, command) {
+        (Some(config), Command::Jobs { command: None }) if global.on.is_none() => {
+            Ending::Here(jobs::of_fleet(agent, &config).await?)
+        }
+        (Some(config), command) => {
+            let typed = Typed { global, command: &command, matches, line: typed() };
+            Ending::OnHost(Box::pin(laptop::run(agent, &config, typed, progress)).await?)
+        }
+        (None, Command::Relay { check_health }) => {
+            Box::pin(ops::forward::relay(agent, check_health)).await?;
+            Ending::OnHost(0)
+        }
+        (None, Command::Restore { lent_secrets, .. }) if !lent_secrets.is_empty() => {
+            anyhow::bail!(Usage("--secret is for a rehearsal on another host; name that with --on".into()))
+        }
+        (None, command) => Ending::Here(Box::pin(run_logged(agent, command)).await?),
+    })
+}
+
+/// What follows `--` is another program's, and may hold a secret.
+fn typed() -> String {
     let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).take_while(|it| it != "--");
-    let typed =
-        Vec::from_iter(words.map(|word| shlex::try_quote(&word).map(String::from).unwrap_or_default())).join(" ");
-    let recording = (command.is_logged() && !agent.options.dry_run).then(|| Recording::start(agent, typed));
+    let own = Vec::from_iter(words.map(|word| shlex::try_quote(&word).map(String::from).unwrap_or_default())).join(" ");
+    std::env::var(relay::TYPED).unwrap_or(own)
+}
+
+async fn run_logged(agent: &Agent, command: Command) -> Result<show::Shown> {
+    let recording = (command.is_logged() && !agent.options.dry_run).then(|| Recording::start(agent, typed()));
     // Ctrl-C in a shell is not for the agent, and its output and exit code are the shell's own.
     if let Command::DebugShell { host, command } = &command {
         if let Some(recording) = recording {

@@ -157,7 +157,8 @@ fn nodes(nodes: &[NodeFacts]) -> String {
     let row = |node: &NodeFacts| {
         let state = if node.ready { "Ready" } else { "NotReady" };
         let role = if node.control_plane { "control-plane" } else { "worker" };
-        [node.name.clone(), state.into(), or_dash(node.kubelet_version), role.into()]
+        let cordon = if node.cordoned { ", cordoned" } else { "" };
+        [node.name.clone(), format!("{state}{cordon}"), or_dash(node.kubelet_version), role.into()]
     };
     let mut text = table(["NODE", "STATE", "VERSION", "ROLE"], listed.into_iter().map(row));
     if !counted.is_empty() {

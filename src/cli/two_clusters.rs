@@ -37,6 +37,7 @@ fn allowed(command: &Command) -> Allowed {
         Command::Certs(Certs::Renew { .. } | Certs::ExtendCa)
         | Command::Kubeconfig { .. }
         | Command::DebugShell { .. }
+        | Command::Jobs { .. }
         | Command::History(_) => Allowed::Always,
         Command::Backup { command: Some(Backup::RotatePassword { .. } | Backup::Move { .. }), .. } => Allowed::Never,
         Command::Remote(Remote::Drain { .. } | Remote::DeleteNode { .. } | Remote::UpgradeRuntime) => Allowed::Never,

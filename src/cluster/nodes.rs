@@ -28,6 +28,7 @@ pub struct NodeFacts {
     pub name: String,
     pub control_plane: bool,
     pub ready: bool,
+    pub cordoned: bool,
     pub kubelet_version: Option<Version>,
     pub addresses: Vec<IpAddr>,
     #[serde(skip)]
@@ -45,6 +46,7 @@ impl From<Node> for NodeFacts {
             name: node.metadata.name.unwrap_or_default(),
             control_plane: node.metadata.labels.is_some_and(|labels| labels.contains_key(CONTROL_PLANE)),
             ready: ready.is_some(),
+            cordoned: node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)),
             ready_since: ready.and_then(|condition| condition.last_transition_time).map(|time| time.0),
             kubelet_version: status.node_info.and_then(|info| info.kubelet_version.parse().ok()),
             addresses: internal.filter_map(|address| address.address.parse().ok()).collect(),

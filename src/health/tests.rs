@@ -23,6 +23,7 @@ impl Facts {
             name: name.into(),
             control_plane: name.starts_with("cp"),
             ready: true,
+            cordoned: false,
             kubelet_version: None,
             addresses: Vec::new(),
             provider_id: None,

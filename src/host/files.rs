@@ -250,6 +250,13 @@ impl Host {
         Ok(self.mounts_below("/")?.contains(&located))
     }
 
+    /// Whether the file is on another mount than the host's keys, such as a share that other hosts use too.
+    pub fn is_mounted_in(&self, path: &Path) -> Result<bool> {
+        let mounts = self.mounts_below("/")?;
+        let mount_of = |path: PathBuf| mounts.iter().find(|mount| path.starts_with(mount));
+        Ok(mount_of(self.locate(path)?) != mount_of(self.locate(crate::config::paths::KUBERNETES)?))
+    }
+
     /// The mount points at or below a path, deepest first, where this process finds them.
     pub fn mounts_below(&self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let located = self.locate(path)?;

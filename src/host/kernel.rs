@@ -11,6 +11,7 @@ const MODULES: [&str; 3] = ["overlay", "br_netfilter", "nf_conntrack"];
 const MODULES_AT_BOOT: &str = "/etc/modules-load.d/controlplane-agent.conf";
 /// Before the file that turns forwarding on.
 const ADVERTISEMENTS_AT_BOOT: &str = "/etc/sysctl.d/89-kubernetes-agent-accept-ra.conf";
+pub const FILES_FOR_BOOT: [&str; 2] = [MODULES_AT_BOOT, ADVERTISEMENTS_AT_BOOT];
 
 /// One that cannot be loaded may be built in. The inspection has refused a host that lacks one that it needs.
 pub async fn load_modules(host: &Host) -> Result<()> {

@@ -22,6 +22,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Options {
     pub config: Option<PathBuf>,
+    pub ssh_config: Option<PathBuf>,
     pub kubeadm: Option<PathBuf>,
     pub node: Option<String>,
     pub role: Option<Role>,

@@ -52,6 +52,10 @@ impl Applied {
         Self { config: Config::clone(&file), file: Some(file), damage: None }
     }
 
+    pub fn cluster_name(&self) -> &str {
+        self.config.cluster_name()
+    }
+
     /// For an operation that would put an edit in place if it went by the operator's file.
     pub fn require_intact(&self) -> Result<(), Refusal> {
         self.damage.clone().map_or(Ok(()), Err)

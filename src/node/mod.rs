@@ -14,6 +14,7 @@ pub mod history;
 pub mod identity;
 pub mod inspection;
 mod intent;
+pub mod jobs;
 pub mod journal;
 pub mod kubelet;
 mod lifecycle;

@@ -66,14 +66,19 @@ impl Wanted {
         Ok(Self::if_any(agent)?.ok_or_else(Self::missing)?)
     }
 
+    /// The one named by `--config`, or else `./agent.yaml`, or else this machine's own.
+    pub fn at_hand(agent: &Agent) -> Result<Option<Config>> {
+        let here = Path::new("agent.yaml");
+        match agent.options.config.is_none() && here.exists() {
+            true => Ok(Some(Config::parse("agent.yaml", &read_config(here, here)?)?)),
+            false => Self::in_our_format(agent),
+        }
+    }
+
     /// For a command on the operator's machine, which needs every host and the version to be named.
     pub fn of_fleet(agent: &Agent) -> Result<(Config, Version)> {
-        let here = Path::new("agent.yaml");
-        let config = match agent.options.config.is_none() && here.exists() {
-            true => Config::parse("agent.yaml", &read_config(here, here)?)?,
-            false => Self::in_our_format(agent)?
-                .ok_or(Usage("there is no agent.yaml here; name a config with --config".into()))?,
-        };
+        let config =
+            Self::at_hand(agent)?.ok_or(Usage("there is no agent.yaml here; name a config with --config".into()))?;
         anyhow::ensure!(!config.nodes().is_empty(), Usage("the config lists no host; add each under `nodes`".into()));
         let version = config
             .kubernetes_version()

@@ -12,6 +12,7 @@ if ! running && [ ! -s "$dir/code" ]; then
   for word; do printf "'%s' " "$(printf %s "$word" | sed "s/'/'\\\\''/g")"; done >"$dir/command"
   printf '%s\n' 'exec <in >out 2>err; rm in' '. ./command' 'echo $? >code' >"$dir/run"
   systemd-run --quiet --collect --unit="$unit" --uid=0 --property=WorkingDirectory="$dir" \
+    --setenv=AGENT_OPERATOR="$AGENT_OPERATOR" \
     --setenv=SUDO_USER="${SUDO_USER:-root}" --setenv=SSH_CONNECTION="${SSH_CONNECTION:-apply}" /bin/sh run || exit 1
 fi
 pid=$(systemctl show --property=MainPID --value "$unit")

@@ -4,6 +4,7 @@ mod facts;
 mod job;
 pub mod parcel;
 pub mod questions;
+pub mod relay;
 mod ssh;
 
 use std::path::Path;

@@ -8,20 +8,20 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::Command,
 };
 
 use crate::{
-    base::task,
+    base::{operator, task},
     config::{ListedNode, remote::Ssh},
     host::process::{self, Run},
 };
 
 /// A login script may print something, so a script's own output follows this line.
-const BEGIN: &str = "-- controlplane-agent --";
+pub(super) const BEGIN: &str = "-- controlplane-agent --";
 const AS_ROOT: &str = r#"if [ "$(id -u)" = 0 ]; then exec "$@"; else exec sudo -n "$@"; fi"#;
 const OPTIONS: [&str; 7] = [
     "BatchMode=yes",
@@ -87,6 +87,19 @@ impl Remote {
         Ok(Self { name: name.into(), arguments })
     }
 
+    /// The command that runs a script of `sh` as root.
+    pub(super) fn as_root(&self, script: &str, arguments: Vec<&str>, has_terminal: bool) -> Result<Command> {
+        let operator = shlex::try_quote(&operator::name())?.into_owned();
+        let script =
+            format!("PATH={}; export {}={operator}; umask 077\n{script}", process::HOST_PATH, operator::VARIABLE);
+        let words = ["sh", "-c", AS_ROOT, "sh", "sh", "-c", &script, "sh"].into_iter().chain(arguments);
+        let mut command = ssh()?;
+        // Of two values for one option, ssh takes the first.
+        command.args(has_terminal.then_some(["-o", "RequestTTY=force", "-o", "LogLevel=ERROR"]).into_iter().flatten());
+        command.args(&self.arguments).arg(shlex::try_join(words)?);
+        Ok(command)
+    }
+
     /// Runs a script of `sh` as root. Returns its exit code and stdout, and gives each line of stderr to `hear`, which says
     /// whether it has made sense of it. The others come back as the last part.
     pub(super) async fn exchange(
@@ -96,16 +109,9 @@ impl Remote {
         input: Input,
         mut hear: impl FnMut(&str) -> bool,
     ) -> Result<(i32, String, String)> {
-        let script = format!("PATH={}; umask 077; echo; echo '{BEGIN}'\n{script}", process::HOST_PATH);
-        let words = ["sh", "-c", AS_ROOT, "sh", "sh", "-c", &script, "sh"].into_iter().chain(arguments.iter().copied());
         let (from, mut to) = io::pipe()?;
-        let mut command = ssh()?;
-        command
-            .args(&self.arguments)
-            .arg(shlex::try_join(words)?)
-            .stdin(from)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        let mut command = self.as_root(&format!("echo; echo '{BEGIN}'\n{script}"), arguments.into(), false)?;
+        command.stdin(from).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().context("cannot start ssh")?;
         drop(command);
         // A script that fails before it has read everything says why itself.
@@ -123,12 +129,10 @@ impl Remote {
         let (_, (), status) = tokio::try_join!(stdout.read_to_end(&mut printed), listening, child.wait())?;
         writing.await?.map_or(Ok(()), Err).context("cannot read what is to be sent")?;
         let (printed, complaints) = (String::from_utf8_lossy(&printed), process::tail(complaints.as_bytes(), 6));
-        match (status.code().unwrap_or(SSH_FAILED), printed.split_once(&format!("{BEGIN}\n"))) {
-            (SSH_FAILED, _) => bail!(Disconnected(complaints.replace('\n', " "))),
-            (code, Some((_, own))) => Ok((code, own.into(), complaints)),
-            (_, None) => {
-                bail!("cannot become root ({complaints}); log in as root, or as a user whose sudo asks no password")
-            }
+        let own = printed.split_once(&format!("{BEGIN}\n")).map(|(_, own)| own);
+        match failure(status.code(), own.is_some(), &complaints) {
+            Some(error) => Err(error),
+            None => Ok((status.code().unwrap_or(SSH_FAILED), own.unwrap_or_default().into(), complaints)),
         }
     }
 
@@ -149,8 +153,19 @@ impl Remote {
     }
 }
 
+/// Why a script has not run to its end, by the exit code of ssh. `None` if that is the script's own.
+pub(super) fn failure(code: Option<i32>, has_begun: bool, complaints: &str) -> Option<anyhow::Error> {
+    match (code.unwrap_or(SSH_FAILED), has_begun) {
+        (SSH_FAILED, _) => Some(Disconnected(complaints.replace('\n', " ")).into()),
+        (_, true) => None,
+        (_, false) => {
+            Some(anyhow!("cannot become root ({complaints}); log in as root, or as a user whose sudo asks no password"))
+        }
+    }
+}
+
 impl Disconnected {
-    fn was_dropped(&self) -> bool {
+    pub(super) fn was_dropped(&self) -> bool {
         ["closed by", "reset by", "Broken pipe"].iter().any(|sign| self.0.contains(sign))
     }
 }

@@ -57,7 +57,10 @@ pub fn erase() -> Step {
             }
             erase_kubelet_dir(session).await?;
             let is_spent = |path: &std::path::PathBuf| {
-                !["staging", "components", "journal.json", "log"].iter().any(|kept| path.ends_with(kept))
+                // The programs stay, so their record does too.
+                !["staging", "components", "packages.json", "journal.json", "log"]
+                    .iter()
+                    .any(|kept| path.ends_with(kept))
             };
             host.list(paths::STATE)?.into_iter().filter(is_spent).try_for_each(|path| host.remove(path))
         },

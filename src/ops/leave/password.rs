@@ -6,18 +6,10 @@ use anyhow::Result;
 
 use crate::{
     base::events,
-    config::{Password, paths},
+    config::Password,
     driver::{Recovery, Step},
     fleet::Session,
-    host::Host,
 };
-
-/// Whether the file is on another mount than the host's keys, such as a share that other hosts use too.
-fn is_mounted_in(host: &Host, path: &Path) -> Result<bool> {
-    let mounts = host.mounts_below("/")?;
-    let mount_of = |path: PathBuf| mounts.iter().find(|mount| path.starts_with(mount));
-    Ok(mount_of(host.locate(path)?) != mount_of(host.locate(paths::KUBERNETES)?))
-}
 
 /// Those that are the host's own. It warns of the others.
 pub fn own_files(session: &Session) -> Result<Vec<PathBuf>> {
@@ -28,7 +20,7 @@ pub fn own_files(session: &Session) -> Result<Vec<PathBuf>> {
         if !host.locate(path)?.is_file() {
             continue;
         }
-        match is_mounted_in(host, path)? {
+        match host.is_mounted_in(path)? {
             true => events::warn(format!("{} opens the backups. It is on another mount, so it stays", path.display())),
             false => own.push(path.clone()),
         }

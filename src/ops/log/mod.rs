@@ -115,5 +115,5 @@ fn user() -> String {
         None if variable("INVOCATION_ID").is_some() => " in a service".into(),
         None => String::new(),
     };
-    name + &origin
+    crate::base::operator::remote().map_or(name.clone(), |operator| format!("{operator} as {name}")) + &origin
 }

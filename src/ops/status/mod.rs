@@ -1,17 +1,22 @@
 //! `status`: what is healthy, what is not, and what to do.
 
-use std::{path::Path, time::Duration};
+mod causes;
+mod fleet;
+
+use std::time::Duration;
 
 use anyhow::Result;
-use serde_json::Value;
 use tokio::time::Instant;
 
+pub use self::{
+    causes::Cause,
+    fleet::{Fleet, HostStatus, jobs_of_fleet},
+};
 use crate::{
     base::events::{self, Event},
     fleet::Diagnosis,
     health::{Standing, Status},
-    node::{Agent, Wanted},
-    remote,
+    node::Agent,
 };
 
 pub async fn look(agent: &Agent) -> Result<Status> {
@@ -49,16 +54,4 @@ pub async fn wait(agent: &Agent) -> Result<Status> {
 
 fn starting(status: &Status) -> Option<String> {
     status.facts.workloads.as_ref()?.starting.first().cloned()
-}
-
-/// What each listed host says of itself over SSH, or why it says nothing.
-pub async fn of_fleet(agent: &Agent, ssh_config: Option<&Path>) -> Result<Vec<(String, Result<Value>)>> {
-    const STATUS: &str =
-        r#"command -v agent >/dev/null || { echo "it has no agent; run agent apply" >&2; exit 1; }; exec agent "$@""#;
-    let (config, _) = Wanted::of_fleet(agent)?;
-    let answers = remote::each(&config, ssh_config, async |_, remote| {
-        let answer = remote.ask(&["sh", "-c", STATUS, "sh", "status"]).await?;
-        if answer.json["healthy"].is_boolean() { Ok(answer.json) } else { answer.succeeded() }
-    });
-    Ok(config.nodes().iter().map(|node| node.key.clone()).zip(answers.await).collect())
 }
