@@ -3,9 +3,15 @@
 mod apply;
 mod args;
 mod commands;
+mod destroy;
 mod diagnostics;
+mod fetch_config;
 mod fleet;
+mod fleet_status;
+mod help;
+mod jobs;
 mod keys;
+mod laptop;
 mod mirror;
 mod objects;
 mod progress;
