@@ -28,6 +28,7 @@ class Lab:
     """Empty on entering `with`, and taken down on leaving it unless `keep` is set."""
 
     def __init__(self) -> None:
+        self._minio: Process | None = None
         self.hosts: dict[str, Host] = {}
         self.keep = False
 
@@ -164,13 +165,15 @@ class Lab:
     def snapshots(self) -> list[dict[str, Any]]:
         return list(json.loads(self.restic("snapshots", "--json").stdout))
 
-    def minio(self) -> tuple[str, Env]:
-        """Start an S3 server. Returns a restic repository on it, and the variables that open it."""
-        user, secret = S3_CREDENTIALS.values()
+    def minio(self, credentials: Env = S3_CREDENTIALS) -> tuple[str, Env]:
+        """Start an S3 server, or restart it. Returns a restic repository on it, and the variables that open it."""
+        if self._minio:
+            self._minio.stop()
+        user, secret = credentials.values()
         settings = [f"MINIO_ROOT_USER={user}", f"MINIO_ROOT_PASSWORD={secret}", "MINIO_UPDATE=off", "MINIO_BROWSER=off"]
         settings.append("MINIO_PROMETHEUS_AUTH_TYPE=public")
         server = [str(LAB_DIR / "tools/bin/minio"), "server", "--address", "10.77.0.1:9000", str(SHARE / "minio")]
-        process = self.start("env", f"HOME={SHARE}", *settings, *server)
+        process = self._minio = self.start("env", f"HOME={SHARE}", *settings, *server)
 
         def ready() -> bool:
             with lab_network(), closing(HTTPConnection("10.77.0.1", 9000, timeout=2)) as connection:
@@ -180,4 +183,4 @@ class Lab:
             return True
 
         eventually(ready, "MinIO", timeout=30)
-        return "s3:http://10.77.0.1:9000/backups", dict(S3_CREDENTIALS)
+        return "s3:http://10.77.0.1:9000/backups", dict(credentials)

@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::{
-    fleet::{SshConfig, parse_secret},
+    fleet::parse_secret,
     keys::{self, AfterLeak, Word},
     show::{self, Shown},
     time,
@@ -26,8 +26,6 @@ use crate::{
 
 #[derive(Args)]
 pub struct Apply {
-    #[command(flatten)]
-    ssh: SshConfig,
     /// Change nothing, and exit 1 if anything differs from the config
     #[arg(long, conflicts_with_all = ["restore", "rotate", "leaked"])]
     check: bool,
@@ -98,7 +96,6 @@ impl Apply {
         let request = Request {
             mode,
             rotation,
-            ssh_config: self.ssh.ssh_config,
             bundle: self.bundle,
             kubeconfig: self.kubeconfig_out,
             secrets: self.secret,

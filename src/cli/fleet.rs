@@ -1,4 +1,4 @@
-//! The arguments of `bundle`, and those that the commands on the operator's machine share.
+//! The arguments of `bundle`, and `--secret`, which it shares with other commands.
 
 use std::path::PathBuf;
 
@@ -6,13 +6,6 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::{driver::Report, node::Agent, ops, supply::Arch};
-
-#[derive(Args)]
-pub struct SshConfig {
-    /// In place of ~/.ssh/config
-    #[arg(long, value_name = "FILE")]
-    pub ssh_config: Option<PathBuf>,
-}
 
 #[derive(Args)]
 pub struct Bundle {

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import shop
+
 from harness import eventually
 from harness.laptop import HOME, Laptop
 from harness.paths import SHARE

@@ -57,7 +57,6 @@ pub enum Mode {
 
 pub struct Request {
     pub mode: Mode,
-    pub ssh_config: Option<PathBuf>,
     pub bundle: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
     /// Local files, by their paths on a control-plane host.
@@ -106,7 +105,7 @@ pub async fn run(agent: &Agent, request: &Request) -> Result<Outcome> {
         looker: Looker {
             config: &config,
             version,
-            ssh_config: request.ssh_config.as_deref(),
+            ssh_config: agent.options.ssh_config.as_deref(),
             selection: &request.selection,
         },
         trial: Trial { config: &config, stock: &stock, scratch: &scratch },

@@ -24,7 +24,7 @@ use super::{
     view,
 };
 use crate::{
-    base::{Refusal, clock, events},
+    base::{Refusal, clock, events, operator},
     driver::{Consent, PlannedStep, Report},
     host::FileSet,
     node::Agent,
@@ -246,14 +246,9 @@ impl Run<'_> {
         }
         if progress.turn.is_none() {
             let first = proposal.inventory.control_planes().next().context("there is no control-plane host")?;
-            progress.turn = first.remote.take_turn(self.who()?).await?;
+            progress.turn = first.remote.take_turn(format!("{} at {:.0}", operator::name(), clock::now())).await?;
         }
         Ok(progress.turn.is_some())
-    }
-
-    fn who(&self) -> Result<String> {
-        let user = std::env::var("USER").unwrap_or("somebody".into());
-        Ok(format!("{user} on {} at {:.0}", self.agent.host.hostname()?, clock::now()))
     }
 
     fn rollout<'a>(&'a self, proposal: &'a Proposal<'a>, is_agreed: bool) -> Result<Rollout<'a>> {
