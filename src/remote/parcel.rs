@@ -14,11 +14,18 @@ use super::{Remote, input, ssh::Input};
 use crate::{
     base::versioned,
     node::delivered,
+    pki,
     supply::{Blob, Package, append},
 };
 
 /// Where programs wait while a host is only looked at. The services and the CNI plugins run from /opt too.
 pub const SCRATCH: &str = "/opt/controlplane-agent.new";
+/// This run's folder in there. Others may be planning at the same time.
+pub static OWN_SCRATCH: LazyLock<String> = LazyLock::new(|| format!("{SCRATCH}/{}", pki::random_hex(6)));
+
+/// Also what a run that was killed has left a day ago.
+const CLEAR_SCRATCH: &str =
+    r#"rm -rf "$1"; find "${1%/*}" -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {} +; rmdir "${1%/*}"; true"#;
 
 /// It needs no agent on the host. Its arguments are the path, the checksum, and a word with which the program only answers.
 const PUT_PROGRAM: &str = r#"umask 022; fail() { rm -f "$path.new"; echo "$1" >&2; exit 1; }; path=$1
@@ -154,15 +161,15 @@ impl Remote {
 
     /// For restic and kubeadm.
     pub async fn put_in_scratch(&self, name: &str, program: &Blob) -> Result<()> {
-        self.put_program(&format!("{SCRATCH}/{name}"), program, "version").await
+        self.put_program(&format!("{}/{name}", *OWN_SCRATCH), program, "version").await
     }
 
     pub async fn install_agent_from_scratch(&self, path: &str) -> Result<()> {
-        self.run(INSTALL_AGENT, &[SCRATCH, path], || input("")).await.map(drop)
+        self.run(INSTALL_AGENT, &[&OWN_SCRATCH, path], || input("")).await.map(drop)
     }
 
     pub async fn clear_scratch(&self) -> Result<()> {
-        self.run(r#"rm -rf "$1""#, &[SCRATCH], || input("")).await.map(drop)
+        self.run(CLEAR_SCRATCH, &[&OWN_SCRATCH], || input("")).await.map(drop)
     }
 
     pub async fn send(&self, agent: &str, parcel: Parcel) -> Result<()> {

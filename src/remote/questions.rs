@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Remote, input, parcel::SCRATCH};
+use super::{Remote, input, parcel::OWN_SCRATCH};
 use crate::node::inspection::{Installation, Purpose};
 
 /// Of a blank host. The answer is a list of objections.
@@ -124,7 +124,7 @@ impl Remote {
     ) -> Result<Consulted<T>> {
         const SCRIPT: &str = r#"PATH=$1:$PATH "$2" remote "$3" --node "$4" --dry-run --output=json 2>&1 || true"#;
         let request = serde_json::to_vec(request)?;
-        let printed = self.run(SCRIPT, &[SCRATCH, agent, word, &self.name], || input(request.clone())).await?;
+        let printed = self.run(SCRIPT, &[&OWN_SCRATCH, agent, word, &self.name], || input(request.clone())).await?;
         let (events, result): (Vec<_>, Vec<_>) = printed.lines().partition(|line| line.starts_with("{\""));
         let result = result.join("\n");
         let result: Value = serde_json::from_str(&result).with_context(|| format!("its agent has said: {result}"))?;

@@ -37,7 +37,7 @@ REFUSED_EDITS = {
     "networking.serviceSubnet is": {"networking": {"serviceSubnet": "10.112.0.0/16"}},
     "networking.podSubnet is": {"networking": {"podSubnet": "10.200.0.0/16"}},
     "networking.dnsDomain is": {"networking": {"dnsDomain": "other.local"}},
-    "etcd.dataDir is": {"etcd": {"dataDir": "/var/lib/other"}},
+    "set etcd.dataDir": {"etcd": {"dataDir": "/var/lib/other"}},
     "it is in the cluster `lab`": {"clusterName": "other"},
     "add it to apiServer.extraSANs": {"virtualIP": "10.77.0.101"},
     "is the Node cp1": {"nodes": {"cp1": None, "first": CP1}},

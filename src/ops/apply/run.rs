@@ -76,6 +76,7 @@ struct Progress {
     turn: Option<Turn>,
     rounds: usize,
     last_change: Option<Instant>,
+    has_seen_fault: bool,
     /// The summary of the rotation, once that has run.
     rotation: Option<String>,
     done: Outline,
@@ -84,6 +85,12 @@ struct Progress {
 }
 
 impl Progress {
+    /// One probe that is late is no fault, so there is always a second look.
+    fn may_see_fault_pass(&mut self) -> bool {
+        let is_first = !std::mem::replace(&mut self.has_seen_fault, true);
+        is_first || self.last_change.is_some_and(|time| time.elapsed() < SETTLING)
+    }
+
     fn warn_once(&mut self, warnings: impl IntoIterator<Item = String>) {
         for warning in warnings {
             if !self.warnings.contains(&warning) {
@@ -102,22 +109,21 @@ impl Run<'_> {
             let inventory = Box::pin(self.observe(&progress, &mut remarks)).await?;
             let choices = self.choices(&progress);
             let proposal = Box::pin(self.propose(&inventory, &choices, &progress, remarks)).await?;
+            if let Some(seen) = Faults::of(&inventory).standing.pop().filter(|_| proposal.outline.steps.is_empty())
+                && progress.may_see_fault_pass()
+            {
+                events::emit(events::Event::Waiting { what: "a healthy cluster".into(), seen });
+                tokio::time::sleep(Duration::from_secs(2)).await;
+                continue;
+            }
             if self.request.mode != Mode::Apply {
                 return Box::pin(self.review(proposal, progress)).await;
             }
-            if !proposal.outline.steps.is_empty() {
-                if Box::pin(self.may_begin(&proposal, &mut progress)).await? {
-                    Box::pin(self.carry_out(proposal, &mut progress)).await?;
-                }
-                continue;
+            if proposal.outline.steps.is_empty() {
+                return Box::pin(self.finish(proposal, progress)).await;
             }
-            let is_settling = progress.last_change.is_some_and(|time| time.elapsed() < SETTLING);
-            match Faults::of(&inventory).standing.pop().filter(|_| is_settling) {
-                Some(seen) => {
-                    events::emit(events::Event::Waiting { what: "a healthy cluster".into(), seen });
-                    tokio::time::sleep(Duration::from_secs(2)).await;
-                }
-                None => return Box::pin(self.finish(proposal, progress)).await,
+            if Box::pin(self.may_begin(&proposal, &mut progress)).await? {
+                Box::pin(self.carry_out(proposal, &mut progress)).await?;
             }
         }
     }
@@ -300,8 +306,8 @@ impl Run<'_> {
     /// Faults count once the hosts `have_config`. Before that, the plan may be their cure.
     fn conclude(&self, inventory: &Inventory, mut progress: Progress, have_config: bool) -> Outcome {
         let Faults { standing, excused } = Faults::of(inventory);
-        progress.warn_once(excused.into_iter().chain(standing.clone()));
-        let mut problems = if have_config { standing } else { Vec::new() };
+        let (mut problems, passing) = if have_config { (standing, Vec::new()) } else { (Vec::new(), standing) };
+        progress.warn_once(excused.into_iter().chain(passing));
         let unreached = inventory.unseen.iter().filter(|host| host.failure.is_some());
         problems.extend(unreached.map(|host| format!("{} cannot be reached, and was left as it is.", host.name)));
 

@@ -21,7 +21,7 @@ use crate::{
     node::inspection::{self, Installation, Objection, Purpose},
     remote::{
         PARALLEL, Remote, Standing, input,
-        parcel::SCRATCH,
+        parcel::OWN_SCRATCH,
         questions::{
             Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TryRepository, WantedBackups,
         },
@@ -47,7 +47,7 @@ impl Scratch {
         Ok(())
     }
 
-    /// A host that cannot be reached keeps its folder until the next run.
+    /// A host that cannot be reached keeps its folder for now.
     pub async fn clear(&self) {
         let clear = async |(remote, _): (Remote, _)| _ = remote.clear_scratch().await;
         stream::iter(self.0.take().into_values()).for_each_concurrent(PARALLEL, clear).await;
@@ -70,7 +70,7 @@ impl Trial<'_> {
         if !host.needs.agent {
             return Ok(host.agent().into());
         }
-        let staged = format!("{SCRATCH}/agent");
+        let staged = format!("{}/agent", *OWN_SCRATCH);
         self.scratch.fill(host, "agent", host.remote.put_agent(&staged, &self.stock.agent(host)?)).await?;
         Ok(staged)
     }
@@ -239,7 +239,7 @@ impl Trial<'_> {
 
     /// The host's own dry run, which says what the restore would undo. Returns its report.
     pub async fn preview_restore(&self, host: &Machine, point: &RestorePoint) -> Result<serde_json::Value> {
-        let config = format!("{SCRATCH}/agent.yaml");
+        let config = format!("{}/agent.yaml", *OWN_SCRATCH);
         let put = async {
             let script = r#"mkdir -p "${1%/*}" && cat >"$1""#;
             host.remote.run(script, &[&config], || input(self.config.text())).await.map(drop)
