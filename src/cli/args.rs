@@ -179,7 +179,7 @@ pub enum Command {
         #[arg(long, short = 'n', value_name = "COUNT", default_value = "100")]
         limit: usize,
     },
-    /// Keep streaming the backup, reporting to other hosts and approving certificates; the host's services run this
+    /// Stream the backup, report to other hosts and approve certificates, as the host's services do
     #[command(after_help = "Example: agent serve")]
     Serve {
         /// Run only this part, as each of the host's services does [default: control and streamer]

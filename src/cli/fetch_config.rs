@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::{args::WhichBackup, repository::absolute};
+use super::{objects::OfTimeline, repository::absolute};
 use crate::{
     backup::Choice,
     config::{Backup, Password},
@@ -28,8 +28,11 @@ pub struct FetchConfig {
     /// The folder for agent.yaml and the files beside it; no file is replaced
     #[arg(long, value_name = "DIR", default_value = ".")]
     out: PathBuf,
+    /// Exactly that backup, by its ID or the start of it [default: the newest]
+    #[arg(long, value_name = "ID")]
+    snapshot: Option<String>,
     #[command(flatten)]
-    which: WhichBackup,
+    history: OfTimeline,
 }
 
 impl FetchConfig {
@@ -46,9 +49,8 @@ impl FetchConfig {
             environment_file: absolute(&self.environment_file)?,
             ..Backup::default()
         };
-        let WhichBackup { snapshot, before, history } = self.which;
-        let choice = snapshot.map(Choice::Id).or(before.map(Choice::Before)).unwrap_or(Choice::Newest);
-        let (cluster, timeline) = (history.of.cluster, history.timeline);
+        let choice = self.snapshot.map_or(Choice::Newest, Choice::Id);
+        let (cluster, timeline) = (self.history.of.cluster, self.history.timeline);
         fetch_config::run(agent, Request { repository, cluster, timeline, choice, folder: self.out }).await
     }
 }
