@@ -5,12 +5,14 @@ mod encoding;
 pub mod hidden;
 mod id;
 pub mod kinds;
+pub mod outline;
 mod programs;
 mod scope;
 mod search;
 mod source;
 mod spans;
 mod state;
+pub mod undo;
 
 pub use decoder::Decoder;
 pub use encoding::Head;

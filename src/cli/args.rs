@@ -13,10 +13,12 @@ use super::{
     objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
     repository::OldRepository,
+    top::Top,
 };
 use crate::{
     config::{Role, parse_duration},
     node::parts::Part,
+    ops::restore::Selector,
 };
 
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
@@ -79,7 +81,8 @@ pub enum Command {
     #[command(after_help = "Example: agent join --ticket ticket.yaml")]
     Join(Joining),
     /// Bring the cluster back on this host, by default to the last moment that was stored
-    #[command(after_help = "Example: agent restore --at '10m ago'")]
+    #[command(after_help = "Example: agent restore --at '10m ago' --keep namespace/payments --dry-run")]
+    #[command(group(clap::ArgGroup::new("moment").args(["at", "revision", "snapshot", "before"])))]
     Restore {
         #[command(flatten)]
         which: WhichBackup,
@@ -89,6 +92,12 @@ pub enum Command {
         /// That revision of etcd
         #[arg(long, value_name = "N", conflicts_with_all = ["snapshot", "before", "at"], value_parser = clap::value_parser!(i64).range(1..))]
         revision: Option<i64>,
+        /// Leave this as it was last, with what it needs: namespace/NAME, KIND/NAME, NAMESPACE/KIND/NAME or KIND. May be repeated
+        #[arg(long, value_name = "SELECTOR", value_delimiter = ',', requires = "moment")]
+        keep: Vec<Selector>,
+        /// The namespace of what --keep names [default: `default` for one object, and all for a kind]
+        #[arg(long, short, value_name = "NAME", requires = "keep")]
+        namespace: Option<String>,
         /// Set this host's etcd data aside
         #[arg(long)]
         replace: bool,
@@ -111,6 +120,9 @@ pub enum Command {
     /// List the changes of objects, with who made them; or show and compare objects as they were
     #[command(after_help = "Example: agent history -n shop --since '1h ago' --deleted")]
     History(History),
+    /// Show which kinds, namespaces and writers fill etcd; it works under NOSPACE, and with no API server
+    #[command(after_help = "Example: agent top --since 1h")]
+    Top(Top),
     /// Take this host to the config's version and settings
     #[command(alias = "node-upgrade", after_help = "Example: agent upgrade --dry-run")]
     Upgrade {
@@ -376,6 +388,7 @@ impl Command {
                 | Self::Remote(_)
                 | Self::Status { .. }
                 | Self::Log { .. }
+                | Self::Top(_)
                 | Self::Serve { .. }
                 | Self::Metrics { .. }
                 | Self::SupportBundle { .. }

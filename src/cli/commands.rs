@@ -77,7 +77,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Join(joining) => {
             with_rotation(agent, join(agent, read_ticket(joining.ticket.as_deref())?.as_ref()).await?).await
         }
-        Command::Restore { which, at, revision, replace, take_over, rehearse, old_keys, .. } => {
+        Command::Restore { which, at, revision, keep, namespace, replace, take_over, rehearse, old_keys, .. } => {
             let (choice, at) = (choice(&which), at.map(|at| time::read(&agent.host, "--at", &at)).transpose()?);
             let goal = at.map(Goal::Time).or(revision.map(Goal::Revision)).unwrap_or(Goal::Latest);
             let goal = (choice == Choice::Newest).then_some(goal);
@@ -86,6 +86,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 goal,
                 cluster: which.history.of.cluster,
                 timeline: which.history.timeline,
+                keep: keep.into_iter().map(|it| it.within(namespace.as_deref())).collect(),
                 replace,
                 take_over,
                 old_keys,
@@ -152,6 +153,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             return Box::pin(arguments.run(agent)).await;
         }
         Command::History(arguments) => return Box::pin(arguments.run(agent)).await,
+        Command::Top(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Rotate(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Undelete(arguments) => return Box::pin(arguments.run(agent)).await,
         Command::Render { out, .. } => {

@@ -14,6 +14,7 @@ mod show;
 mod start;
 mod status;
 mod time;
+mod top;
 mod two_clusters;
 
 #[cfg(test)]

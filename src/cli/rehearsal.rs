@@ -29,6 +29,7 @@ fn is_harmless(command: &Command) -> bool {
             | Command::Metrics { .. }
             | Command::SupportBundle { .. }
             | Command::History(_)
+            | Command::Top(_)
             | Command::Backup { command: Some(Backup::List { .. } | Backup::Verify(_) | Backup::Mirror(_)), .. }
             | Command::Certs(Certs::Check)
             | Command::Config(_)

@@ -82,7 +82,8 @@ pub fn mebibytes(bytes: u64) -> String {
 pub fn report(report: &Report) -> Result<Shown> {
     let steps = report.steps.iter().zip(1..).map(|(step, n)| format!("{n:>2}. {}\n", step.description));
     let plan = if report.dry_run { steps.collect() } else { String::new() };
-    Shown::new(report, format!("{}{plan}{}", report.diff, report.summary))
+    let undo = report.undo.as_ref().filter(|_| report.dry_run).map(|undo| format!("{undo}\n\n")).unwrap_or_default();
+    Shown::new(report, format!("{}{undo}{plan}{}", report.diff, report.summary))
 }
 
 pub fn lines<T: Serialize>(items: &[T], line: impl Fn(&T) -> String) -> Result<Shown> {

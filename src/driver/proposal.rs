@@ -21,6 +21,8 @@ pub struct Change {
     pub(super) question: Option<String>,
     /// Shown before the question.
     pub(super) details: Option<String>,
+    /// What counts of the details, if not all does.
+    gist: Option<Vec<String>>,
     pub(super) conclusion: Conclusion,
 }
 
@@ -44,7 +46,7 @@ impl Proposal {
 
     pub fn unjournalled(plan: Plan, work: Work) -> Change {
         let conclusion: Conclusion = Box::new(|_, result| Box::pin(async { result }));
-        Change { plan, work, record: None, question: None, details: None, conclusion }
+        Change { plan, work, record: None, question: None, details: None, gist: None, conclusion }
     }
 }
 
@@ -65,6 +67,11 @@ impl Change {
         Self { question, details, ..self }
     }
 
+    /// For details that keep changing while a cluster runs. The question is asked again only if this part of them has.
+    pub fn with_gist(self, gist: Vec<String>) -> Self {
+        Self { gist: Some(gist), ..self }
+    }
+
     /// With the summary for a plan that has run, and the one for an empty plan.
     pub fn saying(self, done: impl Into<String>, nothing_to_do: impl Into<String>) -> Proposal {
         let (done, nothing_to_do) = (done.into(), nothing_to_do.into());
@@ -80,6 +87,7 @@ impl Change {
     /// All that the operator agrees to by answering the question.
     pub(super) fn terms(&self) -> Vec<String> {
         let steps = self.plan.steps().map(|step| &step.description);
-        self.question.iter().chain(&self.details).chain(steps).cloned().collect()
+        let details = self.gist.as_deref().unwrap_or(self.details.as_slice());
+        self.question.iter().chain(details).chain(steps).cloned().collect()
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::Plan;
-use crate::{backup::stream::Moment, node::rehearsal::Rehearsal};
+use crate::{archive::undo::Undo, backup::stream::Moment, node::rehearsal::Rehearsal};
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +19,9 @@ pub struct Report {
     /// What a restore has replayed the stream to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub moment: Option<Moment>,
+    /// What a restore undoes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undo: Option<Box<Undo>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rehearsal: Option<Box<Rehearsal>>,
     /// Of the host's files, with secrets hidden.
@@ -49,6 +52,7 @@ impl Report {
             steps: Vec::new(),
             backup: None,
             moment: None,
+            undo: None,
             rehearsal: None,
             diff: String::new(),
         }

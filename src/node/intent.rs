@@ -63,6 +63,9 @@ pub struct Restoring {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reached: Option<i64>,
     pub keeps_keys: bool,
+    /// The selectors of `--keep`, sorted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keep: Vec<String>,
 }
 
 /// How far the stream is replayed on the backup. Never to a time, which could mean another revision later.
@@ -77,6 +80,11 @@ pub enum Replay {
 impl Restoring {
     /// What follows `agent restore` to mean this.
     pub fn arguments(&self) -> String {
+        let keep = self.keep.iter().map(|it| format!(" --keep {}", shlex::try_quote(it).unwrap_or_default()));
+        self.moment_arguments() + &String::from_iter(keep)
+    }
+
+    fn moment_arguments(&self) -> String {
         match self.replay {
             Replay::Nothing => format!("--snapshot {:.8}", self.backup),
             Replay::ToEnd => String::new(),
@@ -85,7 +93,8 @@ impl Restoring {
     }
 
     pub fn describe(&self) -> String {
-        self.arguments().replace("--snapshot", "backup").replace("--", "")
+        let moment = self.moment_arguments().replace("--snapshot", "backup").replace("--", "");
+        if self.keep.is_empty() { moment } else { format!("{moment} that keeps {}", self.keep.join(", ")) }
     }
 }
 
@@ -205,7 +214,7 @@ impl Intent {
 impl Restoring {
     /// That backup as it is, with its own keys.
     pub fn of(backup: &str) -> Self {
-        Self { backup: backup.into(), replay: Replay::Nothing, reached: None, keeps_keys: false }
+        Self { backup: backup.into(), replay: Replay::Nothing, reached: None, keeps_keys: false, keep: Vec::new() }
     }
 }
 
@@ -257,6 +266,7 @@ mod tests {
             (restore("a"), placing.clone(), true),
             (restore("b"), placing.clone(), false),
             (with_keys, placing.clone(), false),
+            (Intent::restore(Restoring { keep: vec!["ns/shop".into()], ..Restoring::of("a") }), placing.clone(), false),
             (Intent::recover(), placing, false),
             (Intent::recover(), Intent::recover().at(Stage::Starting), true),
             (Intent::Bootstrap { has_run: false }, Intent::Bootstrap { has_run: true }, true),

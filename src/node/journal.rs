@@ -117,8 +117,7 @@ mod tests {
 
     #[test]
     fn the_intent_is_stored_as_data_and_the_names_of_steps_mean_nothing() {
-        let restoring =
-            Restoring { backup: "ab12".into(), replay: Replay::ToRevision(7), reached: None, keeps_keys: true };
+        let restoring = Restoring { replay: Replay::ToRevision(7), keeps_keys: true, ..Restoring::of("ab12") };
         let mut journal = Journal::new("restore", Intent::restore(restoring.clone()));
         journal.record("renamed", State::Started, Some(Milestone::PlacingData));
         journal.record("swap", State::Done, None);

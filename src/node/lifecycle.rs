@@ -14,6 +14,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a run has only one")]
 pub enum Lifecycle {
     /// It has no control plane: it is new, or a worker.
     Blank,

@@ -24,6 +24,7 @@ pub mod runtime;
 pub mod start;
 pub mod status;
 pub mod support_bundle;
+pub mod top;
 pub mod undelete;
 pub mod up;
 pub mod upgrade;

@@ -42,7 +42,7 @@ pub fn unseal(key: &[u8], sealed: &[u8]) -> Result<Vec<u8>> {
     open_gcm(&gcm_key(key)?, &[], sealed).context("cannot decrypt: the key is wrong or the data is damaged")
 }
 
-fn gcm_key(key: &[u8]) -> Result<LessSafeKey> {
+pub(super) fn gcm_key(key: &[u8]) -> Result<LessSafeKey> {
     let mut algorithms = [&aead::AES_256_GCM, &aead::AES_192_GCM, &aead::AES_128_GCM].into_iter();
     let key = algorithms.find_map(|algorithm| UnboundKey::new(algorithm, key).ok());
     key.map(LessSafeKey::new).context("the key is not 16, 24 or 32 bytes long")
@@ -128,6 +128,6 @@ pub fn decrypt_stored(encryption_config: &[u8], etcd_key: &[u8], value: &[u8]) -
     bail!("the {provider} key in the encryption config does not decrypt {object}")
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

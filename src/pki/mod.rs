@@ -4,6 +4,7 @@
 mod authority;
 mod crypto;
 pub mod csr;
+mod edit_stored;
 mod encryption;
 mod extend;
 mod fitness;
@@ -30,6 +31,7 @@ mod x509;
 
 pub use authority::{ca_pin, ca_pins, check_authorities, share_a_ca, signing_certificate};
 pub use crypto::{decrypt_stored, encryption_keys, random, random_hex, seal, sha256_hex, unseal};
+pub use edit_stored::{edit_stored, has_kms_of};
 pub use extend::{Extended, authorities, extend_authorities, later_authorities};
 pub use fitness::State;
 pub use identity::{

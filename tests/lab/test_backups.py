@@ -203,7 +203,7 @@ def test_each_restore_of_one_backup_passes_every_earlier_revision(cp1):
             api.write("busy", {"n": str(n)})
         cp1.kubectl("create", "configmap", "too-late", local=True)
         held = revision(cp1)
-        cp1.agent("restore", "--replace", "--snapshot", snapshot)
+        cp1.agent("restore", "--yes", "--replace", "--snapshot", snapshot)
         assert revision(cp1) > held
         watch = f"/api/v1/namespaces/default/configmaps?watch=1&timeoutSeconds=2&resourceVersion={held}"
         assert '"code":410' in cp1.kubectl("get", "--raw", watch, local=True)

@@ -89,7 +89,7 @@ class Restore(Operation):
         super().__init__(lab, host)
         host.agent("bootstrap")
         host.kubectl("create", "secret", "generic", "kept", "--from-literal=a=b", local=True)
-        self.command = ("restore", "--snapshot", host.agent("backup", "--output", "json").json()["backup"])
+        self.command = ("restore", "--yes", "--snapshot", host.agent("backup", "--output", "json").json()["backup"])
 
     def arrange(self):
         self.lab.replace(self.host)

@@ -138,7 +138,7 @@ def test_the_backup_from_before_each_etcd_minor_restores(cluster, version, etcd,
     )
     env = {"PATH": f"/lab/programs/etcd-{tools}/bin:/usr/sbin:/usr/bin"}
     cp1.agent("backup", "verify", "--snapshot", backup, env=env)
-    cp1.agent("restore", "--replace", "--snapshot", backup, env=env)
+    cp1.agent("restore", "--yes", "--replace", "--snapshot", backup, env=env)
 
     assert etcd_versions(cp1) == [etcd]
     assert f'"v{version}"' in cp1.kubectl("get", "--raw", "/version", local=True)

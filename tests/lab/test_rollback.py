@@ -20,7 +20,7 @@ def test_three_hosts_roll_back_while_workers_carry_on_and_an_old_host_is_moved_o
     assert "still answers" in cp1.agent("restore", "--replace", "--snapshot", older, code=3).stderr
     together([cp2, cp3], lambda host: host.agent("stop", "--lose-quorum"))
     cp1.configure({"nodes": {"cp1": {"providerID": "lab:///new"}}})
-    cp1.agent("restore", "--replace", "--snapshot", older)
+    cp1.agent("restore", "--yes", "--replace", "--snapshot", older)
     assert cp1.get("node", "cp1", local=True)["spec"]["providerID"] == "lab:///new"
     assert "two clusters" in cp2.agent("up", code=3).stderr
 

@@ -127,14 +127,14 @@ def test_the_backups_from_before_from_each_phase_and_from_after_restore_and_can_
     cp1.agent("restore")
     assert [read_secret(cp1, name) for name in ("before", "between", "after")] == ["before", "between", "after"]
 
-    cp1.agent("restore", "--replace", "--snapshot", before)
+    cp1.agent("restore", "--yes", "--replace", "--snapshot", before)
     assert read_secret(cp1, "before") == "before" and cp1.read(f"{PKI}/ca.crt") == today
     assert today in cp1.get("-n", "kube-system", "configmap/kube-root-ca.crt", local=True)["data"]["ca.crt"]
     stolen.host.write("/root/stolen/admin.conf", lab.restic("dump", before, "/files/etc/kubernetes/admin.conf").stdout)
     assert not stolen.accepted_by(cp1)
 
     for backup in (backups["rotation: trust"], before, backups["rotation: switch"]):
-        restored = cp1.agent("restore", "--replace", "--snapshot", backup, "--old-keys", timeout=600)
+        restored = cp1.agent("restore", "--yes", "--replace", "--snapshot", backup, "--old-keys", timeout=600)
         assert read_secret(cp1, "before") == "before"
         assert backup != before or "Retired credentials work again" in restored.stderr
         assert {"admin", "token"} <= stolen.accepted_by(cp1)

@@ -52,13 +52,16 @@ def test_a_restore_goes_back_to_a_moment_and_then_forward_on_the_old_timeline(mo
     write(cp1, "good")
     between = datetime.datetime.now(datetime.UTC).isoformat()
     later = write(cp1, "later")
-    result = cp1.agent("restore", "--replace", "--at", between)
+    result = cp1.agent("restore", "--yes", "--replace", "--at", between)
     assert "the cluster goes back to" in result.stderr
     assert read(cp1) == "good"
     assert write(cp1, "on the new timeline") > later
 
     module_lab.replace(cp1)
-    assert cp1.agent("restore", "--revision", str(later), "--output", "json").json()["moment"]["revision"] == later
+    assert (
+        cp1.agent("restore", "--yes", "--revision", str(later), "--output", "json").json()["moment"]["revision"]
+        == later
+    )
     assert read(cp1) == "later"
     cp1.await_stream()
     write(cp1, "last")
@@ -130,5 +133,5 @@ def test_retention_keeps_the_base_of_its_window_and_a_backup_restores_alone(modu
 
     write(cp1, "only in the stream")
     module_lab.replace(cp1)
-    cp1.agent("restore", "--snapshot", last)
+    cp1.agent("restore", "--yes", "--snapshot", last)
     assert read(cp1) == "in the last backup"

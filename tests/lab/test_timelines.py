@@ -104,7 +104,7 @@ def test_a_repository_that_a_rehearsal_has_spoilt_under_the_last_release_is_repa
         host.sh('install /lab/share/new-agent "$(command -v agent)"')
     spare.configure({"backup": {"repository": "/lab/share/copy"}})
     assert "forked" in spare.agent("restore", code=3).stderr
-    spare.agent("restore", "--timeline", timelines(spare)[-1]["id"])
+    spare.agent("restore", "--yes", "--timeline", timelines(spare)[-1]["id"])
     assert values(spare) == {"prices": "new"}
     assert [it["isCurrent"] for it in timelines(spare)] == [True, False, False]
     spare.wipe()
@@ -189,7 +189,7 @@ class TestOneStream:
         earliest = refusal.split("--revision ")[1].split()[0]
         assert int(earliest) >= good
         cp1.sh(f"rm {setting}; systemctl daemon-reload")
-        cp1.agent("restore", "--replace", "--revision", earliest)
+        cp1.agent("restore", "--yes", "--replace", "--revision", earliest)
         assert values(cp1) == {"prices": "good"}
 
     def test_undelete_does_not_take_a_version_from_before_a_gap(self, cp1):
@@ -221,7 +221,7 @@ class TestOneStream:
             lambda: faults(cp1) == ["fork"] and len([it for it in timelines(cp1) if it["isCurrent"]]) == 2, "a fork"
         )
         [lost] = [it for it in timelines(cp1) if it["isCurrent"] and it.get("origin", {}).get("cause") != "wentBack"]
-        cp1.agent("restore", "--replace", "--timeline", lost["id"])
+        cp1.agent("restore", "--yes", "--replace", "--timeline", lost["id"])
         assert "after-the-snapshot" in values(cp1)
         assert faults(cp1) == []
 

@@ -221,6 +221,6 @@ def test_a_restore_runs_the_etcd_of_its_backup_whichever_tools_are_installed(cp1
     tools_of_3_6 = {"PATH": "/lab/programs/etcd-3.6.5/bin:/usr/sbin:/usr/bin"}
     for backup, env, version in ((backups[0]["id"], None, "3.6.5"), (of_3_5, tools_of_3_6, "3.5.32")):
         cp1.agent("backup", "verify", "--snapshot", backup, env=env)
-        cp1.agent("restore", "--replace", "--snapshot", backup, *NEW, env=env)
+        cp1.agent("restore", "--yes", "--replace", "--snapshot", backup, *NEW, env=env)
         assert etcd_version(cp1) == version
         assert cp1.get("configmap", "kept", local=True)

@@ -70,7 +70,13 @@ fn restoring(subject: &str) -> Option<Restoring> {
         Some((backup, "latest")) => (backup, Replay::ToEnd),
         Some((backup, number)) => (backup, Replay::ToRevision(number.parse().ok()?)),
     };
-    Some(Restoring { backup: backup.into(), replay, reached: None, keeps_keys: without_keys.is_some() })
+    Some(Restoring {
+        backup: backup.into(),
+        replay,
+        reached: None,
+        keeps_keys: without_keys.is_some(),
+        keep: Vec::new(),
+    })
 }
 
 #[cfg(test)]
@@ -124,7 +130,7 @@ mod tests {
             ("ab12@latest", Replay::ToEnd, false),
             ("ab12@4711+keys", Replay::ToRevision(4711), true),
         ] {
-            let expected = Intent::restore(Restoring { backup: "ab12".into(), replay, reached: None, keeps_keys });
+            let expected = Intent::restore(Restoring { replay, keeps_keys, ..Restoring::of("ab12") });
             assert_eq!(intent("restore", Some(subject), ""), Ok(expected));
         }
         for subject in [None, Some("ab12@soon")] {

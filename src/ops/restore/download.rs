@@ -34,6 +34,10 @@ impl Download {
         self.staging.path().join(SNAPSHOT_FILE)
     }
 
+    pub fn reached(&self) -> Moment {
+        self.moment.unwrap_or(Moment::of(&self.entry))
+    }
+
     /// When the cluster had this data, if that is known.
     pub fn time(&self) -> Option<Timestamp> {
         self.moment.map(|moment| moment.time).or((self.restoring.replay == Replay::Nothing).then_some(self.entry.time))
@@ -67,6 +71,7 @@ pub async fn download(
         replay: chosen.replay,
         reached: placed.map_or(moment.map(|it| it.revision), |it| it.reached),
         keeps_keys: keys.of_today().is_some(),
+        keep: chosen.keep.clone().unwrap_or_else(|| request.keep.iter().map(ToString::to_string).collect()),
     };
     let is_in_place = matches!(resume, Resume::Finish(earlier) if *earlier == restoring);
     if let Some(moment) = moment.filter(|_| !is_in_place) {

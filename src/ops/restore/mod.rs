@@ -6,21 +6,25 @@ mod keys;
 mod moment;
 mod observe;
 mod others;
+mod own_data;
 mod plan;
 mod prepare;
 mod rehearse;
 mod source;
 mod succession;
 mod target;
+mod undo;
+
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-pub use self::rehearse::rehearse;
 use self::{
     decide::{Decision, Resume},
     observe::Observed,
     plan::Prepared,
 };
+pub use self::{rehearse::rehearse, undo::Selector};
 use crate::{
     backup::{Choice, stream::Goal},
     base::events,
@@ -34,6 +38,8 @@ pub struct Request {
     pub goal: Option<Goal>,
     pub cluster: Option<String>,
     pub timeline: Option<String>,
+    /// What stays as it was last.
+    pub keep: BTreeSet<Selector>,
     pub replace: bool,
     /// Go on although the cluster still lives.
     pub take_over: bool,
@@ -45,7 +51,23 @@ pub struct Request {
 impl Default for Request {
     fn default() -> Self {
         let (choice, goal) = (Choice::Newest, Some(Goal::Latest));
-        Self { choice, goal, cluster: None, timeline: None, replace: false, take_over: false, old_keys: false }
+        Self {
+            choice,
+            goal,
+            cluster: None,
+            timeline: None,
+            keep: BTreeSet::new(),
+            replace: false,
+            take_over: false,
+            old_keys: false,
+        }
+    }
+}
+
+impl Request {
+    /// Whether it names a moment, a backup or a timeline, and may so give up writes that the repository has.
+    fn goes_back(&self) -> bool {
+        self.goal != Some(Goal::Latest) || self.timeline.is_some()
     }
 }
 
@@ -59,15 +81,22 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
         Decision::FromBackup(resume) => Box::pin(from_backup(agent, request, observed, &resume)).await?,
         Decision::FromHost(restoring) => Box::pin(prepare::from_host(agent, &observed, restoring)).await?,
     };
-    Ok(plan::plan(prepared))
+    Ok(plan::plan(prepared, request))
 }
 
 /// The repository is watched for signs of life meanwhile, so that this costs little time.
 async fn from_backup(agent: &Agent, request: &Request, mut observed: Observed, resume: &Resume) -> Result<Prepared> {
-    let (prepared, grown) = tokio::try_join!(
-        Box::pin(prepare::from_backup(agent, request, &observed, resume)),
-        Box::pin(succession::require_loss(agent, request, &observed, resume))
-    )?;
+    let preparing = Box::pin(prepare::from_backup(agent, request, &observed, resume));
+    let watching = Box::pin(succession::require_loss(agent, request, &observed, resume));
+    let (prepared, grown) = if agent.options.dry_run && request.goes_back() {
+        // The operator wants to know what would be undone before the cluster is stopped for it.
+        let (prepared, grown) = tokio::join!(preparing, watching);
+        let prepared = prepared?;
+        prepared.outcome.iter().filter(|_| grown.is_err()).for_each(|it| events::note(it.undo.to_string()));
+        (prepared, grown?)
+    } else {
+        tokio::try_join!(preparing, watching)?
+    };
     let Some(streams) = grown else { return Ok(prepared) };
     drop(prepared);
     events::note("the stream has got its last segment only now, so the restore begins again");

@@ -23,12 +23,14 @@ pub struct Chosen {
     pub replay: Replay,
     /// The time that was asked for, if one was.
     time: Option<Timestamp>,
+    /// What an interrupted restore was to keep, if this run goes on with it.
+    pub keep: Option<Vec<String>>,
 }
 
 impl Chosen {
     fn new(backups: Vec<Entry>, replay: Replay) -> Self {
         let has_stream = backups.first().is_some_and(|best| best.stream.is_some());
-        Self { backups, replay: if has_stream { replay } else { Replay::Nothing }, time: None }
+        Self { backups, replay: if has_stream { replay } else { Replay::Nothing }, time: None, keep: None }
     }
 }
 
@@ -49,7 +51,7 @@ async fn as_asked(observed: &Observed, request: &Request, resume: &Resume) -> Re
         return Ok(Chosen::new(catalog.choose(&request.choice)?, Replay::Nothing));
     };
     if let Some(interrupted) = interrupted_choice(observed, resume).filter(|_| goal == Goal::Latest) {
-        return interrupted;
+        return Ok(Chosen { keep: resume.interrupted().map(|it| it.keep.clone()), ..interrupted? });
     }
     require_streams(observed)?;
     // It refuses a list that is empty or incomplete.
@@ -139,7 +141,7 @@ fn refuse_if_newer(observed: &Observed, own: &Entry, interrupted: &Restoring) ->
         return Ok(());
     };
     let replay = if entry.revision == Some(end) { Replay::Nothing } else { Replay::ToRevision(end) };
-    let newer = Restoring { backup: entry.id.clone(), replay, reached: None, keeps_keys: false };
+    let newer = Restoring { backup: entry.id.clone(), replay, reached: None, keeps_keys: false, keep: Vec::new() };
     refuse!(
         "a restore of {} was interrupted here, and {} is newer. Say which one you mean: `agent restore --replace {}`",
         interrupted.describe(),

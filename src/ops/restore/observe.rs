@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Request, decide::Facts};
+use super::{Request, decide::Facts, own_data};
 use crate::{
     backup::{Choice, catalog},
-    base::events,
+    base::{events, first_line},
     fleet::Catalog,
     node::{Admission, Agent, Lifecycle, Local, Wanted, streamed::Streamed},
 };
@@ -17,6 +17,8 @@ pub struct Observed {
     /// Why the catalog has no streams. A backup that is named can be restored without them.
     pub streams_error: Option<anyhow::Error>,
     pub streamed: Option<Streamed>,
+    /// Why the stream lacks writes that this host has. It is looked for only if the restore goes back.
+    pub lag: Option<String>,
     pub facts: Facts,
 }
 
@@ -25,6 +27,11 @@ pub async fn observe(agent: &Agent, request: &Request, admission: Admission) -> 
     let mut catalog = Catalog::open(agent, config.as_deref(), request.cluster.as_deref()).await?;
     let streams_error = catalog.list_streams().await.err();
     follow(&mut catalog, request)?;
+    let mut lag = None;
+    if request.goes_back() && streams_error.is_none() {
+        let unknown = |error| Some(format!("cannot compare it with this host's etcd: {}", first_line(&error)));
+        lag = Box::pin(own_data::lag(agent, &mut catalog)).await.unwrap_or_else(unknown);
+    }
     let streamed =
         Streamed::load(&agent.host).inspect_err(|error| events::warn(format!("{error:#}"))).unwrap_or_default();
     let local = |config| Local::observe(&agent.host, &agent.current_settings(config)?);
@@ -33,7 +40,7 @@ pub async fn observe(agent: &Agent, request: &Request, admission: Admission) -> 
         local: config.as_deref().map(local).transpose()?,
         backups: catalog.entries.iter().map(|entry| entry.id.clone()).collect(),
     };
-    Ok(Observed { config, catalog, streams_error, streamed, facts })
+    Ok(Observed { config, catalog, streams_error, streamed, lag, facts })
 }
 
 /// At a fork, a request that names no timeline follows none. It is refused later, unless it needs none.

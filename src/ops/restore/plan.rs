@@ -2,10 +2,14 @@
 
 use jiff::Timestamp;
 
-use super::keys;
+use super::{
+    Request, keys,
+    undo::{self, Outcome},
+};
 use crate::{
+    archive::undo::Undo,
     backup::{stream::Moment, timeline::Timeline},
-    base::clock,
+    base::{clock, events},
     driver::{Proposal, Report, Work},
     fleet::Session,
     host::Staging,
@@ -29,6 +33,8 @@ pub struct Prepared {
     /// kubeadm's records in the data are of another config.
     pub is_other_config: bool,
     pub brings_retired_keys: bool,
+    /// `None` if the restore undoes nothing, or its data is in place already.
+    pub outcome: Option<Outcome>,
 }
 
 /// Where this run has taken the cluster's files from.
@@ -41,7 +47,7 @@ pub enum Source {
     Host,
 }
 
-pub fn plan(prepared: Prepared) -> Proposal {
+pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
     let Prepared { session, staging, target, install, local, config, restoring, origin, source, timeline, .. } =
         prepared;
     let mut plan =
@@ -49,20 +55,54 @@ pub fn plan(prepared: Prepared) -> Proposal {
     if restoring.keeps_keys {
         plan = plan.before_last(keys::record_rotation());
     }
-    let warning = prepared.brings_retired_keys.then(|| keys::OTHER_KEYS.to_owned());
+    let (outcome, is_dry_run) = (prepared.outcome, session.agent.options.dry_run);
+    let is_grave = outcome.as_ref().is_some_and(|it| it.is_grave);
+    let mut warnings = Vec::from_iter(prepared.brings_retired_keys.then(|| keys::OTHER_KEYS.to_owned()));
+    let gist = warnings.iter().cloned().chain(outcome.iter().flat_map(|it| gist(&it.undo))).collect();
+    // A dry run prints it with the steps.
+    if let Some(text) = outcome.as_ref().filter(|_| !is_dry_run).map(|it| it.undo.to_string()) {
+        if is_grave { warnings.push(text) } else { events::note(text) }
+    }
+    let question = (is_grave && request.goes_back()).then(|| "Restore, and undo all this?".to_owned());
     let cluster = session.settings.cluster_name.clone();
     let change = Proposal::journalled(plan, Work::toward(session, staging, target))
         .intending(Intent::Restore { restoring: restoring.clone(), stage: Stage::Preparing, timeline })
         .applying(&config)
-        .asking(None, warning);
+        .asking(question, Some(warnings.join("\n")).filter(|it| !it.is_empty()))
+        .with_gist(gist);
     let Source::Backup { moment, time } = source else {
         return change.saying("The interrupted restore is finished.", "");
     };
-    change.concluding(async move |_, result| {
+    change.concluding(async move |work, result| {
+        let (report, (undo, expected)) = (result?, outcome.map(|it| (Box::new(it.undo), it.expected)).unzip());
+        if report.changed {
+            undo::confirm(&work.session, &expected.unwrap_or_default()).await?;
+        }
         let when = time.map(|time| format!(" as it was {} ago", clock::age(time))).unwrap_or_default();
-        let done = format!("{cluster} is back{when}. Other hosts can `agent join` now.");
-        Ok(Report { backup: Some(restoring.backup), moment, ..result?.saying(done, "") })
+        let done = format!(
+            "{cluster} is back{when}.{} Other hosts can `agent join` now.",
+            undo.as_deref().map(amendments).unwrap_or_default()
+        );
+        Ok(Report { backup: Some(restoring.backup), moment, undo, ..report.saying(done, "") })
     })
+}
+
+/// Pods, Jobs and Secrets come and go while a cluster runs, so a question about each of them might never end.
+fn gist(undo: &Undo) -> Vec<String> {
+    undo.volumes.iter().chain(&undo.access).map(|it| format!("{}: {}", it.id.arguments(), it.detail)).collect()
+}
+
+fn amendments(undo: &Undo) -> String {
+    let mut text = match undo.kept.len() {
+        0 => String::new(),
+        1 => " 1 object was carried forward.".into(),
+        count => format!(" {count} objects were carried forward."),
+    };
+    let retained = Vec::from_iter(undo.retained().map(|it| &*it.id.name));
+    if !retained.is_empty() {
+        text += &format!(" These volumes have the reclaim policy Retain until you change it: {}.", retained.join(", "));
+    }
+    text
 }
 
 #[cfg(test)]

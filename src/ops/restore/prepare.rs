@@ -12,10 +12,11 @@ use super::{
     others,
     plan::{Prepared, Source},
     source, succession, target,
+    undo::{self, Compared, Outcome},
 };
 use crate::{
     backup::{Choice, timeline::Timeline},
-    base::{Refusal, clock, events},
+    base::{Refusal, clock, events, refuse},
     etcd::{data, snapshot, tools::Job},
     fleet::{Session, refusals},
     kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
@@ -36,21 +37,31 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
     };
     let config = source::as_made(agent, as_written.clone(), &download.contents, &download.snapshot())?;
     let mut session = target::session(agent, &config, &download).await?;
-    let (other_member, target) =
-        tokio::join!(others::other_member(&session, lookout), target::target(&session, &download));
-
     let local = session.local()?;
     let attempt = resume.attempt(|earlier| *earlier == download.restoring);
     let origin = match decide::host_data(&local, attempt, request)? {
         HostData::Placed if keeps_placed_data(&session, request).await? => Origin::Placed,
-        _ => {
-            other_member.map_or(Ok(()), |at| Err(refusals::member_answers(&at)))?;
-            check_new_data(&session, &download, request)?;
-            Origin::Backup { highest_revision: catalog.highest_revision() }
-        }
+        _ => Origin::Backup { highest_revision: catalog.highest_revision() },
     };
+    let is_new = !matches!(origin, Origin::Placed);
+    let comparing = async { if is_new { Box::pin(undo::compare(host, observed, &download)).await } else { Ok(None) } };
+    let (other_member, target, compared) =
+        tokio::join!(others::other_member(&session, lookout), target::target(&session, &download), comparing);
+    if is_new {
+        if let Some(at) = other_member {
+            // The operator wants to know what would be undone before the cluster is stopped for it.
+            compared
+                .iter()
+                .flatten()
+                .filter(|_| agent.options.dry_run)
+                .for_each(|it| events::note(it.undo().to_string()));
+            refuse!(refusals::member_answers(&at));
+        }
+        check_new_data(&session, &download, request)?;
+    }
     let mut target = target?;
     check_target(&session, &download, &target, &origin).await?;
+    let outcome = amend(&session, observed, &download, &target, compared?).await?;
     target.keep_config(host, &config)?;
     target.permissions = download.contents.permissions(host)?;
     session.credentials = target.material.clone();
@@ -70,6 +81,7 @@ pub async fn from_backup(agent: &Agent, request: &Request, observed: &Observed, 
         target,
         local,
         origin,
+        outcome,
     })
 }
 
@@ -83,6 +95,24 @@ pub async fn choose(observed: &Observed, request: &Request, resume: &Resume) -> 
         decide::host_data(local, attempt, request)?;
     }
     Ok(chosen)
+}
+
+/// Puts what is kept and protected into the snapshot, which may then be too large for the disk or the quota.
+pub async fn amend(
+    session: &Session,
+    observed: &Observed,
+    download: &Download,
+    target: &Target,
+    compared: Option<Compared>,
+) -> Result<Option<Outcome>> {
+    let (host, snapshot) = (session.host(), download.snapshot());
+    let Some(compared) = compared else { return Ok(None) };
+    let outcome = compared.amend(host, target, observed.catalog.highest_revision()).await?;
+    if outcome.is_amended {
+        require_room(host, &session.settings.etcd.data_dir, std::fs::metadata(&snapshot)?.len())?;
+        source::check_quota(&snapshot, &download.contents, target)?;
+    }
+    Ok(Some(outcome))
 }
 
 fn interrupted_timeline(observed: &Observed) -> Option<Timeline> {
@@ -144,6 +174,7 @@ pub async fn from_host(agent: &Agent, observed: &Observed, restoring: Restoring)
         timeline: interrupted_timeline(observed),
         is_other_config: true,
         brings_retired_keys: false,
+        outcome: None,
         source: Source::Host,
         config: as_written,
         session,

@@ -18,8 +18,7 @@ const BACKUP: &str = "c1da287c83bd832c2475332f2a22ebbf8ad06a7213f77c30c8070bd5bc
 
 #[test]
 fn a_journal_gives_the_same_intent_before_and_after_it_is_saved_in_the_new_format() {
-    let restore =
-        |replay| Intent::restore(Restoring { backup: BACKUP.into(), replay, reached: None, keeps_keys: true });
+    let restore = |replay| Intent::restore(Restoring { replay, keeps_keys: true, ..Restoring::of(BACKUP) });
     for (text, intent) in [
         (include_str!("journal-renew.json"), Intent::Renew),
         (include_str!("journal-restore-revision.json"), restore(Replay::ToRevision(482)).at(Stage::Placing)),

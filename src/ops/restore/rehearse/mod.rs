@@ -18,7 +18,7 @@ use super::{
     download::{Download, download},
     keys::{self, Keys},
     observe::observe,
-    prepare, source, target,
+    prepare, source, target, undo,
 };
 use crate::{
     base::events,
@@ -46,14 +46,21 @@ async fn propose(agent: &Agent, request: &Request, admission: Admission) -> Resu
     let download = Box::pin(download(&agent.host, &observed.catalog, &chosen, request, &Resume::Nothing)).await?;
     let downloaded = began.elapsed();
 
-    let config = observed.config.map_or_else(|| config_among(&download.contents.files), Ok)?;
+    let config = observed.config.clone().map_or_else(|| config_among(&download.contents.files), Ok)?;
     // The backup's config may name another folder for etcd's data.
     spare::check(&spare::observe(agent, Some(&config))?)?;
     let (session, target) = Box::pin(prepare_host(agent, config, &download, request)).await?;
+    let compared = Box::pin(undo::compare(&agent.host, &observed, &download)).await?;
+    let highest = observed.catalog.highest_revision();
+    let undo = match compared {
+        Some(compared) => Some(Box::new(compared.amend(&agent.host, &target, highest).await?.undo)),
+        None => None,
+    };
+    undo.iter().filter(|_| !agent.options.dry_run).for_each(|undo| events::note(undo.to_string()));
     let prepared = began.elapsed() - downloaded;
     let measured =
         Measured { download: downloaded.as_secs_f64(), prepare: prepared.as_secs_f64(), ..Measured::default() };
-    plan::plan(Prepared { agent: agent.clone(), settings: session.settings, target, download, measured })
+    plan::plan(Prepared { agent: agent.clone(), settings: session.settings, target, download, measured, undo })
 }
 
 /// Makes, in memory and in staging, the files that a real restore would put on this host, and checks them as it would.

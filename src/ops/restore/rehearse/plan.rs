@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{programs::copy_programs, summary};
 use crate::{
+    archive::undo::Undo,
     backup::{self, SNAPSHOT_FILE},
     base::clock,
     config::Settings,
@@ -38,6 +39,7 @@ pub struct Prepared {
     pub download: Download,
     /// So far.
     pub measured: Measured,
+    pub undo: Option<Box<Undo>>,
 }
 
 /// What the steps hand on to each other.
@@ -48,7 +50,7 @@ struct Progress {
     read: RefCell<Read>,
 }
 
-pub fn plan(Prepared { agent, settings, target, download, measured }: Prepared) -> Result<Proposal> {
+pub fn plan(Prepared { agent, settings, target, download, measured, undo }: Prepared) -> Result<Proposal> {
     let progress = Rc::new(Progress { measured: measured.into(), ..Progress::default() });
     let rehearsal = Rehearsal {
         cluster: settings.cluster_name.clone(),
@@ -74,7 +76,7 @@ pub fn plan(Prepared { agent, settings, target, download, measured }: Prepared) 
     let (backup, moment) = (Some(download.entry.id), download.moment);
     Ok(Proposal::unjournalled(plan, Work::toward(session, download.staging, target)).concluding(
         async move |work, result| {
-            let report = Report { backup, moment, ..result? };
+            let report = Report { backup, moment, undo, ..result? };
             let rehearsal = if report.dry_run { None } else { Rehearsal::load(work.session.host())? };
             let done = rehearsal.as_ref().map(summary::text).unwrap_or_default();
             Ok(Report { rehearsal: rehearsal.map(Box::new), ..report.saying(done, "") })
