@@ -240,5 +240,5 @@ class TestOneStream:
         assert "is missing" in cp1.agent("backup", "verify", code=1).stderr
         refusal = cp1.agent("restore", "--yes", code=3).stderr.split()
         assert refusal[-2] == "--snapshot"
-        cp1.agent("restore", *refusal[-2:])
+        cp1.agent("restore", "--yes", *refusal[-2:])
         assert faults(cp1) == []
