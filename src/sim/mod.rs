@@ -18,6 +18,7 @@ mod etcd;
 mod events;
 mod explore;
 mod history;
+mod keeping;
 mod keys;
 mod kubeadm;
 mod kubelet;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::object::{items, text};
+use super::json::{items, text};
 use crate::archive::Id;
 
 pub struct Binding {

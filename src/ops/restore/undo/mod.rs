@@ -5,6 +5,7 @@ mod check;
 mod findings;
 mod grants;
 mod inventory;
+mod json;
 mod keep;
 mod later;
 mod object;

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use super::grants::{Binding, Rule};
+use super::{
+    grants::{Binding, Rule},
+    json::{items, text},
+};
 use crate::{
     archive::{
         Id,
@@ -74,14 +77,6 @@ pub struct Volume {
     /// Empty until it is bound.
     pub claim_uid: String,
     pub location: Option<String>,
-}
-
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub fn text(value: &Value) -> Option<&str> {
-    value.as_str().filter(|text| !text.is_empty())
 }
 
 fn string(value: &Value) -> String {
