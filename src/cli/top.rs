@@ -57,6 +57,7 @@ fn rows(title: &str, rows: &[Row]) -> String {
 fn summary(top: &top::Top) -> String {
     let Usage { keys, bytes, old_bytes, writes, written_bytes } = top.total;
     let since = match top.writes_since {
+        WritesSince::Revision(0) => "the cluster began".into(),
         WritesSince::Revision(number) => format!("etcd's last compaction, at revision {number}"),
         WritesSince::Time(time) => format!("{time:.0}"),
     };

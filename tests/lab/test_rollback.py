@@ -18,6 +18,8 @@ def test_three_hosts_roll_back_while_workers_carry_on_and_an_old_host_is_moved_o
     cp1.kubectl("create", "configmap", "mistake")
 
     assert "still answers" in cp1.agent("restore", "--replace", "--snapshot", older, code=3).stderr
+    said = cp1.agent("restore", "--replace", "--snapshot", older, "--dry-run", code=3).stderr
+    assert "Not checked: what happened after" in said and "no continuous backup" in said
     together([cp2, cp3], lambda host: host.agent("stop", "--lose-quorum"))
     cp1.configure({"nodes": {"cp1": {"providerID": "lab:///new"}}})
     cp1.agent("restore", "--yes", "--replace", "--snapshot", older)

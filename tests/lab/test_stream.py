@@ -85,7 +85,8 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
     damaged.write_bytes(damaged.read_bytes()[:-1])
     refusal = cp1.agent("restore", "--replace", code=3).stderr
     assert damaged.name in refusal
-    cp1.agent("restore", "--replace", "--dry-run", "--revision", refusal.split()[-1])
+    plan = cp1.agent("restore", "--replace", "--dry-run", "--revision", refusal.split()[-1]).stdout
+    assert "Not checked: what happened after" in plan and damaged.name in plan
     damaged.unlink()
     assert "has a gap" in cp1.agent("restore", "--replace", code=3).stderr
     assert "has a gap" in cp1.agent("backup", "verify", code=1).stderr
