@@ -21,6 +21,7 @@ mod show;
 mod start;
 mod status;
 mod time;
+mod top;
 mod two_clusters;
 
 #[cfg(test)]
