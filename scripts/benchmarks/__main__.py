@@ -10,7 +10,7 @@ from statistics import median
 
 from harness import Host, Lab
 
-from . import balancer, fleet, floor, objects, rotation, stream, work
+from . import balancer, fleet, floor, objects, rotation, stream, velero, work
 from .sides import Agent, Baseline, OtherBuild, Side
 from .work import Sample
 
@@ -37,6 +37,8 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "balancer": balancer.beside_haproxy,
     "undelete": objects.undelete,
     "history": objects.history,
+    "one-object": objects.one_object,
+    "velero": velero.beside_undelete,
     "apply": fleet.five_hosts,
     "plan": fleet.planning,
     "rotate": rotation.three_hosts,

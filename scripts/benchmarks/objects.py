@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from statistics import median
 
 from harness import Api, Host, Lab, together
@@ -13,6 +14,7 @@ from .sides import Agent
 OBJECTS = 500
 REVISIONS = 100_000
 WRITERS = 16
+SIZES = (250, 2500)  # MiB
 
 
 def fill_namespace(host: Host) -> None:
@@ -42,6 +44,41 @@ def undelete(lab: Lab, runs: int) -> None:
     took = median(seconds)
     print(f"undelete: {OBJECTS} objects of {size:.0f} MiB in {took:.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
     print(f"undelete: {took / whole:.2f} of a restore's {whole:.1f} s (target 1), in {max(peaks):.0f} MiB (target 64)")
+
+
+def time_one_object(host: Host, name: str) -> dict[str, float]:
+    """A ConfigMap is made, changed and deleted. etcd is then compacted, so only the stream has it."""
+    made = host.kubectl("create", "configmap", name, "--from-literal=price=old", "-o=jsonpath={..resourceVersion}")
+    patch = ("-p", '{"data": {"price": "new"}}', "-o=jsonpath={..resourceVersion}")
+    changed = host.kubectl("patch", "configmap", name, *patch)
+    host.kubectl("delete", "configmap", name)
+    host.await_stream()
+    host.etcdctl("compact", str(json.loads(host.etcdctl("get", "none", "-w", "json"))["header"]["revision"]))
+    host.await_stream()
+    shown = host.agent("history", "show", f"cm/{name}", "--at", made)
+    compared = host.agent("history", "diff", f"cm/{name}", "--from", made, "--to", changed)
+    undeleted = host.agent("undelete", f"cm/{name}")
+    assert "price: old" in shown.stdout and "+  price: new" in compared.stdout
+    assert host.get("configmap", name)["data"] == {"price": "new"}
+    return {"history show": shown.seconds, "history diff": compared.seconds, "undelete": undeleted.seconds}
+
+
+def one_object(lab: Lab, runs: int, sizes: tuple[int, ...] = SIZES, config_maps: int = work.CONFIG_MAPS) -> None:
+    """Among the ConfigMaps of its own namespace, and then with the rest of the size in keys that are no objects."""
+    quota = {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}
+    host = lab.one_host(config={"backup": {"continuous": True}, "etcd": quota})
+    fill.with_config_maps(host, config_maps)
+    medians: dict[str, list[float]] = defaultdict(list)
+    for size in sizes:
+        fill.with_random_keys(host, size)
+        host.await_stream(timeout=900)
+        host.agent("backup", timeout=1800)
+        samples = [time_one_object(host, f"one-{size}-{run}") for run in range(runs)]
+        for command in samples[0]:
+            medians[command].append(median(sample[command] for sample in samples))
+    for command, (small, *_, large) in medians.items():
+        print(f"{command} of one object: {small:.1f} s at {sizes[0]} MiB (target 3)")
+        print(f"{command} of one object: {large:.1f} s at {sizes[-1]} MiB, or {large / small:.2f} times (target 1.5)")
 
 
 def history(lab: Lab, runs: int) -> None:

@@ -101,7 +101,7 @@ parts_of() {
   esac
 }
 
-has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity)- ]]; }
+has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity|flux|local-path)- ]]; }
 
 install_part() {
   case $1 in

@@ -34,20 +34,45 @@ version_ldflags() {
   esac
 }
 
-# go_build NAME-VERSION DIR: builds the release's programs into DIR/bin.
+# manifests_of NAME-VERSION: each MODULE:FOLDER that has its maker's CRDs, RBAC and Deployments.
+manifests_of() {
+  case $1 in
+    flux-*) echo github.com/fluxcd/{source,kustomize}-controller:config ;;
+    local-path-*) echo github.com/rancher/local-path-provisioner:deploy ;;
+    cert-manager-*) echo github.com/cert-manager/cert-manager:deploy/crds ;;
+  esac
+}
+
+# copy_manifests NAME-VERSION DIR
+copy_manifests() {
+  local entry module source
+  for entry in $(manifests_of "$1"); do
+    module=${entry%:*}
+    source=$(go -C "$PARTS/go/$1" mod download -json "$module" | sed -n 's/^\t"Dir": "\(.*\)",$/\1/p')
+    mkdir -p "$2/manifests"
+    cp -rT --no-preserve=mode "${source:?}/${entry#*:}" "$2/manifests/${module##*/}"
+  done
+}
+
+# go_build NAME-VERSION DIR: builds the release's programs into DIR/bin, and puts its manifests into DIR/manifests.
 go_build() {
-  local ldflags="-s -w" part=$LAB/programs/$1.part cgo=0 tags=
+  local ldflags="-s -w" part=$LAB/programs/$1.part cgo=0 tags= gcflags=-dwarf=false
   [[ -d $2 ]] && return
   is_pinned "$1" || die "'$1' is neither a release like 1.37.2 nor pinned in $PARTS/go; see docs/testing.md"
   has_go || install_go
   ldflags+=$(version_ldflags "$1")
   # runc has parts in C, and needs libseccomp. It is linked statically, as its maker's build is.
   [[ $1 != runc-* ]] || cgo=1 tags=seccomp,netgo,osusergo ldflags+=" -linkmode external -extldflags -static"
+  # Flux is large, and need not be fast.
+  [[ $1 != flux-* ]] || gcflags+=" -N -l"
   echo "Compiling $1" >&2
   mkdir -p "$part/bin"
   # No debug information and less garbage collection make the compiler faster. Another lab's hosts come first.
-  CC=gcc CGO_ENABLED=$cgo GOGC=400 nice -n 19 go -C "$PARTS/go/$1" build -mod=readonly -buildvcs=false \
-    -gcflags=all=-dwarf=false -tags="$tags" -ldflags="$ldflags" -o "$part/bin/" tool
+  if grep -q ^tool "$PARTS/go/$1/go.mod"; then
+    CC=gcc CGO_ENABLED=$cgo GOGC=400 nice -n 19 go -C "$PARTS/go/$1" build -mod=readonly -buildvcs=false \
+      -gcflags="all=$gcflags" -tags="$tags" -ldflags="$ldflags" -o "$part/bin/" tool
+  fi
+  copy_manifests "$1" "$part"
   [[ $1 != etcd-* ]] || mv "$part/bin/server" "$part/bin/etcd"
   mv "$part" "$2"
 }

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{Ipv4Addr, TcpListener},
+    rc::Rc,
     time::Duration,
 };
 
@@ -19,10 +20,7 @@ use super::{Archive, Id, Release, State, encoding::provider};
 use crate::{
     base::{task, wait_for},
     cluster::{self, Api, escape, throwaway::ThrowawayApi},
-    etcd::{
-        snapshot::keys::{self, KeyValue},
-        throwaway::Throwaway,
-    },
+    etcd::{snapshot::keys::KeyValue, throwaway::Throwaway},
     host::{File, Host},
     kubeadm::static_pod::{API_SERVER, StaticPod},
 };
@@ -37,9 +35,18 @@ pub struct Decoder {
     loaded: Loaded,
     /// By a kind's folder.
     versions: BTreeMap<String, Served>,
-    _processes: (ThrowawayApi, Throwaway),
+    _servers: Rc<Servers>,
+}
+
+/// They end with the last decoder that uses them.
+struct Servers {
+    api: ThrowawayApi,
+    _etcd: Throwaway,
     _dir: TempDir,
 }
+
+/// Objects to decode, and the state that has them.
+pub type Batch<'a> = (&'a State, BTreeSet<Id>);
 
 #[derive(Default)]
 struct Loaded {
@@ -66,49 +73,84 @@ struct Served {
 
 impl Archive {
     /// For these objects of that state.
-    pub async fn decoder(&self, state: &State, mut ids: BTreeSet<Id>, release: Release) -> Result<Decoder> {
-        let definitions = BTreeSet::from_iter(ids.iter().filter_map(Id::definition));
-        ids.extend(definitions.iter().cloned());
-        let dir = tempfile::tempdir_in(self.staging.path())?;
+    pub async fn decoder(&self, state: &State, ids: BTreeSet<Id>, release: Release) -> Result<Decoder> {
+        self.start_decoders(&[(state, ids)], release).await?.pop().context("no decoder has started")
+    }
+
+    /// One for each batch that has an object. They share their servers where that gives the same result.
+    pub async fn decoders(&self, batches: [Batch<'_>; 2], release: Release) -> Result<[Option<Decoder>; 2]> {
+        if batches.iter().all(|(_, ids)| !ids.is_empty()) && can_share(&batches)? {
+            let mut decoders = self.start_decoders(&batches, release).await?.into_iter();
+            return Ok([decoders.next(), decoders.next()]);
+        }
+        let mut decoders = [None, None];
+        for (decoder, (state, ids)) in decoders.iter_mut().zip(batches).filter(|(_, (_, ids))| !ids.is_empty()) {
+            *decoder = Some(self.decoder(state, ids, release).await?);
+        }
+        Ok(decoders)
+    }
+
+    /// The first batch's state chooses the programs and the keys.
+    async fn start_decoders(&self, batches: &[Batch<'_>], release: Release) -> Result<Vec<Decoder>> {
+        let (state, dir) = (batches[0].0, tempfile::tempdir_in(self.staging.path())?);
         let mut etcd = Throwaway::prepare(self.etcd_program(state, dir.path()).await?, dir.path())?;
         let loading = async {
-            let mut client = etcd.start(&[MAX_REQUEST]).await?;
-            anyhow::Ok((load(&mut client, state, ids).await?, client))
+            let (mut client, mut loaded) = (etcd.start(&[MAX_REQUEST]).await?, Vec::new());
+            for (state, ids) in batches {
+                loaded.push(load(&mut client, state, ids.iter().cloned().chain(definitions(ids)).collect()).await?);
+            }
+            anyhow::Ok((loaded, client))
         };
         let ((loaded, mut client), (program, is_own_minor)) =
             tokio::try_join!(Box::pin(loading), Box::pin(self.api_server_program(state, release, dir.path())))?;
 
-        let config = state.encoding.config_for(self.session.host(), &Vec::from_iter(loaded.providers.clone()))?;
+        let providers = Vec::from_iter(loaded.iter().flat_map(|it| it.providers.clone()));
+        let config = state.encoding.config_for(self.session.host(), &providers)?;
         Host::open(dir.path())?.write("/encryption.json", &File::private(config))?;
-        let mut flags = vec![
-            format!("--etcd-prefix={}", state.encoding.prefix),
-            "--encryption-provider-config=encryption.json".into(),
-        ];
-        if let Some(pod) = StaticPod::among(&state.contents.files, API_SERVER).ok().filter(|_| is_own_minor) {
-            let copy = |name| Some(format!("--{name}={}", pod.flag(name)?));
-            flags.extend(["feature-gates", "runtime-config"].into_iter().filter_map(copy));
-        }
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-        let server = ThrowawayApi::start(&program, port, &flags, &etcd, dir.path()).await?;
-        let api = server.api.clone();
-        let mut decoder = Decoder { api, loaded, versions: BTreeMap::new(), _processes: (server, etcd), _dir: dir };
-        decoder.discover().await?;
-        for id in definitions.iter().filter(|id| decoder.loaded.objects.contains_key(id)).cloned().collect::<Vec<_>>() {
-            decoder.define(&id, &mut client, &state.encoding.key(&id)).await?;
+        let api = ThrowawayApi::start(&program, port, &flags(state, is_own_minor), &etcd, dir.path()).await?;
+        let (servers, mut decoders) = (Rc::new(Servers { api, _etcd: etcd, _dir: dir }), Vec::new());
+        for (loaded, (_, ids)) in loaded.into_iter().zip(batches) {
+            let defined = Vec::from_iter(definitions(ids).into_iter().filter(|id| loaded.objects.contains_key(id)));
+            let api = servers.api.api.clone();
+            let mut decoder = Decoder { api, loaded, versions: BTreeMap::new(), _servers: servers.clone() };
+            decoder.discover().await?;
+            for id in &defined {
+                decoder.define(id, &mut client, &state.encoding.key(id)).await?;
+            }
+            decoders.push(decoder);
         }
-        Ok(decoder)
+        Ok(decoders)
     }
+}
+
+fn definitions(ids: &BTreeSet<Id>) -> BTreeSet<Id> {
+    ids.iter().filter_map(Id::definition).collect()
+}
+
+/// Whether the same release, the same keys and the same CRDs serve both.
+fn can_share([(one, own), (other, others)]: &[Batch; 2]) -> Result<bool> {
+    let common = &definitions(own) & &definitions(others);
+    let revisions = |state: &State| state.select(common.clone(), |_, stored| stored.mod_revision);
+    let is_same_release = one.place.base.kubernetes_version == other.place.base.kubernetes_version;
+    Ok(is_same_release && one.encoding == other.encoding && revisions(one)? == revisions(other)?)
+}
+
+fn flags(state: &State, is_own_minor: bool) -> Vec<String> {
+    let mut flags =
+        vec![format!("--etcd-prefix={}", state.encoding.prefix), "--encryption-provider-config=encryption.json".into()];
+    if let Some(pod) = StaticPod::among(&state.contents.files, API_SERVER).ok().filter(|_| is_own_minor) {
+        let copy = |name| Some(format!("--{name}={}", pod.flag(name)?));
+        flags.extend(["feature-gates", "runtime-config"].into_iter().filter_map(copy));
+    }
+    flags
 }
 
 async fn load(client: &mut Client, state: &State, ids: BTreeSet<Id>) -> Result<Loaded> {
     let (sender, mut values) = mpsc::channel::<(Id, KeyValue)>(4);
-    let (snapshot, encoding, mut left) = (state.snapshot.clone(), state.encoding.clone(), ids);
-    let reading = task::blocking(move || {
-        keys::current(&snapshot, |stored| {
-            let id = encoding.id(&stored.key).filter(|id| left.remove(id));
-            Ok(id.is_none_or(|id| sender.blocking_send((id, stored)).is_ok()) && !left.is_empty())
-        })
-    });
+    let (keys, encoding) = (state.keys.clone(), state.encoding.clone());
+    let reading =
+        task::blocking(move || keys.read(&encoding, ids, |id, stored| sender.blocking_send((id, stored)).is_ok()));
     let mut loaded = Loaded::default();
     while let Some((id, stored)) = values.recv().await {
         #[derive(serde::Deserialize)]

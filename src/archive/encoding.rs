@@ -3,11 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use prost::Message;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Id;
+use super::{Id, head::Head};
 use crate::{
     backup::named_by,
     config::{paths, yaml},
@@ -20,63 +18,11 @@ use crate::{
 
 const FLAG: &str = "encryption-provider-config";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Encoding {
     pub(super) prefix: String,
     /// Encryption configs. A backup's own comes first, and then the host's, which may have later keys.
     configs: Vec<Vec<u8>>,
-}
-
-/// What is needed of an object to select it.
-#[derive(Clone, PartialEq, Message, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Head {
-    #[prost(string, tag = "5")]
-    pub uid: String,
-    #[prost(message, optional, tag = "9")]
-    #[serde(deserialize_with = "is_set")]
-    deletion_timestamp: Option<()>,
-    #[prost(message, repeated, tag = "13")]
-    pub owner_references: Vec<Owner>,
-}
-
-#[derive(Clone, PartialEq, Message, Deserialize)]
-pub struct Owner {
-    #[prost(string, tag = "4")]
-    pub uid: String,
-}
-
-fn is_set<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<()>, D::Error> {
-    Ok(Option::<String>::deserialize(field)?.map(drop))
-}
-
-#[derive(Clone, PartialEq, Message, Deserialize)]
-struct Object {
-    #[prost(message, optional, tag = "1")]
-    metadata: Option<Head>,
-}
-
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, optional, tag = "2")]
-    object: Option<Object>,
-}
-
-impl Head {
-    fn parse(plain: &[u8]) -> Option<Self> {
-        match plain.strip_prefix(b"k8s\0") {
-            Some(protobuf) => Envelope::decode(protobuf).ok()?.object?.metadata,
-            None => serde_json::from_slice::<Object>(plain).ok()?.metadata,
-        }
-    }
-
-    pub fn of(object: &Value) -> Self {
-        Self::deserialize(&object["metadata"]).unwrap_or_default()
-    }
-
-    pub fn is_terminating(&self) -> bool {
-        self.deletion_timestamp.is_some()
-    }
 }
 
 impl Encoding {
@@ -92,11 +38,24 @@ impl Encoding {
         Ok(Self { prefix, configs: configs.into_iter().flatten().map(|file| file.content).collect() })
     }
 
+    /// That of the API server on this host.
+    pub fn of_host(host: &Host) -> Result<Self> {
+        Self::new(host, &FileSet::new())
+    }
+
+    /// Whether the API server on this host stores that resource, `PLURAL.GROUP`, in the clear.
+    pub fn is_clear_on(host: &Host, resource: &str) -> Result<bool> {
+        let pod = running::pod(host, API_SERVER)?.context("this host has no API server")?;
+        let Some(path) = named_by(&pod.0, FLAG) else { return Ok(pod.flag(FLAG).is_none()) };
+        let config = host.read(path)?.context("the encryption config is missing")?;
+        pki::is_stored_in_clear(&config.content, resource)
+    }
+
     pub fn id(&self, key: &[u8]) -> Option<Id> {
         Id::parse(str::from_utf8(key).ok()?.strip_prefix(&self.prefix)?)
     }
 
-    pub(super) fn key(&self, id: &Id) -> String {
+    pub fn key(&self, id: &Id) -> String {
         let namespace = id.home().map(|home| home.name + "/").unwrap_or_default();
         format!("{}{}/{namespace}{}", self.prefix, id.folder, id.name)
     }
@@ -147,19 +106,6 @@ pub(super) fn provider(value: &[u8]) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_head_is_read_from_both_formats_and_nothing_panics() {
-        let json = br#"{"metadata": {"uid": "u", "deletionTimestamp": "2026-01-01T00:00:00Z",
-            "ownerReferences": [{"uid": "o", "kind": "Till"}]}, "spec": {}}"#;
-        let protobuf = b"k8s\0\x0a\x02\x0a\x00\x12\x0e\x0a\x0c\x2a\x01u\x4a\x02\x08\x01\x6a\x03\x22\x01o";
-        for bytes in [&json[..], protobuf] {
-            let head = Head::parse(bytes).unwrap();
-            assert_eq!((&*head.uid, head.is_terminating(), &*head.owner_references[0].uid), ("u", true, "o"));
-            crate::fuzz::text(&String::from_utf8_lossy(bytes), |bytes| drop(Head::parse(bytes)));
-        }
-        assert!(!Head::of(&json!({"metadata": {"uid": "u"}})).is_terminating());
-    }
 
     #[test]
     fn the_merged_config_has_each_needed_provider_once() {

@@ -46,6 +46,10 @@ impl Id {
         Some(Self::new(CRDS, "", &format!("{plural}.{group}")))
     }
 
+    pub fn is_container(&self) -> bool {
+        matches!(&*self.folder, NAMESPACES | CRDS)
+    }
+
     /// Whether deleting this Namespace or CRD deletes that object.
     pub fn contains(&self, other: &Self) -> bool {
         match &*self.folder {

@@ -9,6 +9,8 @@ use serde::Deserialize;
 pub const CLAIMS: &str = "persistentvolumeclaims";
 pub const CRDS: &str = "apiextensions.k8s.io/customresourcedefinitions";
 pub const NAMESPACES: &str = "namespaces";
+pub const SNAPSHOTS: &str = "snapshot.storage.k8s.io/volumesnapshots";
+pub const SNAPSHOT_CONTENTS: &str = "snapshot.storage.k8s.io/volumesnapshotcontents";
 pub const VOLUMES: &str = "persistentvolumes";
 
 /// Each group with its kinds. `*` marks those without a namespace, and short names follow `/`.

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::{
     Archive, Id,
+    encoding::Encoding,
     kinds::{self, CRDS, Kind},
 };
 use crate::{base::Usage, cluster::escape};
@@ -94,7 +95,10 @@ impl Archive {
         {
             return Ok(kind);
         }
-        let mut found = Vec::<Kind>::new();
+        let mut found = self.existing_kinds(text).await.unwrap_or_default();
+        if let Some(kind) = only_kind(text, &mut found)? {
+            return Ok(kind);
+        }
         for span in self.spans.iter().take(if text.contains('.') { usize::MAX } else { SPANS_TO_GUESS_IN }) {
             let mut consider = |crd: Option<Vec<u8>>| {
                 let kind = crd.and_then(|crd| Kind::defined_by(&crd)).filter(|kind| kind.is_spelt(text));
@@ -109,11 +113,7 @@ impl Archive {
                 true
             })
             .await?;
-            if found.len() > 1 {
-                let names = Vec::from_iter(found.iter().map(|kind| format!("{}.{}", kind.names.plural, kind.group)));
-                return Err(Usage(format!("`{text}` can mean {}; write one of those", names.join(" or "))).into());
-            }
-            if let Some(kind) = found.pop() {
+            if let Some(kind) = only_kind(text, &mut found)? {
                 return Ok(kind);
             }
         }
@@ -122,6 +122,24 @@ impl Archive {
         ))
         .into())
     }
+
+    /// Those that are spelt so, and whose CRDs exist today. That needs no backup.
+    async fn existing_kinds(&self, text: &str) -> Result<Vec<Kind>> {
+        let (encoding, mut found) = (Encoding::of_host(self.session.host())?, Vec::new());
+        if let Some(member) = self.member_for(&self.spans[0].base) {
+            let kind = |stored| Kind::defined_by(&encoding.plain(&stored)?).filter(|kind| kind.is_spelt(text));
+            member.read(&encoding, CRDS, |_, stored| found.extend(kind(stored))).await?;
+        }
+        Ok(found)
+    }
+}
+
+fn only_kind(text: &str, found: &mut Vec<Kind>) -> Result<Option<Kind>, Usage> {
+    if found.len() > 1 {
+        let names = Vec::from_iter(found.iter().map(|kind| format!("{}.{}", kind.names.plural, kind.group)));
+        return Err(Usage(format!("`{text}` can mean {}; write one of those", names.join(" or "))));
+    }
+    Ok(found.pop())
 }
 
 #[cfg(test)]

@@ -3,10 +3,11 @@
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::{Archive, Head, Id, Place, State, spans::Span};
+use super::{Archive, Head, Id, Place, encoding::Encoding, member::Answer, spans::Span};
 use crate::{
     backup::stream::Goal,
     base::{clock, events},
+    etcd::snapshot::keys::KeyValue,
 };
 
 /// The object that has the name today, and is not terminating. Its own versions are not the ones that are looked for.
@@ -24,7 +25,21 @@ struct Search<'a> {
     next: Option<i64>,
 }
 
+/// Where the reading of the stream has stopped.
+enum Seen {
+    Nothing,
+    Wanted,
+    /// At a change that replaced a version which may be the wanted one.
+    Successor(Encoding),
+}
+
 impl Search<'_> {
+    /// Whether that change left the wanted version. It was current at `time`.
+    fn takes(&mut self, encoding: &Encoding, change: &KeyValue, time: Timestamp) -> bool {
+        self.has_passed_deletion |= change.is_deletion();
+        !change.is_deletion() && self.is_wanted(encoding.head(change), time)
+    }
+
     /// `head` is `None` if the value cannot be decrypted here. The value was current at `time`.
     fn is_wanted(&self, head: Option<Head>, time: Timestamp) -> bool {
         match head {
@@ -41,21 +56,25 @@ fn warn_of_gaps(id: &Id, gaps: &[&String]) {
 }
 
 impl Archive {
+    /// Where it was last whole. `None` if the repository has no version of it.
+    pub async fn last_version(&self, id: &Id) -> Result<Option<Place>> {
+        self.last_whole(id, None, i64::MAX).await
+    }
+
     /// `None` if the repository has no version of it, or only those of the living object.
-    pub async fn before_deletion(&self, id: &Id, living: Option<&Living>) -> Result<Option<State>> {
-        let Some(place) = self.last_whole(id, living, i64::MAX).await? else { return Ok(None) };
-        let mut state = self.state(&place).await?;
+    pub(super) async fn before_deletion(&self, id: &Id, living: Option<&Living>) -> Result<Option<Place>> {
+        let Some(mut place) = self.last_whole(id, living, i64::MAX).await? else { return Ok(None) };
         // It may have gone with its namespace or its CRD, and then other objects went before it.
         for container in id.home().into_iter().chain(id.definition()) {
-            let head = state.get(&container)?.and_then(|stored| state.encoding.head(&stored));
+            let head = self.value(&place, &container).await?.and_then(|(stored, encoding)| encoding.head(&stored));
             if head.is_some_and(|head| head.is_terminating())
-                && let Some(earlier) = self.last_whole(&container, None, state.place.moment.revision).await?
+                && let Some(earlier) = self.last_whole(&container, None, place.moment.revision).await?
+                && self.value(&earlier, id).await?.is_some()
             {
-                let earlier = self.state(&earlier).await?;
-                state = if earlier.get(id)?.is_some() { earlier } else { state };
+                place = earlier;
             }
         }
-        Ok(Some(state))
+        Ok(Some(place))
     }
 
     async fn last_whole(&self, id: &Id, living: Option<&Living>, up_to: i64) -> Result<Option<Place>> {
@@ -99,26 +118,47 @@ impl Archive {
         is_continued: bool,
     ) -> Result<bool> {
         // Fetching a backup takes seconds, so it is done only where the stream does not tell what the backup has.
-        let (mut is_found, mut must_fetch, mut key) = (false, !is_continued, None);
-        self.read_backwards(&span.base, span.start().revision + 1..=end, |encoding, revision| {
-            let key = key.get_or_insert_with(|| encoding.key(id));
-            if let Some(change) = revision.changes.iter().find(|change| change.key == key.as_bytes()) {
-                let time = Timestamp::from_millisecond(revision.time).unwrap_or_default();
-                search.has_passed_deletion |= change.is_deletion();
-                is_found = !change.is_deletion() && search.is_wanted(encoding.head(change), time);
-                search.next = if is_found { search.next } else { Some(revision.number) };
-                must_fetch = change.version != 1;
+        let (mut last, mut may_be_in_base) = (end, !is_continued);
+        let member = self.member_for(&span.base);
+        loop {
+            let mut seen = Seen::Nothing;
+            let reading = self.read_backwards(&span.base, span.start().revision + 1..=last, |encoding, revision| {
+                let key = encoding.key(id);
+                let Some(change) = revision.changes.iter().find(|change| change.key == key.as_bytes()) else {
+                    return true;
+                };
+                if search.takes(encoding, change, Timestamp::from_millisecond(revision.time).unwrap_or_default()) {
+                    seen = Seen::Wanted;
+                    return false;
+                }
+                (last, may_be_in_base) = (revision.number - 1, change.version != 1);
+                search.next = Some(revision.number);
+                // The version before a deletion may be days old, and etcd can still have it.
+                if member.is_some() && may_be_in_base && (search.has_passed_deletion || search.living.is_none()) {
+                    seen = Seen::Successor(encoding.clone());
+                }
+                matches!(seen, Seen::Nothing)
+            });
+            reading.await?;
+            match (seen, member) {
+                (Seen::Wanted, _) => return Ok(true),
+                (Seen::Successor(encoding), Some(member)) => {
+                    if let Answer::Known(Some(earlier)) = member.value(&encoding.key(id), last).await
+                        && search.takes(&encoding, &earlier, span.base.time)
+                    {
+                        return Ok(true);
+                    }
+                }
+                _ => break,
             }
-            !is_found
-        })
-        .await?;
+        }
         // A backup from well after its creation has the living object, even if the clocks differ.
         let is_of_living =
             |living: &Living| span.base.time.duration_since(living.created).as_secs() > 60 && self.has_steady_clock();
-        if is_found || !must_fetch || (!search.has_passed_deletion && search.living.is_some_and(is_of_living)) {
-            return Ok(is_found);
+        if !may_be_in_base || (!search.has_passed_deletion && search.living.is_some_and(is_of_living)) {
+            return Ok(false);
         }
-        let base = self.state(&span.at(span.start())).await?;
-        Ok(base.get(id)?.is_some_and(|stored| search.is_wanted(base.encoding.head(&stored), span.base.time)))
+        let in_base = self.value(&span.at(span.start()), id).await?;
+        Ok(in_base.is_some_and(|(stored, encoding)| search.takes(&encoding, &stored, span.base.time)))
     }
 }

@@ -8,7 +8,10 @@ use jiff::Timestamp;
 use super::{
     Place, State,
     encoding::Encoding,
+    excerpt::Excerpt,
+    member::Member,
     spans::{Span, spans},
+    state::Keys,
 };
 use crate::{
     backup::{
@@ -18,6 +21,7 @@ use crate::{
     },
     base::{Refusal, refuse, within},
     cluster::Api,
+    config::paths,
     etcd::{
         Cluster,
         streams::{Stream, timeline},
@@ -25,7 +29,8 @@ use crate::{
     },
     fleet::{Catalog, Diagnosis, Session},
     host::{FileSet, Staging},
-    node::{Agent, Wanted},
+    kubeadm::static_pod::{API_SERVER, ETCD},
+    node::{Agent, Wanted, running},
 };
 
 /// A cluster that is down must cost little time.
@@ -46,7 +51,11 @@ pub struct Archive {
     pub(super) staging: Staging,
     keys: RefCell<BTreeMap<Part, (Stream, Encoding)>>,
     /// The backup whose snapshot is in `staging`.
-    fetched: RefCell<Option<(String, Contents)>>,
+    fetched: RefCell<Option<String>>,
+    /// What is known of backups besides their snapshots, by their IDs.
+    contents: RefCell<BTreeMap<String, Contents>>,
+    /// If the cluster runs, and writes the newest stream.
+    member: Option<Member>,
 }
 
 /// Which cluster and which of its timelines to read, where the repository has several.
@@ -75,6 +84,14 @@ impl Living {
         let (store, name) = (session.etcd()?.store(&cluster), timeline(cluster.id));
         let (timeline, stream) = tokio::try_join!(store.get(&name), store.get(&name))?;
         Ok(Self { cluster, timeline, stream })
+    }
+
+    fn member(&self, session: &Session, newest: &Span) -> Option<Member> {
+        let own = session.own_member(&self.cluster).filter(|member| member.is_serving());
+        let url = &own.or(self.cluster.serving().next())?.status.as_ref()?.url;
+        let member =
+            Member::new(session.etcd().ok()?.past_at(url), self.stream.as_ref()?.id.clone(), newest.end.revision);
+        member.continues(&newest.base).then_some(member)
     }
 
     /// Reads its own timeline, whatever else the repository has. Returns why the stream ends too early, if it does.
@@ -117,13 +134,16 @@ impl Archive {
         let backups = catalog.readable()?;
         let mut spans = spans(&backups, &catalog.streams.indexes, |entry| catalog.share_of(entry));
         spans[0].gap = catalog.latest().err().map(|gap| gap.problem).or(lag).or(spans[0].gap.take());
-        let own = Encoding::new(&agent.host, &FileSet::new())?;
+        let (own, member) =
+            (Encoding::of_host(&agent.host)?, living.as_ref().and_then(|it| it.member(&session, &spans[0])));
         let known = living.and_then(|it| it.stream).map(|it| ((it.id.clone(), backups[0].keys.clone()), (it, own)));
         Ok(Self {
             spans,
             staging: agent.host.stage_with_room(backups[0].bytes.unwrap_or(0) * 3)?,
             keys: BTreeMap::from_iter(known).into(),
             fetched: RefCell::default(),
+            contents: RefCell::default(),
+            member,
             api: api.ok(),
             session,
             catalog,
@@ -136,10 +156,43 @@ impl Archive {
             return Ok(None);
         };
         if !self.keys.borrow().contains_key(id) {
-            self.learn(&self.catalog.repository.fetch_files(base, self.staging.path()).await?)?;
+            self.learn(&self.contents_of(base).await?)?;
         }
         let known = self.keys.borrow().get(id).cloned();
         Ok(known.and_then(|(stream, encoding)| Some((self.catalog.streams.reader_of(stream)?, encoding))))
+    }
+
+    async fn contents_of(&self, base: &Entry) -> Result<Contents> {
+        if let Some(known) = self.contents.borrow().get(&base.id) {
+            return Ok(known.clone());
+        }
+        let contents = self.catalog.repository.fetch_files(base, self.staging.path()).await?;
+        self.contents.borrow_mut().insert(base.id.clone(), contents.clone());
+        Ok(contents)
+    }
+
+    /// This host's manifests, if they and its keys serve as well as that base's. That spares a run of restic.
+    fn contents_on_host(&self, base: &Entry) -> Result<Option<Contents>> {
+        let host = self.session.host();
+        let is_current = self.member_for(base).is_some() && base.keys == self.spans[0].base.keys;
+        if !is_current || running::version(host)? != base.kubernetes_version {
+            return Ok(None);
+        }
+        let mut files = FileSet::new();
+        for path in [API_SERVER, ETCD].map(paths::manifest) {
+            let Some(file) = host.read(&path)? else { return Ok(None) };
+            files.insert(path.into(), file);
+        }
+        Ok(Some(Contents { manifest: None, files }))
+    }
+
+    /// The etcd that runs, if that base is part of its history.
+    pub(super) fn member_for(&self, base: &Entry) -> Option<&Member> {
+        self.member.as_ref().filter(|member| member.continues(base))
+    }
+
+    pub(super) fn has_fetched(&self, base: &Entry) -> bool {
+        self.fetched.borrow().as_ref() == Some(&base.id)
     }
 
     fn learn(&self, base: &Contents) -> Result<Encoding> {
@@ -156,6 +209,9 @@ impl Archive {
         revisions: RangeInclusive<i64>,
         mut visit: impl FnMut(&Encoding, Revision) -> bool,
     ) -> Result<()> {
+        if revisions.is_empty() {
+            return Ok(());
+        }
         let Some((mut reader, encoding)) = self.reader(base).await? else { return Ok(()) };
         reader.read_backwards(revisions, |revision| Ok(visit(&encoding, revision))).await
     }
@@ -182,9 +238,18 @@ impl Archive {
         }
     }
 
-    fn span_of(&self, revision: i64) -> Result<&Span, Refusal> {
-        let holds = |span: &&Span| (span.start().revision..=span.end.revision).contains(&revision);
-        self.spans.iter().find(holds).ok_or_else(|| self.nothing_there())
+    pub(super) fn span_of(&self, revision: i64) -> Result<&Span, Refusal> {
+        self.spans.iter().find(|span| span.holds(revision)).ok_or_else(|| self.nothing_there())
+    }
+
+    pub(super) fn span_at(&self, place: &Place) -> Result<&Span, Refusal> {
+        Ok(&self.spans[self.index_of_span(place, place.moment.revision)?])
+    }
+
+    /// The span of that place comes first, since KubeZero's backups all have the revision 0.
+    pub(super) fn index_of_span(&self, near: &Place, revision: i64) -> Result<usize, Refusal> {
+        let own = self.spans.iter().position(|span| span.base.id == near.base.id && span.holds(revision));
+        own.or_else(|| self.spans.iter().position(|span| span.holds(revision))).ok_or_else(|| self.nothing_there())
     }
 
     fn nothing_there(&self) -> Refusal {
@@ -214,21 +279,39 @@ impl Archive {
         Ok(if span.end.time <= time { span.at_end()? } else { span.at(span.start()) })
     }
 
+    /// With all the keys. It costs a whole backup.
     pub async fn state(&self, place: &Place) -> Result<State> {
         let (Place { base, moment }, staging) = (place, self.staging.path());
-        let contents = match self.fetched.take().filter(|(id, _)| *id == base.id) {
-            Some((_, contents)) => contents,
-            None => self.catalog.repository.fetch(base, staging).await?,
-        };
-        self.fetched.replace(Some((base.id.clone(), contents.clone())));
-        let (encoding, dir) = (self.learn(&contents)?, tempfile::tempdir_in(staging)?);
+        if !self.has_fetched(base) {
+            self.fetched.take();
+            let contents = self.catalog.repository.fetch(base, staging).await?;
+            self.contents.borrow_mut().insert(base.id.clone(), contents);
+            self.fetched.replace(Some(base.id.clone()));
+        }
+        let mut state = self.state_with(place, self.contents_of(base).await?)?;
         // A replay replaces the link and leaves the base as it is.
-        let snapshot = dir.path().join(SNAPSHOT_FILE);
+        let snapshot = state.dir.path().join(SNAPSHOT_FILE);
         fs::hard_link(staging.join(SNAPSHOT_FILE), &snapshot).context("cannot stage the snapshot")?;
         if *moment != Moment::of(base) {
             let (mut reader, _) = self.reader(base).await?.context("the backup names no stream")?;
             reader.replay(&snapshot, moment.revision).await?;
         }
-        Ok(State { place: place.clone(), encoding, contents, snapshot, _dir: dir })
+        state.keys.snapshot = Some(snapshot);
+        Ok(state)
+    }
+
+    /// One that objects can be added to. A plain backup is fetched whole, since there is no other way into it.
+    pub(super) async fn empty_state(&self, place: &Place) -> Result<State> {
+        match self.contents_on_host(&place.base)? {
+            Some(contents) => self.state_with(place, contents),
+            None if place.base.stream.is_none() => self.state(place).await,
+            None => self.state_with(place, self.contents_of(&place.base).await?),
+        }
+    }
+
+    fn state_with(&self, place: &Place, contents: Contents) -> Result<State> {
+        let (encoding, dir) = (self.learn(&contents)?, tempfile::tempdir_in(self.staging.path())?);
+        let keys = Keys { snapshot: None, excerpt: Excerpt::create(dir.path())? };
+        Ok(State { place: place.clone(), encoding, contents, keys, dir })
     }
 }

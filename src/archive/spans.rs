@@ -33,6 +33,10 @@ impl Span {
         Moment::of(&self.base)
     }
 
+    pub(super) fn holds(&self, revision: i64) -> bool {
+        (self.start().revision..=self.end.revision).contains(&revision)
+    }
+
     /// For a reader that wants a later moment. It refuses if that lies in a gap.
     pub(super) fn at_end(&self) -> Result<Place, Refusal> {
         let Some(gap) = &self.gap else { return Ok(self.at(self.end)) };

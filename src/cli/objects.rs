@@ -15,7 +15,7 @@ use crate::{
     node::Agent,
     ops::{
         history::{self, Change, Comparison, Listing},
-        undelete::{self, Item, Undeleted},
+        undelete::{self, Item, Outcome, Undeleted},
     },
 };
 
@@ -222,9 +222,12 @@ fn undeleted(result: &Undeleted) -> Result<Shown> {
         let [namespace, object] = place(&item.id);
         printable([word(item.action), namespace, object, item.reason.clone()])
     };
-    let diffs = String::from_iter(result.objects.iter().map(|item| &*item.diff));
-    let text = table(["ACTION", "NAMESPACE", "OBJECT", "NOTE"], result.objects.iter().map(row))
+    let Outcome { objects, notes, .. } = &result.outcome;
+    let notes = String::from_iter(notes.iter().map(|note| note.replace(char::is_control, " ") + "\n"));
+    let diffs = String::from_iter(objects.iter().map(|item| &*item.diff));
+    let text = table(["ACTION", "NAMESPACE", "OBJECT", "NOTE"], objects.iter().map(row))
         + &diffs
+        + &notes
         + &result.report.summary;
-    Ok(Shown::new(result, text)?.failing_if(!result.report.dry_run && result.objects.iter().any(Item::is_incomplete)))
+    Ok(Shown::new(result, text)?.failing_if(!result.report.dry_run && objects.iter().any(Item::is_incomplete)))
 }

@@ -6,6 +6,7 @@ pub mod data;
 pub mod lock;
 pub mod members;
 pub mod pace;
+pub mod past;
 pub mod records;
 pub mod request;
 pub mod snapshot;

@@ -3,6 +3,7 @@
 mod components;
 mod facts;
 mod findings;
+mod objects;
 mod observe;
 mod old_credentials;
 mod on_disk;
@@ -17,6 +18,7 @@ mod workloads;
 
 pub use components::failing_pods;
 pub use facts::{Component, Facts, Finding, OldCredentials, PartState, Standing, Workloads};
+pub use objects::{Absence, Written, absences};
 pub use old_credentials::{Depth, Dropped};
 pub use on_disk::damage;
 pub use restorable::{Expected, Lack, Restorable, SEGMENTS_TO_READ, Shortfall};

@@ -116,6 +116,12 @@ impl Encryption {
     }
 }
 
+/// Whether an API server with that config writes that resource, `PLURAL` or `PLURAL.GROUP`, without encryption.
+pub fn is_stored_in_clear(config: &[u8], resource: &str) -> Result<bool> {
+    let entries = Encryption::parse(Some(config))?.resources;
+    Ok(!entries.iter().find(|entry| entry.covers(resource)).is_some_and(Entry::encrypts))
+}
+
 /// Tells the stored objects that must be written again before the unused keys can go.
 pub struct Outdated {
     prefixes: Vec<String>,

@@ -30,6 +30,7 @@ mod x509;
 
 pub use authority::{ca_pin, ca_pins, check_authorities, share_a_ca, signing_certificate};
 pub use crypto::{decrypt_stored, encryption_keys, random, random_hex, seal, sha256_hex, unseal};
+pub use encryption::is_stored_in_clear;
 pub use extend::{Extended, authorities, extend_authorities, later_authorities};
 pub use fitness::State;
 pub use identity::{

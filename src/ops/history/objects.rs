@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Request, Verb};
 use crate::{
-    archive::{Archive, Id, Release, State, hidden},
+    archive::{Archive, Decoder, Id, Place, Release, Scope, State, hidden},
     backup::stream::{Goal, Moment},
     base::{Usage, events},
     node::Agent,
@@ -35,31 +35,48 @@ pub async fn show(agent: &Agent, request: Request, at: Option<Goal>, shows_secre
     let archive = Archive::open(agent, &request.which).await?;
     let scope = archive.scope(&request.asked).await?;
     let named = scope.object();
-    let select = |state: &State| {
-        let found = state.collect(|id, _| named.as_ref().map_or(scope.has(id), |named| named == id).then_some(()))?;
-        anyhow::Ok(BTreeSet::from_iter(found.into_keys()))
+    let place = archive.place(at.unwrap_or(Goal::Latest)).await?;
+    let (state, ids) = match &named {
+        Some(id) => (Box::pin(named_object(&archive, id, &place, at.is_none())).await?, [id.clone()].into()),
+        None => {
+            let state = archive.state(&place).await?;
+            let ids = BTreeSet::from_iter(state.collect(|id, _| scope.has(id).then_some(()))?.into_keys());
+            (state, ids)
+        }
     };
-    let mut state = archive.state(&archive.place(at.unwrap_or(Goal::Latest)).await?).await?;
-    let mut ids = select(&state)?;
-    if let Some(id) = named.as_ref().filter(|_| ids.is_empty()) {
-        let earlier = if at.is_none() { archive.before_deletion(id, None).await? } else { None };
-        let Some(earlier) = earlier else {
-            bail!(
-                "{} is not in {}. `agent history {id}` lists its changes in all namespaces",
-                id.arguments(),
-                state.place
-            )
-        };
-        events::note(format!("{id} was deleted; this is its last version"));
-        (state, ids) = (earlier, [id.clone()].into());
-    }
     events::note(format!("reading {}", state.place));
-    let mut objects = Vec::from_iter(decode(&archive, &state, ids).await?.into_values());
+    let decoder = match ids.is_empty() {
+        true => None,
+        false => Some(Box::pin(archive.decoder(&state, ids.clone(), Release::OfBackup)).await?),
+    };
+    let mut objects = Vec::from_iter(decode(decoder, ids).await?.into_values());
     objects.iter_mut().filter(|_| !shows_secrets).for_each(|object| hidden::hide(object, None));
     Ok(match named.and_then(|_| objects.pop()) {
         Some(object) => object,
         None => json!({"apiVersion": "v1", "kind": "List", "items": objects, "metadata": {"resourceVersion": ""}}),
     })
+}
+
+/// A state that has it.
+async fn named_object(archive: &Archive, id: &Id, place: &Place, may_be_earlier: bool) -> Result<State> {
+    let state = archive.part(place, [id.clone()]).await?;
+    if state.has(id)? {
+        return Ok(state);
+    }
+    let earlier = if may_be_earlier { archive.last_version(id).await? } else { None };
+    let Some(earlier) = earlier else {
+        bail!("{} is not in {place}. `agent history {id}` lists its changes in all namespaces", id.arguments())
+    };
+    events::note(format!("{id} was deleted; this is its last version"));
+    archive.part(&earlier, [id.clone()]).await
+}
+
+/// One object needs no whole backup.
+async fn state_for(archive: &Archive, scope: &Scope, place: &Place) -> Result<State> {
+    match scope.object().filter(|id| !id.is_container()) {
+        Some(id) => Box::pin(archive.part(place, [id])).await,
+        None => archive.state(place).await,
+    }
 }
 
 pub async fn diff(agent: &Agent, request: Request, moments: [Goal; 2], shows_secrets: bool) -> Result<Comparison> {
@@ -71,16 +88,17 @@ pub async fn diff(agent: &Agent, request: Request, moments: [Goal; 2], shows_sec
         bail!(Usage(format!("--from gives {}, which is after --to, {}; swap them", from.moment, to.moment)));
     }
     events::note(format!("comparing {from} with {to}"));
-    let states = [archive.state(&from).await?, archive.state(&to).await?];
+    let states = [state_for(&archive, &scope, &from).await?, state_for(&archive, &scope, &to).await?];
     let revisions = |state: &State| state.collect(|id, stored| scope.covers(id).then_some(stored.mod_revision));
     let (before, after) = (revisions(&states[0])?, revisions(&states[1])?);
     if let Some(id) = scope.object().filter(|_| before.is_empty() && after.is_empty()) {
         bail!("{} is in neither. `agent history {id}` lists its changes in all namespaces", id.arguments());
     }
-    let differing =
-        |own: &BTreeMap<Id, i64>| own.keys().filter(|id| before.get(id) != after.get(id)).cloned().collect();
-    let mut old = decode(&archive, &states[0], differing(&before)).await?;
-    let mut new = decode(&archive, &states[1], differing(&after)).await?;
+    let [old, new] = [&before, &after]
+        .map(|own| BTreeSet::from_iter(own.keys().filter(|id| before.get(id) != after.get(id)).cloned()));
+    let batches = [(&states[0], old.clone()), (&states[1], new.clone())];
+    let [of_old, of_new] = Box::pin(archive.decoders(batches, Release::OfBackup)).await?;
+    let (mut old, mut new) = (decode(of_old, old).await?, decode(of_new, new).await?);
 
     let mut objects = Vec::new();
     for id in BTreeSet::from_iter(old.keys().chain(new.keys()).cloned()) {
@@ -99,11 +117,8 @@ pub async fn diff(agent: &Agent, request: Request, moments: [Goal; 2], shows_sec
 }
 
 /// Without the managed fields, as kubectl prints them.
-async fn decode(archive: &Archive, state: &State, ids: BTreeSet<Id>) -> Result<BTreeMap<Id, Value>> {
-    if ids.is_empty() {
-        return Ok(BTreeMap::new());
-    }
-    let decoder = archive.decoder(state, ids.clone(), Release::OfBackup).await?;
+async fn decode(decoder: Option<Decoder>, ids: BTreeSet<Id>) -> Result<BTreeMap<Id, Value>> {
+    let Some(decoder) = decoder else { return Ok(BTreeMap::new()) };
     let is_alone = ids.len() == 1;
     let read = async |id: Id| match decoder.shown(&id).await {
         Ok(mut object) => {

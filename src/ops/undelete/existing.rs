@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{
     Action, fields,
-    item::{list, text},
+    json::{list, text},
 };
 use crate::archive::{Head, Id, kinds::NAMESPACES};
 

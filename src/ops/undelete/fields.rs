@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::item::{list, text};
+use super::json::{list, text};
 use crate::archive::{
     Id,
     kinds::{CLAIMS, VOLUMES},
@@ -47,7 +47,11 @@ fn assigned(id: &Id, stored: &Value) -> Vec<String> {
 
 /// With those that a new object may get back, and an existing one keeps.
 fn kept(id: &Id, stored: &Value) -> Vec<String> {
-    let addresses = ["spec clusterIP", "spec clusterIPs"].into_iter().filter(|_| id.folder == "services/specs");
+    let addresses = match &*id.folder {
+        "services/specs" => vec!["spec clusterIP", "spec clusterIPs"],
+        "minions" => vec!["spec podCIDR", "spec podCIDRs"],
+        _ => Vec::new(),
+    };
     assigned(id, stored)
         .into_iter()
         .chain(["status", "metadata finalizers"].into_iter().chain(addresses).map(String::from))
@@ -84,7 +88,7 @@ fn without(mut object: Value, paths: &[String]) -> Value {
     object
 }
 
-/// Without its owners. A custom resource keeps its status, which the API server drops if that is a subresource.
+/// Without its owners. A custom resource keeps its status, though the API server drops one that is a subresource.
 pub fn to_create(id: &Id, stored: &Value) -> Value {
     let mut object = without(stored.clone(), &assigned(id, stored));
     if id.definition().is_none() {
@@ -121,21 +125,28 @@ pub fn is_blank_default_account(id: &Id, live: &Value, stored: &Value) -> bool {
     live["metadata"]["uid"] != stored["metadata"]["uid"] && comparable(id, live, stored)[0] == blank
 }
 
-/// Drops from a Service the addresses and ports that the API server has complained of. Returns what they were.
-pub fn give_up_taken(service: &mut Value, complaint: &str) -> Vec<String> {
-    let (Some(spec), mut lost) = (service["spec"].as_object_mut(), Vec::new()) else { return Vec::new() };
-    if complaint.contains("spec.clusterIP") && spec.get("clusterIP").is_some_and(|address| address != "None") {
-        spec.remove("clusterIPs");
-        lost.extend(spec.remove("clusterIP").map(|address| format!("the cluster IP {}", text(&address))));
+/// The status for an object of that generation. What the operator had seen then it has seen now, and nothing else.
+pub fn status_for(stored: &Value, generation: &Value) -> Value {
+    fn renumber(value: &mut Value, (old, new): (&Value, &Value)) {
+        match value {
+            Value::Array(list) => list.iter_mut().for_each(|inner| renumber(inner, (old, new))),
+            Value::Object(map) => map.iter_mut().for_each(|(key, inner)| match key == "observedGeneration" {
+                true if inner.is_number() => *inner = if inner == old { new.clone() } else { 0.into() },
+                _ => renumber(inner, (old, new)),
+            }),
+            _ => {}
+        }
     }
-    let ports = spec.get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten().enumerate();
-    for (_, port) in ports.filter(|(index, _)| complaint.contains(&format!("spec.ports[{index}].nodePort"))) {
-        lost.extend(port.as_object_mut().and_then(|it| it.remove("nodePort")).map(|it| format!("the node port {it}")));
-    }
-    if complaint.contains("healthCheckNodePort") || complaint.contains("HealthCheck NodePort") {
-        lost.extend(spec.remove("healthCheckNodePort").map(|port| format!("the health check port {port}")));
-    }
-    lost
+    let mut status = stored["status"].clone();
+    renumber(&mut status, (&stored["metadata"]["generation"], generation));
+    status
+}
+
+/// The completions of a Job that had not finished. It is made suspended, and starts once it has them again.
+pub fn progress(id: &Id, stored: &Value) -> Option<Value> {
+    let status = &stored["status"];
+    (id.folder == "jobs" && status["succeeded"].as_u64() > Some(0))
+        .then(|| json!({"succeeded": status["succeeded"], "completedIndexes": status["completedIndexes"]}))
 }
 
 #[cfg(test)]
@@ -193,12 +204,10 @@ mod tests {
     }
 
     #[test]
-    fn a_service_gives_up_only_what_is_taken() {
-        let ports = json!([{"nodePort": 30000}, {"nodePort": 30001}]);
-        let mut service = json!({"spec": {"clusterIP": "10.0.0.9", "clusterIPs": ["10.0.0.9"], "ports": ports}});
-        assert_eq!(give_up_taken(&mut service, "spec.ports[1].nodePort: Invalid value"), ["the node port 30001"]);
-        assert_eq!(give_up_taken(&mut service, "spec.clusterIPs: Invalid value"), ["the cluster IP 10.0.0.9"]);
-        assert!(give_up_taken(&mut service, "spec.clusterIPs: Invalid value").is_empty());
-        assert_eq!(service, json!({"spec": {"ports": [{"nodePort": 30000}, {}]}}));
+    fn a_status_has_seen_the_new_generation_only_if_it_had_seen_the_old_one() {
+        let status =
+            |own: u8, inner: u8| json!({"observedGeneration": own, "conditions": [{"observedGeneration": inner}]});
+        let stored = json!({"metadata": {"generation": 7}, "status": status(7, 1)});
+        assert_eq!(status_for(&stored, &1.into()), status(1, 0));
     }
 }

@@ -6,12 +6,14 @@ use anyhow::{Result, anyhow};
 use http::StatusCode;
 use serde_json::Value;
 
-use super::item::{list, text};
+use super::json::{list, text};
 use crate::{
-    archive::{Head, Id, Living},
+    archive::{Encoding, Head, Id, Living},
     base::{Refusal, Usage},
     cluster::{Api, answered, escape, kinds},
+    etcd::Store,
     fleet::Session,
+    host::Host,
 };
 
 /// A webhook may take 30 s to time out.
@@ -20,18 +22,28 @@ pub const CRD_VERSION: &str = "apiextensions.k8s.io/v1";
 
 pub struct Live {
     pub api: Api,
+    pub store: Store,
+    pub host: Host,
+    pub encoding: Encoding,
     /// By API version and kind.
     kinds: RefCell<HashMap<(String, String), Option<kinds::Kind>>>,
 }
 
 impl Live {
     pub async fn connect(session: &Session) -> Result<Self> {
-        let api = session.api_of(session.cluster().await?.serving()).await.map_err(|error| {
+        let cluster = session.cluster().await?;
+        let api = session.api_of(cluster.serving()).await.map_err(|error| {
             Refusal::new(format!(
                 "no API server is ready ({error:#}); see `agent status`. `agent history show` needs none"
             ))
         })?;
-        Ok(Self { api: api.with_limit(REQUEST), kinds: RefCell::default() })
+        Ok(Self {
+            api: api.with_limit(REQUEST),
+            store: session.etcd()?.store(&cluster),
+            host: session.host().clone(),
+            encoding: Encoding::of_host(session.host())?,
+            kinds: RefCell::default(),
+        })
     }
 
     pub async fn check_selector(&self, selector: Option<&str>) -> Result<()> {
@@ -48,8 +60,13 @@ impl Live {
         self.api.get(&id.path(api_version)).await
     }
 
-    /// In whichever version is served.
     pub async fn living(&self, id: &Id) -> Result<Option<Living>> {
+        let Some(object) = self.in_any_version(id).await? else { return Ok(None) };
+        let (head, created) = (Head::of(&object), text(&object["metadata"]["creationTimestamp"]).parse()?);
+        Ok((!head.is_terminating()).then_some(Living { uid: head.uid, created }))
+    }
+
+    pub async fn in_any_version(&self, id: &Id) -> Result<Option<Value>> {
         let versions = match id.group().filter(|group| !group.is_empty()) {
             Some(group) => {
                 self.api.get::<Value>(&format!("/apis/{group}")).await?.unwrap_or_default()["versions"].take()
@@ -58,8 +75,7 @@ impl Live {
         };
         for version in list(&versions) {
             if let Some(object) = self.get(id, text(&version["groupVersion"])).await? {
-                let (head, created) = (Head::of(&object), text(&object["metadata"]["creationTimestamp"]).parse()?);
-                return Ok((!head.is_terminating()).then_some(Living { uid: head.uid, created }));
+                return Ok(Some(object));
             }
         }
         Ok(None)

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{
     Action, Item,
-    existing::{MANAGER, UNFINISHED},
-    fields::appliers,
-    item::{list, text},
+    existing::{MANAGER, UNFINISHED, is_unfinished},
+    fields::{appliers, progress},
+    json::{list, text},
     write::Writer,
 };
 
@@ -38,13 +38,24 @@ impl Writer {
         Ok((references, is_complete))
     }
 
-    /// Adds its owners to those that it has got meanwhile, and removes the mark of unfinished work.
+    /// Adds its owners to those that it has got meanwhile, lets a Job go on, and removes the mark of unfinished work.
     pub(super) async fn link(&self, item: &mut Item) -> Result<()> {
         let (stored, version) = (self.stored(item).await?, item.outline.api_version.clone());
         let (wanted, is_complete) = self.owners(item, &stored).await?;
         let live = match self.live.get(&item.id, &version).await? {
+            // A run was killed between the object and its status.
+            Some(live) if is_unfinished(&live, &stored) && (live["status"].is_null() || item.id.folder == "jobs") => {
+                self.write_status(item, &stored, live).await?
+            }
             Some(live) => live,
-            None => self.create(item, &stored).await?,
+            // The garbage collector has taken it before it had its new owner.
+            None if !item.live_owners.is_empty() => {
+                let made = self.create(item, &stored).await?;
+                item.live_uid = made["metadata"]["uid"].as_str().map(String::from);
+                made
+            }
+            // The check reports it.
+            None => return Ok(()),
         };
         let is_old = |it: &&Value| item.outline.owners.iter().any(|uid| it["uid"] == *uid);
         let mut owners = Vec::from_iter(list(&live["metadata"]["ownerReferences"]).filter(|it| !is_old(it)).cloned());
@@ -68,6 +79,10 @@ impl Writer {
             item.remark("it gets its owner when that comes back");
         }
         let path = format!("{}?fieldManager={MANAGER}", item.id.path(&version));
-        self.live.api.merge(&path, &json!({"metadata": metadata})).await.map(drop)
+        let mut patch = json!({"metadata": metadata});
+        if progress(&item.id, &stored).is_some() && is_unfinished(&live, &stored) {
+            patch["spec"] = json!({"suspend": stored["spec"]["suspend"]});
+        }
+        self.live.api.merge(&path, &patch).await.map(drop)
     }
 }

@@ -1,7 +1,7 @@
 //! Compares the stored objects with the cluster, and decides what becomes of each.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeSet, HashMap},
     time::Duration,
 };
 
@@ -11,29 +11,53 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::{
     Action, Item,
     existing::going,
-    rules, volumes,
+    rules, snapshots, status, taken, volumes,
     write::{PARALLEL, Writer},
 };
 use crate::{
     archive::{Head, Id, kinds::CRDS},
+    backup::stream::Moment,
     base::wait_for,
 };
 
 /// A namespace with pods takes their grace period, and a little more.
 const TERMINATION: Duration = Duration::from_secs(45);
 
-pub async fn make(
-    writer: &Writer,
-    mut items: Vec<Item>,
-    stored_volumes: BTreeMap<String, Id>,
-    target: &Id,
-    may_wait: bool,
-) -> Result<Vec<Item>> {
+pub struct Subject<'a> {
+    pub target: &'a Id,
+    /// The stored volumes and snapshot contents.
+    pub storage: BTreeSet<Id>,
+    pub moment: Moment,
+}
+
+pub async fn make(writer: &Writer, mut items: Vec<Item>, subject: &Subject<'_>, may_wait: bool) -> Result<Vec<Item>> {
+    let Subject { target, storage, moment } = subject;
     if may_wait {
         await_deletion(writer, &items, target).await;
     }
+    choose_versions(writer, &mut items).await?;
+    compare(writer, &mut items, target).await?;
+    // What merely contains the named object is made if it is missing, and else is not the subject.
+    items.retain(|item| {
+        !item.id.contains(target) || matches!(item.action, Action::Create | Action::Finish | Action::Blocked)
+    });
+    block_resources_of_blocked_crd(&mut items);
+    block_tokens_without_account(writer, &mut items).await?;
+    rules::leave_replica_sets_of_existing(&mut items);
+    volumes::plan(writer, &mut items, storage).await?;
+    snapshots::plan(writer, &mut items, storage).await?;
+    adopt_orphans(&mut items);
+    taken::plan(writer, &mut items, moment.time).await?;
+    volumes::lose_data_of_blocked(&mut items);
+    status::plan(writer, &mut items, target).await?;
+    rules::put_in_order(&mut items);
+    Ok(items)
+}
+
+/// One that the cluster serves, for each object.
+async fn choose_versions(writer: &Writer, items: &mut [Item]) -> Result<()> {
     let defined = Vec::from_iter(items.iter().filter(|item| item.id.folder == CRDS).map(|it| it.id.clone()));
-    let (mut versions, mut homes) = (HashMap::new(), HashMap::new());
+    let mut versions = HashMap::new();
     for item in items.iter_mut().filter(|item| item.action == Action::Create) {
         let key = (item.id.folder.clone(), item.outline.api_version.clone());
         if !versions.contains_key(&key) {
@@ -44,9 +68,14 @@ pub async fn make(
             Err(_) if defined.iter().any(|crd| crd.contains(&item.id)) => {}
             Err(reason) => item.set(Action::Blocked, reason),
         }
-        if let Some(home) = item.id.home().filter(|home| !homes.contains_key(home)) {
-            homes.insert(home.clone(), writer.live.get(&home, "v1").await?);
-        }
+    }
+    Ok(())
+}
+
+async fn compare(writer: &Writer, items: &mut [Item], target: &Id) -> Result<()> {
+    let mut homes = HashMap::new();
+    for home in BTreeSet::from_iter(items.iter().filter_map(|item| item.id.home())) {
+        homes.insert(home.clone(), writer.live.get(&home, "v1").await?);
     }
     let will_make = |home: &Id| home == target || home.contains(target);
     let compare = async |item: &mut Item| {
@@ -67,23 +96,34 @@ pub async fn make(
         anyhow::Ok(())
     };
     let open = items.iter_mut().filter(|item| item.action == Action::Create);
-    stream::iter(open).map(compare).buffer_unordered(PARALLEL).try_collect::<()>().await?;
-    // What merely contains the named object is made if it is missing, and else is not the subject.
-    items.retain(|item| {
-        !item.id.contains(target) || matches!(item.action, Action::Create | Action::Finish | Action::Blocked)
-    });
-    if let Some(crd) = items.iter().find(|it| it.action == Action::Blocked && defined.contains(&it.id)).cloned() {
+    stream::iter(open).map(compare).buffer_unordered(PARALLEL).try_collect().await
+}
+
+fn block_resources_of_blocked_crd(items: &mut [Item]) {
+    if let Some(crd) = items.iter().find(|it| it.action == Action::Blocked && it.id.folder == CRDS).cloned() {
         let resources = items.iter_mut().filter(|item| crd.id.contains(&item.id) && item.action.writes());
         resources.for_each(|item| item.set(Action::Blocked, &crd.reason));
     }
+}
+
+async fn block_tokens_without_account(writer: &Writer, items: &mut [Item]) -> Result<()> {
+    let coming = BTreeSet::from_iter(items.iter().filter(|item| item.action.writes()).map(|item| item.id.clone()));
+    for token in items.iter_mut().filter(|item| item.action == Action::Create) {
+        let Some(account) = token.outline.account.clone().filter(|account| !coming.contains(account)) else { continue };
+        if writer.live.get(&account, "v1").await?.is_none() {
+            let remedy = format!("run `agent undelete {}`", account.arguments());
+            token.set(Action::Blocked, format!("Kubernetes would delete it, since its account is gone; {remedy}"));
+        }
+    }
+    Ok(())
+}
+
+fn adopt_orphans(items: &mut [Item]) {
     for index in 0..items.len() {
-        if matches!(items[index].action, Action::Same | Action::Differs) && rules::is_orphan(&items[index], &items) {
+        if matches!(items[index].action, Action::Same | Action::Differs) && rules::is_orphan(&items[index], items) {
             items[index].set(Action::Finish, "the garbage collector would delete it, so it gets its new owner");
         }
     }
-    volumes::plan(writer, &mut items, &stored_volumes).await?;
-    rules::put_in_order(&mut items);
-    Ok(items)
 }
 
 /// The operator may be faster than the deletion. What is still there afterwards is reported by the plan.

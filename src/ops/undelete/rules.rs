@@ -6,29 +6,28 @@ use serde_json::Value;
 
 use super::{
     Action, Item,
-    item::{list, text},
+    finished::is_finished,
+    json::{list, text},
 };
 use crate::archive::{
     Id,
-    kinds::{CLAIMS, CRDS, NAMESPACES, VOLUMES},
+    kinds::{CLAIMS, CRDS, NAMESPACES, SNAPSHOT_CONTENTS, VOLUMES},
 };
 
 /// The rank of workloads and custom resources without an owner.
-const ORDINARY: usize = 3;
+const ORDINARY: usize = 5;
+const FINISHED: &str = "it had finished, and would run again";
+const LEFT_TO_OWNER: &str = "its owner makes the one that it needs";
 
 pub fn why_skipped(id: &Id, object: &Value, is_named: bool) -> Option<String> {
-    let (metadata, status) = (&object["metadata"], &object["status"]);
+    let metadata = &object["metadata"];
     let controller = list(&metadata["ownerReferences"]).find(|owner| owner["controller"] == true);
     let controller = controller.map(|owner| format!("{} {}", text(&owner["kind"]), text(&owner["name"])));
-    let is_true = |name| list(&status["conditions"]).any(|it| it["type"] == name && it["status"] == "True");
     let manager = |label: &str| text(&metadata["labels"][label]);
     let reason = match &*id.folder {
-        "jobs" if ["Complete", "Failed", "SuccessCriteriaMet", "FailureTarget"].into_iter().any(is_true) => {
-            "it had finished, and would run again"
-        }
+        "jobs" | "pods" if is_finished(id, object) => FINISHED,
         "jobs" if controller.as_ref().is_some_and(|it| it.starts_with("CronJob ")) => "its CronJob starts the next one",
-        "pods" if matches!(text(&status["phase"]), "Succeeded" | "Failed") => "it had finished, and would run again",
-        "pods" | "replicasets" | "controllerrevisions" if controller.is_some() => {
+        "pods" | "controllerrevisions" if controller.is_some() => {
             return controller.map(|controller| format!("left to {controller}"));
         }
         "endpointslices" if manager("endpointslice.kubernetes.io/managed-by").ends_with(".k8s.io") => {
@@ -47,6 +46,50 @@ pub fn why_skipped(id: &Id, object: &Value, is_named: bool) -> Option<String> {
 
 fn is_written_by_kubernetes(metadata: &Value) -> bool {
     list(&metadata["managedFields"]).any(|entry| entry["manager"] == "kube-controller-manager")
+}
+
+/// `last` is the object's last version, from after the moment that is brought back.
+pub fn learn_outcome(item: &mut Item, last: &Value) {
+    if !is_finished(&item.id, last) {
+        if item.id.folder == "jobs" {
+            item.amend("/status", last["status"].clone());
+        }
+    } else if item.id.definition().is_none() {
+        item.set(Action::Skip, "it finished after that moment, and would run again");
+    } else {
+        item.amend("/status", last["status"].clone());
+        (item.outline.is_finished, item.outline.has_status) = (true, true);
+    }
+}
+
+/// A Deployment makes the ReplicaSet of its template, unless it is paused. It never makes the older one that still had
+/// the pods in a rollout.
+pub fn leave_replica_sets(items: &mut [Item]) {
+    let is_owned_set = |item: &Item| item.id.folder == "replicasets" && !item.outline.owners.is_empty();
+    let is_needed = |set: &Item| {
+        let Some(owner) = items.iter().find(|it| set.outline.owners.contains(&it.outline.uid)) else { return false };
+        let siblings = items.iter().filter(|it| is_owned_set(it) && it.outline.owners == set.outline.owners);
+        let is_rolling = siblings.filter(|it| it.outline.has_replicas).count() > 1;
+        owner.outline.is_paused || (set.outline.has_replicas && (is_rolling || owner.id.folder != "deployments"))
+    };
+    let unneeded = Vec::from_iter(items.iter().map(|item| is_owned_set(item) && !is_needed(item)));
+    for (item, _) in
+        items.iter_mut().zip(unneeded).filter(|(item, is_unneeded)| *is_unneeded && item.action == Action::Create)
+    {
+        item.set(Action::Skip, LEFT_TO_OWNER);
+    }
+}
+
+/// An owner that exists has gone its own way since, and an old ReplicaSet would start old pods.
+pub fn leave_replica_sets_of_existing(items: &mut [Item]) {
+    let existing =
+        Vec::from_iter(items.iter().filter(|it| it.action != Action::Create).map(|it| it.outline.uid.clone()));
+    let is_open = |item: &Item| matches!(item.action, Action::Create | Action::Overwrite | Action::Differs);
+    for set in items.iter_mut().filter(|item| item.id.folder == "replicasets" && is_open(item)) {
+        if set.outline.owners.iter().any(|owner| existing.contains(owner)) {
+            set.set(Action::Skip, LEFT_TO_OWNER);
+        }
+    }
 }
 
 /// Also skips each object whose owners are all skipped.
@@ -68,14 +111,18 @@ pub fn skip_dependents(items: &mut [Item]) {
     }
 }
 
-/// Owners come first, but for what their controllers would otherwise make anew: an empty volume, or another password.
+/// Owners come first, but for what their controllers would otherwise make anew: an empty volume, another password, or a
+/// ReplicaSet with all the pods.
 /// What can reject other objects comes last.
 pub fn put_in_order(items: &mut [Item]) {
     let fixed = |item: &Item| match &*item.id.folder {
         CRDS | NAMESPACES | "priorityclasses" | "storageclasses" => Some(0),
-        VOLUMES | "configmaps" | "secrets" | "serviceaccounts" | "limitranges" | "networkpolicies" => Some(1),
-        "roles" | "rolebindings" | "clusterroles" | "clusterrolebindings" => Some(1),
-        CLAIMS | "services/specs" => Some(2),
+        // Kubernetes deletes a token Secret whose account is missing.
+        "serviceaccounts" => Some(1),
+        VOLUMES | SNAPSHOT_CONTENTS | "configmaps" | "secrets" | "limitranges" | "networkpolicies" => Some(2),
+        "roles" | "rolebindings" | "clusterroles" | "clusterrolebindings" => Some(2),
+        CLAIMS | "services/specs" => Some(3),
+        "replicasets" => Some(4),
         "resourcequotas" | "apiregistration.k8s.io/apiservices" => Some(usize::MAX),
         _ if item.id.group() == Some("admissionregistration.k8s.io") => Some(usize::MAX),
         _ => None,
@@ -156,14 +203,39 @@ mod tests {
             ("a.test/tills", "till", "store"),
             ("z.test/stores", "store", ""),
             ("secrets", "password", "till"),
+            ("serviceaccounts", "robot", ""),
             (CLAIMS, "scratch", "pod"),
             ("pods", "pod", "app"),
         ]
         .map(item);
-        items[6].action = Action::Skip;
+        items[7].action = Action::Skip;
         skip_dependents(&mut items);
         put_in_order(&mut items);
         let made = items.iter().filter(|item| item.action == Action::Create).map(|item| &*item.id.name);
-        assert_eq!(Vec::from_iter(made), ["password", "store", "till", "app", "quota"]);
+        assert_eq!(Vec::from_iter(made), ["robot", "password", "store", "till", "app", "quota"]);
+    }
+
+    #[test]
+    fn a_replica_set_comes_back_only_where_its_deployment_would_not_make_it() {
+        for (is_paused, replicas, expected) in
+            [(false, [0, 3], "--"), (true, [0, 3], "yy"), (false, [3, 1], "yy"), (false, [0, 0], "--")]
+        {
+            let deployment = json!({"metadata": {"uid": "d"}, "spec": {"paused": is_paused}});
+            let set = |count: u8| {
+                let set = json!({"metadata": {"ownerReferences": [{"uid": "d"}]}, "spec": {"replicas": count}});
+                Item::new(Id::new("replicasets", "shop", "x"), &set)
+            };
+            let mut items =
+                [set(replicas[0]), set(replicas[1]), Item::new(Id::new("deployments", "shop", "x"), &deployment)];
+            let made = |items: &[Item]| {
+                String::from_iter(items[..2].iter().map(|it| if it.action.writes() { 'y' } else { '-' }))
+            };
+            leave_replica_sets(&mut items);
+            leave_replica_sets_of_existing(&mut items);
+            assert_eq!(made(&items), expected, "{replicas:?}");
+            items[2].action = Action::Differs;
+            leave_replica_sets_of_existing(&mut items);
+            assert_eq!(made(&items), "--");
+        }
     }
 }

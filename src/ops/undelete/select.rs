@@ -1,110 +1,85 @@
-//! Which stored objects belong to what was named.
+//! Decodes the stored objects, and keeps those that belong to what was named.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Action, Item, rules};
+use super::{Action, Item, Request, finished, rules};
 use crate::{
     archive::{
-        Decoder, Id, State,
-        kinds::{CLAIMS, VOLUMES},
+        Archive, Decoder, Deletion, Id, Node, Release,
+        kinds::{SNAPSHOT_CONTENTS, VOLUMES},
+        with_dependents,
     },
-    base::refuse_unless,
+    base::{refuse, refuse_unless},
 };
 
-/// The named object, what it contains, what those own, and what claims and namespaced objects may need. An object whose
-/// owners cannot be read without an API server is included too.
-pub fn candidates(state: &State, target: &Id) -> Result<BTreeSet<Id>> {
-    let all = state.collect(|id, stored| {
-        let (is_inside, is_needed) =
-            (id == target || target.contains(id), id.folder == VOLUMES || target.home().as_ref() == Some(id));
-        let is_near = id.namespace == target.namespace || (target.home().is_none() && id.folder != "pods");
-        if id != target && id.folder == "events" || !(is_inside || is_needed || is_near) {
-            return None;
-        }
-        let head = state.encoding.head(&stored);
-        let is_root = is_inside || (head.is_none() && target.folder != "secrets" && id.namespace == target.namespace);
-        let head = head.unwrap_or_default();
-        let owners = Vec::from_iter(head.owner_references.into_iter().map(|owner| owner.uid));
-        (is_root || is_needed || !owners.is_empty()).then_some((is_root, head.uid, owners))
-    })?;
-    let nodes = Vec::from_iter(all.values().map(|(is_root, uid, owners)| (*is_root, &**uid, &**owners)));
-    let mut ids = BTreeSet::from_iter(all.keys().zip(with_dependents(&nodes)).filter(|it| it.1).map(|it| it.0.clone()));
-    let has_claim = ids.iter().any(|id| id.folder == CLAIMS);
-    ids.extend(all.into_keys().filter(|id| (has_claim && id.folder == VOLUMES) || target.home().as_ref() == Some(id)));
-    Ok(ids)
+pub struct Selection {
+    pub decoder: Decoder,
+    pub items: Vec<Item>,
+    /// The stored volumes and snapshot contents, which come back only where an item needs them.
+    pub storage: BTreeSet<Id>,
 }
 
-/// For each object, given as whether it is a root, its UID and its owners: whether it is a root or descends from one.
-fn with_dependents(nodes: &[(bool, &str, &[String])]) -> Vec<bool> {
-    let (mut taken, mut uids) = (vec![false; nodes.len()], HashSet::new());
-    loop {
-        let before = uids.len();
-        for (is_taken, (is_root, uid, owners)) in taken.iter_mut().zip(nodes) {
-            *is_taken |= *is_root || owners.iter().any(|owner| uids.contains(&**owner));
-            uids.extend(is_taken.then_some(*uid));
-        }
-        if uids.len() == before {
-            return taken;
+pub async fn decode(archive: &Archive, deletion: &Deletion, target: &Id, request: &Request) -> Result<Selection> {
+    // After a moment that the user has named, work may have gone on to its end.
+    let may_finish = deletion.ids.iter().filter(|id| request.at.is_some() && finished::can_finish(id));
+    let (later, changed) = archive.last_versions(&deletion.state, may_finish.cloned().collect()).await?;
+    let batches = [(&deletion.state, deletion.ids.clone()), (&later, changed.clone())];
+    let [Some(decoder), of_later] = Box::pin(archive.decoders(batches, Release::Running)).await? else {
+        refuse!("{} is not stored", target.arguments())
+    };
+    let is_storage = |id: &Id| matches!(&*id.folder, VOLUMES | SNAPSHOT_CONTENTS) && !is_inside(target, id);
+    let (storage, ids): (BTreeSet<_>, _) = deletion.ids.iter().cloned().partition(is_storage);
+    let mut items = items(&decoder, ids, target, request.selector.as_deref()).await?;
+    if let Some(of_later) = of_later {
+        for item in items.iter_mut().filter(|item| item.action == Action::Create && changed.contains(&item.id)) {
+            rules::learn_outcome(item, &of_later.stored(&item.id).await?);
         }
     }
-}
-
-/// The objects to bring back, and the stored volumes that are not among them.
-pub async fn items(
-    decoder: &Decoder,
-    mut ids: BTreeSet<Id>,
-    target: &Id,
-    selector: Option<&str>,
-) -> Result<(Vec<Item>, BTreeMap<String, Id>)> {
-    let is_inside = |id: &Id| id == target || target.contains(id);
-    let volumes =
-        BTreeMap::from_iter(ids.iter().filter(|id| id.folder == VOLUMES).map(|id| (id.name.clone(), id.clone())));
-    ids.retain(|id| id.folder != VOLUMES || id == target);
-    let read = async |id: Id| {
-        let object = match decoder.stored(&id).await {
-            Ok(object) => object,
-            Err(error) => {
-                let mut item = Item::new(id, &Default::default());
-                item.set(Action::Blocked, format!("{error:#}"));
-                return anyhow::Ok((true, item));
-            }
-        };
-        let is_root = match selector {
-            Some(selector) if is_inside(&id) => decoder.matches(&id, selector).await?,
-            _ => is_inside(&id),
-        };
-        let mut item = Item::new(id, &object);
-        if let Some(reason) = rules::why_skipped(&item.id, &object, item.id == *target) {
-            item.set(Action::Skip, reason);
-        }
-        Ok((is_root, item))
-    };
-    let all: Vec<_> = stream::iter(ids).map(read).buffered(8).try_collect().await?;
-    let nodes = Vec::from_iter(all.iter().map(|(is_root, it)| (*is_root, &*it.outline.uid, &*it.outline.owners)));
-    let taken = with_dependents(&nodes);
-    refuse_unless!(taken.contains(&true), "nothing in {target} had the labels `{}` then", selector.unwrap_or_default());
-    let is_needed = |item: &Item| {
-        item.id.contains(target) || (item.id == *target && all.iter().any(|it| target.contains(&it.1.id)))
-    };
-    let mut items = Vec::from_iter(
-        all.iter().zip(taken).filter(|((_, it), taken)| *taken || is_needed(it)).map(|it| it.0.1.clone()),
-    );
     rules::skip_dependents(&mut items);
-    Ok((items, volumes))
+    if let Some(named) = items.iter().find(|item| item.id == *target && item.action == Action::Skip) {
+        refuse!("{} does not come back: {}. `agent history show {0}` prints it", target.arguments(), named.reason);
+    }
+    Ok(Selection { decoder, items, storage })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn is_inside(target: &Id, id: &Id) -> bool {
+    id == target || target.contains(id)
+}
 
-    #[test]
-    fn dependents_are_found_in_any_order_and_in_a_circle() {
-        let owners = ["b", "root", "", "e", "d", "a"].map(|owner| [owner.to_owned()]);
-        let uids = ["a", "b", "root", "d", "e", "b2"];
-        let nodes = Vec::from_iter(uids.iter().zip(&owners).map(|(uid, owners)| (*uid == "root", *uid, &owners[..])));
-        assert_eq!(with_dependents(&nodes), [true, true, true, false, false, true]);
+async fn items(decoder: &Decoder, ids: BTreeSet<Id>, target: &Id, selector: Option<&str>) -> Result<Vec<Item>> {
+    let read = async |id: Id| read(decoder, id, target, selector).await;
+    let (nodes, items): (Vec<_>, Vec<_>) = stream::iter(ids).map(read).buffered(8).try_collect().await?;
+    let taken = with_dependents(nodes.iter());
+    refuse_unless!(taken.contains(&true), "nothing in {target} had the labels `{}` then", selector.unwrap_or_default());
+    let has_contents = items.iter().any(|item: &Item| target.contains(&item.id));
+    let is_needed = |item: &Item| item.id.contains(target) || (item.id == *target && has_contents);
+    let mut items =
+        Vec::from_iter(items.into_iter().zip(taken).filter(|(it, taken)| *taken || is_needed(it)).map(|it| it.0));
+    rules::leave_replica_sets(&mut items);
+    Ok(items)
+}
+
+async fn read(decoder: &Decoder, id: Id, target: &Id, selector: Option<&str>) -> Result<(Node, Item)> {
+    let object = match decoder.stored(&id).await {
+        Ok(object) => object,
+        Err(error) => {
+            let mut item = Item::new(id, &Default::default());
+            item.set(Action::Blocked, format!("{error:#}"));
+            return Ok((Node { is_root: true, ..Node::default() }, item));
+        }
+    };
+    let is_root = match selector {
+        Some(selector) if is_inside(target, &id) => decoder.matches(&id, selector).await?,
+        _ => is_inside(target, &id),
+    };
+    let mut item = Item::new(id, &object);
+    if let Some(reason) = rules::why_skipped(&item.id, &object, item.id == *target) {
+        item.set(Action::Skip, reason);
     }
+    let account = object["metadata"]["annotations"]["kubernetes.io/service-account.uid"].as_str();
+    let owners = item.outline.owners.iter().cloned().chain(account.map(String::from)).collect();
+    Ok((Node { is_root, uid: item.outline.uid.clone(), owners }, item))
 }

@@ -3,12 +3,12 @@
 //! A claim always comes back with the name of its old volume. If that is gone the claim stays Pending, so no pod starts
 //! on an empty volume unasked.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Action, Item, item::text, write::Writer};
+use super::{Action, Item, json::text, write::Writer};
 use crate::archive::{
     Head, Id,
     kinds::{CLAIMS, VOLUMES},
@@ -46,7 +46,7 @@ fn fate(claim: &Id, claim_uid: Option<&str>, live: Option<&Value>, stored: Optio
     }
 }
 
-pub async fn plan(writer: &Writer, items: &mut Vec<Item>, stored_volumes: &BTreeMap<String, Id>) -> Result<()> {
+pub async fn plan(writer: &Writer, items: &mut Vec<Item>, storage: &BTreeSet<Id>) -> Result<()> {
     let mut volumes = Vec::new();
     let is_open = |item: &&mut Item| item.id.folder == CLAIMS && !matches!(item.action, Action::Skip | Action::Blocked);
     for claim in items.iter_mut().filter(is_open) {
@@ -62,10 +62,7 @@ pub async fn plan(writer: &Writer, items: &mut Vec<Item>, stored_volumes: &BTree
             continue;
         }
         let live = writer.live.get(&id, "v1").await?;
-        let stored = match stored_volumes.get(&name) {
-            Some(id) => Some(writer.decoder.stored(id).await?),
-            None => None,
-        };
+        let stored = if storage.contains(&id) { Some(writer.decoder.stored(&id).await?) } else { None };
         let mut volume = Item::new(id, live.as_ref().or(stored.as_ref()).unwrap_or(&Value::Null));
         match fate(&claim.id, claim.live_uid.as_deref(), live.as_ref(), stored.as_ref()) {
             Fate::Ready => continue,
@@ -82,11 +79,7 @@ pub async fn plan(writer: &Writer, items: &mut Vec<Item>, stored_volumes: &BTree
                 volume.remark("it was deleted, and its policy Retain should have kept the data; check that")
             }
             Fate::Lost(why) => {
-                claim.has_lost_data = true;
-                claim.remark(&format!(
-                    "the data is gone: its volume {name} {why}. The claim stays Pending; for an empty volume, create it \
-                     again without volumeName"
-                ));
+                lose_data(claim, &name, &why);
                 continue;
             }
         }
@@ -95,6 +88,26 @@ pub async fn plan(writer: &Writer, items: &mut Vec<Item>, stored_volumes: &BTree
     }
     items.extend(volumes);
     Ok(())
+}
+
+fn lose_data(claim: &mut Item, volume: &str, why: &str) {
+    claim.has_lost_data = true;
+    claim.remark(&format!(
+        "the data is gone: its volume {volume} {why}. The claim stays Pending; for an empty volume, create it again \
+         without volumeName"
+    ));
+}
+
+pub fn lose_data_of_blocked(items: &mut [Item]) {
+    let blocked = items.iter().filter(|item| item.action == Action::Blocked);
+    for (claim, volume) in
+        Vec::from_iter(blocked.filter_map(|it| Some((it.outline.claim.clone()?, it.id.name.clone()))))
+    {
+        items
+            .iter_mut()
+            .filter(|item| item.id == claim)
+            .for_each(|claim| lose_data(claim, &volume, "cannot come back"));
+    }
 }
 
 #[cfg(test)]

@@ -16,9 +16,10 @@ use super::{
     Action, Item, Request,
     existing::{self, MANAGER, UNFINISHED, is_unfinished},
     fields,
-    item::{list, text},
+    item::StatusWay,
+    json::{list, text},
     live::{CRD_VERSION, Live},
-    rules,
+    rules, services, snapshots,
 };
 use crate::{
     archive::{
@@ -66,7 +67,10 @@ impl Writer {
     }
 
     pub async fn stored(&self, item: &Item) -> Result<Value> {
-        let mut stored = self.decoder.stored(&item.id).await?;
+        let mut stored = match &item.outline.whole {
+            Some(object) => object.clone(),
+            None => item.amended(self.decoder.stored(&item.id).await?),
+        };
         stored["apiVersion"] = item.outline.api_version.as_str().into();
         Ok(stored)
     }
@@ -113,9 +117,8 @@ impl Writer {
     }
 
     async fn write(&self, index: usize, item: &mut Item) -> Result<()> {
-        if let Some(claim) = item.outline.claim.as_ref().filter(|_| item.action == Action::Rebind) {
-            let claim = self.claim_reference(&claim.namespace, &claim.name).await?;
-            return self.live.api.merge(&item.id.path("v1"), &json!({"spec": {"claimRef": claim}})).await.map(drop);
+        if item.action == Action::Rebind {
+            return self.rebind(item).await;
         }
         if let Some(claim) = rules::missing_claim(item, &self.items.borrow()) {
             bail!("it would get an empty volume in place of {}: {}", claim.id, claim.reason);
@@ -146,6 +149,16 @@ impl Writer {
         Err(error)
     }
 
+    async fn rebind(&self, item: &mut Item) -> Result<()> {
+        let patch = match &item.outline.claim {
+            Some(claim) => json!({"spec": {"claimRef": self.claim_reference(claim, &item.id).await?}}),
+            None => snapshots::release(),
+        };
+        let written = self.live.api.merge(&item.id.path(&item.outline.api_version), &patch).await?;
+        item.live_uid = Some(Head::of(&written).uid);
+        Ok(())
+    }
+
     async fn put(&self, index: usize, item: &mut Item, stored: &Value) -> Result<()> {
         let (id, version) = (item.id.clone(), item.outline.api_version.clone());
         let written = match item.action {
@@ -161,7 +174,8 @@ impl Writer {
                     id.path(&version),
                     if is_unfinished(&live, stored) { UNFINISHED } else { MANAGER }
                 );
-                self.live.api.replace(&path, &fields::to_overwrite(&id, &live, stored)).await?
+                let replace = async |object: &Value| self.live.api.replace(&path, object).await;
+                send_without_taken(item, fields::to_overwrite(&id, &live, stored), replace).await?
             }
             _ => return Ok(()),
         };
@@ -189,32 +203,40 @@ impl Writer {
             object["metadata"]["ownerReferences"] = owners.into();
         }
         if let Some(claim) = object.pointer_mut("/spec/claimRef").filter(|_| item.id.folder == VOLUMES) {
-            *claim = self.claim_reference(text(&claim["namespace"]), text(&claim["name"])).await?;
+            *claim = self
+                .claim_reference(&Id::new(CLAIMS, text(&claim["namespace"]), text(&claim["name"])), &item.id)
+                .await?;
         }
         if item.id.folder == "secrets" && fields::is_token(stored) {
             item.remark("it gets a new token; copies of the old one outside the cluster may no longer work");
         }
-        let manager = if is_complete && fields::appliers(stored).is_empty() { MANAGER } else { UNFINISHED };
-        let path = format!("{}?fieldManager={manager}", item.id.collection(&item.outline.api_version));
-        loop {
-            let error = match self.live.api.create(&path, &object).await {
-                Err(error) if item.id.folder == "services/specs" => error,
-                other => return other,
-            };
-            let taken = fields::give_up_taken(&mut object, cluster::complaint_in(&error).unwrap_or_default());
-            if taken.is_empty() {
-                return Err(error);
-            }
-            taken.iter().for_each(|what| item.remark(&format!("{what} is not free, so it has another")));
+        let progress = fields::progress(&item.id, stored);
+        if let Some(progress) = &progress {
+            object["spec"]["suspend"] = true.into();
+            item.remark(&format!("it goes on after the {} completions that it had", progress["succeeded"]));
         }
+        let way = item.outline.status_way.clone();
+        let is_whole = is_complete && fields::appliers(stored).is_empty() && progress.is_none();
+        let manager = if is_whole && way != StatusWay::Afterwards { MANAGER } else { UNFINISHED };
+        let path = format!("{}?fieldManager={manager}", item.id.collection(&item.outline.api_version));
+        if let StatusWay::ThroughEtcd { api_version } = &way {
+            return self.create_through_etcd(item, (&path, &object), stored, api_version).await;
+        }
+        if object.get("status").is_some() {
+            object["status"] = fields::status_for(stored, &1.into());
+        }
+        let made = send_without_taken(item, object, async |object| self.live.api.create(&path, object).await).await?;
+        self.write_status(item, stored, made).await
     }
 
-    /// Without a UID, a volume waits for the claim of that name, and no policy deletes it.
-    async fn claim_reference(&self, namespace: &str, name: &str) -> Result<Value> {
-        let mut claim = self.live.get(&Id::new(CLAIMS, namespace, name), "v1").await?.unwrap_or_else(|| json!({}));
+    /// Without a UID, a volume waits for the claim of that name, and no policy deletes it. With the UID of a claim that
+    /// has another volume, it would be reclaimed.
+    async fn claim_reference(&self, claim: &Id, volume: &Id) -> Result<Value> {
+        let is_free = |live: &Value| live["spec"]["volumeName"].as_str().is_none_or(|name| name == volume.name);
+        let uid = self.live.get(claim, "v1").await?.filter(is_free).map(|live| Head::of(&live).uid);
         Ok(json!({
-            "apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": namespace, "name": name,
-            "uid": claim["metadata"]["uid"].take(), "resourceVersion": null,
+            "apiVersion": "v1", "kind": "PersistentVolumeClaim", "namespace": claim.namespace, "name": claim.name,
+            "uid": uid, "resourceVersion": null,
         }))
     }
 
@@ -243,5 +265,24 @@ impl Writer {
             self.link(item).await
         })
         .await
+    }
+}
+
+/// Sends a Service again without each address and port that the API server has given to another.
+async fn send_without_taken(
+    item: &mut Item,
+    mut object: Value,
+    send: impl AsyncFn(&Value) -> Result<Value>,
+) -> Result<Value> {
+    loop {
+        let error = match send(&object).await {
+            Err(error) if item.id.folder == "services/specs" => error,
+            other => return other,
+        };
+        let taken = services::give_up_taken(&mut object, cluster::complaint_in(&error).unwrap_or_default());
+        if taken.is_empty() {
+            return Err(error);
+        }
+        taken.iter().for_each(|what| item.remark(&format!("{what} is not free, so it has another")));
     }
 }
