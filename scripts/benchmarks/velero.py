@@ -1,5 +1,6 @@
 """`undelete` beside Velero's restore of the same namespace. Both read from one MinIO."""
 
+from collections.abc import Callable
 from statistics import median
 
 from harness import Host, Lab, eventually
@@ -47,7 +48,7 @@ def beside_undelete(lab: Lab, runs: int, config_maps: int = work.CONFIG_MAPS) ->
     start_velero(host, credentials)
     velero(host, "backup", "create", "shop", "--include-namespaces=shop", "--wait")
     host.await_stream()
-    sides = {
+    sides: dict[str, Callable[[], float]] = {
         "undelete": lambda: host.agent("undelete", "namespace/shop").seconds,
         "Velero": lambda: velero(host, "restore", "create", "--from-backup=shop", "--wait"),
     }

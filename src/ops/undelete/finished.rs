@@ -16,6 +16,13 @@ pub fn can_finish(id: &Id) -> bool {
     matches!(&*id.folder, "jobs" | "pods") || id.definition().is_some()
 }
 
+/// Of a Job or a Pod.
+pub fn has_succeeded(object: &Value) -> bool {
+    let is_success =
+        |it: &Value| matches!(text(&it["type"]), "Complete" | "SuccessCriteriaMet") && it["status"] == "True";
+    object["status"]["phase"] == "Succeeded" || list(&object["status"]["conditions"]).any(is_success)
+}
+
 pub fn is_finished(id: &Id, object: &Value) -> bool {
     let status = &object["status"];
     let has =

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{
     Action, Item,
-    finished::is_finished,
+    finished::{has_succeeded, is_finished},
     json::{list, text},
 };
 use crate::archive::{
@@ -50,15 +50,16 @@ fn is_written_by_kubernetes(metadata: &Value) -> bool {
 
 /// `last` is the object's last version, from after the moment that is brought back.
 pub fn learn_outcome(item: &mut Item, last: &Value) {
-    if !is_finished(&item.id, last) {
-        if item.id.folder == "jobs" {
+    if item.id.definition().is_some() {
+        if is_finished(&item.id, last) {
             item.amend("/status", last["status"].clone());
+            (item.outline.is_finished, item.outline.has_status) = (true, true);
         }
-    } else if item.id.definition().is_none() {
+    } else if has_succeeded(last) {
         item.set(Action::Skip, "it finished after that moment, and would run again");
     } else {
+        // A failure does not count, since the deletion of its pods may have caused it. A Job's completions do.
         item.amend("/status", last["status"].clone());
-        (item.outline.is_finished, item.outline.has_status) = (true, true);
     }
 }
 
@@ -213,6 +214,22 @@ mod tests {
         put_in_order(&mut items);
         let made = items.iter().filter(|item| item.action == Action::Create).map(|item| &*item.id.name);
         assert_eq!(Vec::from_iter(made), ["robot", "password", "store", "till", "app", "quota"]);
+    }
+
+    #[test]
+    fn work_that_succeeded_after_the_moment_is_not_started_again() {
+        let job = |condition: &str| json!({"status": {"conditions": [{"type": condition, "status": "True"}]}});
+        for (folder, last, action, is_finished) in [
+            ("jobs", job("Complete"), Action::Skip, false),
+            ("jobs", job("Failed"), Action::Create, false),
+            ("pods", json!({"status": {"phase": "Succeeded"}}), Action::Skip, false),
+            ("a.test/restores", json!({"status": {"state": "Succeeded"}}), Action::Create, true),
+            ("a.test/restores", json!({"status": {"state": "Running"}}), Action::Create, false),
+        ] {
+            let mut item = Item::new(Id::new(folder, "shop", "x"), &json!({}));
+            learn_outcome(&mut item, &last);
+            assert_eq!((item.action, item.outline.is_finished), (action, is_finished), "{last}");
+        }
     }
 
     #[test]

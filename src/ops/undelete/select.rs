@@ -23,8 +23,9 @@ pub struct Selection {
 }
 
 pub async fn decode(archive: &Archive, deletion: &Deletion, target: &Id, request: &Request) -> Result<Selection> {
-    // After a moment that the user has named, work may have gone on to its end.
-    let may_finish = deletion.ids.iter().filter(|id| request.at.is_some() && finished::can_finish(id));
+    // Work may have gone on to its end. Without --at, a later status of a custom resource only tells of the deletion.
+    let may_finish = |id: &&Id| finished::can_finish(id) && (request.at.is_some() || id.definition().is_none());
+    let may_finish = deletion.ids.iter().filter(may_finish);
     let (later, changed) = archive.last_versions(&deletion.state, may_finish.cloned().collect()).await?;
     let batches = [(&deletion.state, deletion.ids.clone()), (&later, changed.clone())];
     let [Some(decoder), of_later] = Box::pin(archive.decoders(batches, Release::Running)).await? else {
