@@ -20,6 +20,7 @@ use crate::{
         self,
         apply::{Choices, Mode, Outcome, Request, Selection},
         receive,
+        restore::Selector,
     },
     remote::questions::RestorePoint,
 };
@@ -51,11 +52,14 @@ pub struct Apply {
     #[arg(long, conflicts_with = "prune")]
     restore: bool,
     /// With --restore: that moment, as in 2026-03-01T12:00:00Z, 13:00:30 or '10m ago'
-    #[arg(long, value_name = "TIME", requires = "restore")]
+    #[arg(long, value_name = "TIME", requires = "restore", group = "moment")]
     at: Option<String>,
     /// With --restore: that backup, by its ID or the start of it
-    #[arg(long, value_name = "ID", requires = "restore", conflicts_with = "at")]
+    #[arg(long, value_name = "ID", requires = "restore", group = "moment")]
     snapshot: Option<String>,
+    /// With --restore: leave these as they are, as in namespace/shop or shop/job/migrate
+    #[arg(long, value_name = "SELECTOR", value_delimiter = ',', requires = "moment")]
+    keep: Vec<Selector>,
     /// Afterwards run `agent rotate` with these words, as in all, finish or ca,encryption
     #[arg(long, value_name = "WHAT", value_delimiter = ',', hide_possible_values = true)]
     rotate: Vec<Word>,
@@ -78,11 +82,21 @@ pub enum Remote {
     Inspect,
     Review,
     TryRepository,
-    PreviewRestore { point: String },
+    PreviewRestore {
+        point: String,
+        #[arg(long)]
+        keep: Vec<Selector>,
+    },
     UpgradeRuntime,
-    CheckWorkloads { names: Vec<String> },
-    Drain { name: String },
-    DeleteNode { name: String },
+    CheckWorkloads {
+        names: Vec<String>,
+    },
+    Drain {
+        name: String,
+    },
+    DeleteNode {
+        name: String,
+    },
 }
 
 impl Apply {
@@ -96,6 +110,7 @@ impl Apply {
         let request = Request {
             mode,
             rotation,
+            keep: self.keep.iter().map(|selector| format!("--keep={selector}")).collect(),
             bundle: self.bundle,
             kubeconfig: self.kubeconfig_out,
             secrets: self.secret,
@@ -158,7 +173,9 @@ impl Remote {
                 return answer(json!(Box::pin(receive::review(agent, preview)).await?));
             }
             Self::TryRepository => return answer(json!(receive::try_repository(agent).await?)),
-            Self::PreviewRestore { point } => Box::pin(ops::restore::run(agent, restore_preview(&point)?)).await,
+            Self::PreviewRestore { point, keep } => {
+                Box::pin(ops::restore::run(agent, restore_preview(&point, keep)?)).await
+            }
             Self::Receive => receive::parcel(agent).await,
             Self::Settle => receive::settle(agent).await,
             Self::Silence => receive::silence(agent).await,
@@ -171,7 +188,7 @@ impl Remote {
     }
 }
 
-fn restore_preview(point: &str) -> Result<ops::restore::Request> {
+fn restore_preview(point: &str, keep: Vec<Selector>) -> Result<ops::restore::Request> {
     let (choice, goal) = match serde_json::from_str(point)? {
         RestorePoint::Latest => (Choice::Newest, Some(Goal::Latest)),
         RestorePoint::At(time) => (Choice::Newest, Some(Goal::Time(time))),
@@ -180,6 +197,7 @@ fn restore_preview(point: &str) -> Result<ops::restore::Request> {
     Ok(ops::restore::Request {
         choice,
         goal,
+        keep: keep.into_iter().map(|selector| selector.within(None)).collect(),
         replace: true,
         take_over: true,
         others_will_stop: true,

@@ -63,6 +63,8 @@ pub struct Request {
     pub secrets: Vec<(String, PathBuf)>,
     pub selection: Selection,
     pub choices: Choices,
+    /// The restore's `--keep` options.
+    pub keep: Vec<String>,
     /// What follows `agent rotate`, once the hosts are at the config.
     pub rotation: Vec<String>,
     /// Somebody is there to agree to the plan.

@@ -36,6 +36,8 @@ pub struct Rollout<'a> {
     pub ssh_config: Option<&'a Path>,
     /// By `--yes` or at the question. The plan has shown what the hosts would ask.
     pub is_agreed: bool,
+    /// The restore's `--keep` options.
+    pub keep: &'a [String],
     /// A control-plane host that serves.
     pub helper: Cell<&'a Machine>,
     /// For control planes and for workers. A second one for control planes would replace the first one's keys.
@@ -157,6 +159,7 @@ impl<'a> Rollout<'a> {
                     RestorePoint::At(time) => Some(format!("--at={time}")),
                     RestorePoint::Snapshot(id) => Some(format!("--snapshot={id}")),
                 });
+                words.extend_from_slice(self.keep);
                 // This run has stopped every member, and their last segment may be on its way.
                 words.extend(self.inventory.view.has_quorum().then(|| "--take-over".into()));
                 words.extend((host.has_data() && *point != RestorePoint::Latest).then(|| "--replace".into()));

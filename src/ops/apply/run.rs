@@ -198,7 +198,7 @@ impl Run<'_> {
     async fn preview_restore(&self, proposal: &Proposal<'_>) -> Result<Option<Value>> {
         match proposal.find_task(|task| matches!(task, Task::Restore(_))) {
             Some((host, Task::Restore(point))) if host.has_data() && !host.is_interrupted_in("restore") => {
-                let report = self.trial.preview_restore(host, point).await;
+                let report = self.trial.preview_restore(host, point, &self.request.keep).await;
                 report.map(Some).map_err(|error| Refusal::new(format!("{}: {error:#}", checks::UNCHANGED)).into())
             }
             _ => Ok(None),
@@ -265,6 +265,7 @@ impl Run<'_> {
             packer: Packer { config, stock, secrets: &proposal.secrets, config_files: &self.config_files },
             ssh_config: self.looker.ssh_config,
             is_agreed,
+            keep: &self.request.keep,
             helper: plan::helper(proposal.inventory).context("there is no control-plane host")?.into(),
             tickets: Default::default(),
         })

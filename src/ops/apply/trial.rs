@@ -238,7 +238,12 @@ impl Trial<'_> {
     }
 
     /// The host's own dry run, which says what the restore would undo. Returns its report.
-    pub async fn preview_restore(&self, host: &Machine, point: &RestorePoint) -> Result<serde_json::Value> {
+    pub async fn preview_restore(
+        &self,
+        host: &Machine,
+        point: &RestorePoint,
+        keep: &[String],
+    ) -> Result<serde_json::Value> {
         let config = format!("{}/agent.yaml", *OWN_SCRATCH);
         let put = async {
             let script = r#"mkdir -p "${1%/*}" && cat >"$1""#;
@@ -249,7 +254,7 @@ impl Trial<'_> {
         events::note(format!("{}: finding out what the restore would undo", host.name()));
         let words =
             [&agent, "remote", "preview-restore", &point, "--node", host.name(), "--config", &config, "--dry-run"];
-        host.remote.perform(&words, b"").await
+        host.remote.perform(&Vec::from_iter(words.into_iter().chain(keep.iter().map(String::as_str))), b"").await
     }
 }
 

@@ -61,7 +61,8 @@ impl Default for Request {
             keep: BTreeSet::new(),
             replace: false,
             take_over: false,
-            old_keys: false, others_will_stop: false,
+            old_keys: false,
+            others_will_stop: false,
         }
     }
 }

@@ -60,7 +60,9 @@ pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
     let mut warnings = Vec::from_iter(prepared.brings_retired_keys.then(|| keys::OTHER_KEYS.to_owned()));
     let gist = warnings.iter().cloned().chain(outcome.iter().flat_map(|it| gist(&it.undo))).collect();
     // A dry run prints it with the steps.
-    if let Some(text) = outcome.as_ref().filter(|_| !is_dry_run).map(|it| it.undo.to_string()) {
+    if let Some(text) =
+        outcome.as_ref().filter(|_| !is_dry_run || request.others_will_stop).map(|it| it.undo.to_string())
+    {
         if is_grave { warnings.push(text) } else { events::note(text) }
     }
     let question = (is_grave && request.goes_back()).then(|| "Restore, and undo all this?".to_owned());
