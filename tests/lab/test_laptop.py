@@ -84,7 +84,7 @@ class TestTwoHosts:
 
     def test_a_time_of_day_is_in_the_laptops_zone(self, laptop):
         laptop.variables = ["TZ=Etc/GMT+5"]
-        early = laptop.agent("history", "show", "ns/default", "--at=2020-01-01 12:00", code=None)
+        early = laptop.agent("restore", "--on=cp1", "--replace", "--dry-run", "--at=2020-01-01 12:00", code=None)
         laptop.variables = []
         assert "2020-01-01T17:00" in early.stderr
 
@@ -113,7 +113,7 @@ class TestTwoHosts:
         assert job["host"] == "w6" and job["user"].startswith("alice@")
         cp1.kubectl("cordon", "w6")
         shown = laptop.agent("status", "--all").stdout
-        assert "Ready, cordoned" in shown and "reset --on=w6" in shown
+        assert "Ready, cordoned" in shown and job["command"] in shown
         cp1.kubectl("uncordon", "w6")
         laptop.agent("jobs", "cancel", "1", "--on=w6", code=2)
         laptop.agent("jobs", "cancel", "--on=w6")

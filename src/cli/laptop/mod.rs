@@ -90,12 +90,13 @@ pub fn reaches_every_host(command: &Command) -> bool {
     place::of(command) == Place::EveryHost
 }
 
-/// Objects and credentials must arrive as they are, whatever they contain.
+/// Objects, records and credentials must arrive as they are, whatever they contain.
 fn prints_data(command: &Command) -> bool {
     matches!(
         command,
         Command::History(_)
             | Command::Undelete(_)
+            | Command::Log { .. }
             | Command::Kubeconfig { .. }
             | Command::Ticket { .. }
             | Command::Metrics { .. }

@@ -173,9 +173,14 @@ fn remove_folder(host: &Host, folder: &str) -> Result<()> {
     Ok(())
 }
 
+/// A repository has empty folders that belong to it, so none is entered.
 fn remove_empty_folders(located: &Path) {
-    let entries = walkdir::WalkDir::new(located).same_file_system(true).contents_first(true).into_iter().flatten();
-    entries.filter(|entry| entry.file_type().is_dir()).for_each(|entry| _ = std::fs::remove_dir(entry.path()));
+    let is_repository = |path: &Path| path.join("config").is_file() && path.join("keys").is_dir();
+    let walk = walkdir::WalkDir::new(located).same_file_system(true).into_iter();
+    let walk = walk.filter_entry(|entry| entry.file_type().is_dir() && !is_repository(entry.path()));
+    for folder in Vec::from_iter(walk.flatten()).iter().rev() {
+        _ = std::fs::remove_dir(folder.path());
+    }
 }
 
 #[cfg(test)]
@@ -197,8 +202,9 @@ mod tests {
         let owners = [
             "/etc/containerd/config.toml",
             "/etc/kubernetes/notes",
+            "/etc/kubernetes/repository/config",
+            "/etc/kubernetes/repository/keys/1",
             "/opt/cni/bin/calico",
-            "/srv/repository/config",
             "/usr/bin/kubelet",
             "/usr/local/bin/restic",
         ];
@@ -206,8 +212,11 @@ mod tests {
         let host = Host::open(root.path()).unwrap();
         ours.iter().chain(&owners).for_each(|path| _ = host.write(path, &File::public("x")).unwrap());
         host.ensure_link("/usr/sbin/agent", "/usr/local/bin/agent").unwrap();
+        let locks = host.make_private_dir("/etc/kubernetes/repository/locks").unwrap();
+        let unused = host.make_private_dir("/etc/kubernetes/manifests").unwrap();
         let packages = [Package::Etcd, Package::CniPlugins, Package::Kubelet].into();
         remove_files(&host, &packages, Path::new("/var/lib/etcd"), &["/root/password".into()]).unwrap();
+        assert!(locks.exists() && !unused.exists());
         let files = walkdir::WalkDir::new(root.path()).sort_by_file_name().into_iter().flatten();
         let path = |entry: walkdir::DirEntry| Path::new("/").join(entry.path().strip_prefix(root.path()).unwrap());
         assert_eq!(Vec::from_iter(files.filter(|it| !it.file_type().is_dir()).map(path)), owners.map(PathBuf::from));
