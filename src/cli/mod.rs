@@ -1,7 +1,7 @@
 //! Arguments in; text, JSON and exit codes out.
 
 mod apply;
-mod args;
+pub mod args;
 mod commands;
 mod destroy;
 mod diagnostics;
