@@ -11,6 +11,8 @@ use crate::archive::{
 /// Finalizers that belong to a deletion or to a Job that is gone.
 const STALE_FINALIZERS: [&str; 3] = ["foregroundDeletion", "orphan", "batch.kubernetes.io/job-tracking"];
 
+const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
+
 /// Paths with a space between their keys.
 fn assigned(id: &Id, stored: &Value) -> Vec<String> {
     let under = |parent: &str, keys: &str| Vec::from_iter(keys.split(' ').map(|key| format!("{parent} {key}")));
@@ -123,6 +125,12 @@ pub fn to_overwrite(id: &Id, live: &Value, stored: &Value) -> Value {
 pub fn is_blank_default_account(id: &Id, live: &Value, stored: &Value) -> bool {
     let blank = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": id.namespace}});
     live["metadata"]["uid"] != stored["metadata"]["uid"] && comparable(id, live, stored)[0] == blank
+}
+
+/// A patch that makes a VolumeSnapshotContent wait for the snapshot of its name.
+pub fn content_release() -> Value {
+    let reference = json!({"uid": null, "resourceVersion": null});
+    json!({"metadata": {"annotations": {BEING_DELETED: null}}, "spec": {"volumeSnapshotRef": reference}})
 }
 
 /// The status for an object of that generation. What the operator had seen then it has seen now, and nothing else.

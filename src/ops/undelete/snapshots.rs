@@ -8,13 +8,11 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Action, Item, json::text, write::Writer};
+use super::{Action, Item, fields::content_release, json::text, write::Writer};
 use crate::archive::{
     Head, Id,
     kinds::{SNAPSHOT_CONTENTS, SNAPSHOTS},
 };
-
-const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
 
 #[derive(Debug, PartialEq)]
 enum Fate {
@@ -23,12 +21,6 @@ enum Fate {
     /// This content is to be made. One that the controller has made cannot be given to another snapshot.
     Import(Value),
     Lost(String),
-}
-
-/// Makes a content wait for the snapshot of its name.
-pub fn release() -> Value {
-    let reference = json!({"uid": null, "resourceVersion": null});
-    json!({"metadata": {"annotations": {BEING_DELETED: null}}, "spec": {"volumeSnapshotRef": reference}})
 }
 
 fn name_of_import(content: &str) -> String {
@@ -52,7 +44,7 @@ fn fate(snapshot: &Id, live: Option<&Value>, stored: Option<&Value>) -> Fate {
             let mut import = json!({"apiVersion": content["apiVersion"], "kind": content["kind"], "spec": spec});
             import["metadata"] = json!({"name": name, "annotations": content["metadata"]["annotations"]});
             import["spec"]["source"] = json!({"snapshotHandle": handle});
-            json_patch::merge(&mut import, &release());
+            json_patch::merge(&mut import, &content_release());
             Fate::Import(import)
         }
         _ if is_usable => Fate::Rebind,

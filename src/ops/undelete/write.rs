@@ -19,7 +19,7 @@ use super::{
     item::StatusWay,
     json::{list, text},
     live::{CRD_VERSION, Live},
-    rules, services, snapshots,
+    rules, services,
 };
 use crate::{
     archive::{
@@ -152,7 +152,7 @@ impl Writer {
     async fn rebind(&self, item: &mut Item) -> Result<()> {
         let patch = match &item.outline.claim {
             Some(claim) => json!({"spec": {"claimRef": self.claim_reference(claim, &item.id).await?}}),
-            None => snapshots::release(),
+            None => fields::content_release(),
         };
         let written = self.live.api.merge(&item.id.path(&item.outline.api_version), &patch).await?;
         item.live_uid = Some(Head::of(&written).uid);
