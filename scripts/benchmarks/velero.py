@@ -23,6 +23,8 @@ def start_velero(host: Host, credentials: dict[str, str]) -> None:
     """Its server runs on the host, with its default settings."""
     host.kubectl("create", "namespace", "velero")
     velero(host, "install", "--crds-only")
+    # A restore reads the name of its helper's image there.
+    host.kubectl("create", "deployment", "-n", "velero", "velero", "--image=velero/velero", "--replicas=0")
     signed = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(credentials.values()))
     host.run("curl", "-sSf", "--noproxy", "*", *signed, "-X", "PUT", f"{SERVER}/velero")
     config = f"--config=region=us-east-1,s3ForcePathStyle=true,s3Url={SERVER}"
