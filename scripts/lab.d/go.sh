@@ -56,7 +56,7 @@ copy_manifests() {
 
 # go_build NAME-VERSION DIR: builds the release's programs into DIR/bin, and puts its manifests into DIR/manifests.
 go_build() {
-  local ldflags="-s -w" part=$LAB/programs/$1.part cgo=0 tags= gcflags=-dwarf=false
+  local ldflags="-s -w" part=$LAB/programs/$1.part cgo=0 tags='' gcflags=-dwarf=false
   [[ -d $2 ]] && return
   is_pinned "$1" || die "'$1' is neither a release like 1.37.2 nor pinned in $PARTS/go; see docs/testing.md"
   has_go || install_go
