@@ -158,7 +158,7 @@ pub async fn difference(
     if last_digest != Some(&Inputs::read(context.host, chart, facts)?.digest_at(Some(&deployed))) {
         return Ok(Some(CHANGED.into()));
     }
-    look.first_difference(&objects_of(look, &deployed).await?, Depth::Existence).await
+    look.first_difference(&objects_of(look, &deployed).await?, Depth::EditsByHand).await
 }
 
 pub async fn install(
@@ -179,7 +179,10 @@ pub async fn install(
     upgrade(context, addon, chart, layers, next).await.map_err(|error| {
         anyhow!("release {}/{}: {}", addon.namespace(), release(addon, chart), redact(format!("{error:#}"), layers))
     })?;
-    Ok(Outcome { digest: inputs.digest_at(history(objects, addon, chart).await?.last()), changed: true })
+    let deployed = history(objects, addon, chart).await?.pop().context("helm has left no release")?;
+    // Helm patches a custom resource only where the chart has changed.
+    look.undo_edits(&objects_of(&look, &deployed).await?).await?;
+    Ok(Outcome { digest: inputs.digest_at(Some(&deployed)), changed: true })
 }
 
 async fn upgrade(context: &Context<'_>, addon: &Addon, chart: &Helm, layers: &[Vec<u8>], revision: u64) -> Result<()> {
