@@ -190,5 +190,9 @@ def test_a_damaged_member_is_one_fault_whose_remedy_works_from_here(lab):
         laptop.agent(*command.replace("--ssh-config ssh_config", "").split()[1:])
     laptop.agent("status", "--all", "--wait")
 
-    laptop.agent("destroy", "--yes")
+    interrupted = laptop.start("destroy", "--yes")
+    interrupted.wait_line(lambda line: "cp3: stop the control plane" in line, timeout=300)
+    interrupted.stop()
+    eventually(lambda: laptop.agent("destroy", "--dry-run"), "the hosts' jobs to end")
+    assert "is destroyed" in laptop.agent("destroy", "--yes").stdout
     assert_as_before(laptop)

@@ -32,6 +32,8 @@ pub struct Holding {
     pub cluster: Option<String>,
     pub ca: Option<Vec<u8>>,
     pub has_data: bool,
+    /// An earlier run has stopped it after the last backup, and its data has not changed since.
+    pub is_stopped_after_backup: bool,
     pub needs_reset: bool,
     /// Of a cluster, or of the agent.
     pub has_remains: bool,
@@ -79,6 +81,8 @@ pub struct Stage {
 }
 
 pub struct Decision {
+    /// This run or an interrupted one takes a last backup.
+    pub is_backed_up: bool,
     /// The last has every host that any of them has.
     pub stages: Vec<Stage>,
     /// Workers that cannot be reached.
@@ -95,6 +99,14 @@ impl Facts {
 
     fn those(&self, has: impl Fn(&Holding) -> bool) -> Vec<String> {
         self.holdings().filter(|(_, holding)| has(holding)).map(|(name, _)| name.into()).collect()
+    }
+
+    /// Whether an interrupted run has stopped so many members after its backup that no write can have followed.
+    fn has_ended_with_backup(&self) -> bool {
+        let stopped = self.those(|it| it.is_stopped_after_backup).len();
+        let control_planes = self.hosts.iter().filter(|host| host.is_control_plane).count();
+        let is_silent = !self.views.iter().any(|view| view.has_quorum);
+        is_silent && stopped > 0 && (stopped == self.those(|it| it.has_data).len() || 2 * stopped >= control_planes)
     }
 
     /// The CA of the first host that has a config of this cluster.
@@ -117,11 +129,11 @@ pub fn decide(facts: &Facts, accepts_lost_data: bool) -> Result<Decision, Refusa
 
     let has_data = facts.holdings().any(|(_, holding)| holding.has_data);
     let backed_up_by = match current_backup(facts) {
-        _ if accepts_lost_data || !has_data => None,
+        _ if accepts_lost_data || !has_data || facts.has_ended_with_backup() => None,
         Ok(host) => Some(host.to_owned()),
         Err(why) => refuse!("there is no current backup: {why}. To destroy the cluster all the same, pass --lose-data"),
     };
-    let is_backed_up = backed_up_by.is_some();
+    let is_backed_up = backed_up_by.is_some() || facts.has_ended_with_backup();
     let stages = [
         (Action::Backup, Vec::from_iter(backed_up_by)),
         (Action::DisableUnits, facts.those(|it| it.needs_reset)),
@@ -131,6 +143,7 @@ pub fn decide(facts: &Facts, accepts_lost_data: bool) -> Result<Decision, Refusa
     ];
     let stages = stages.into_iter().filter(|(_, hosts)| !hosts.is_empty());
     Ok(Decision {
+        is_backed_up,
         stages: stages.map(|(action, hosts)| Stage { action, hosts }).collect(),
         left: facts.hosts.iter().filter(|host| host.holding.is_err()).map(|host| host.name.clone()).collect(),
         warnings: warnings(facts),
@@ -273,6 +286,27 @@ mod tests {
             let said = outcome(&facts, false);
             assert!(said.contains(expected) && said.contains("--lose-data"), "{said}");
             assert_eq!(outcome(&facts, true), format!("[{ALL}"));
+        }
+    }
+
+    #[test]
+    fn an_interrupted_run_goes_on_only_if_no_write_can_have_followed_its_backup() {
+        // For each control-plane host: stopped by that run (s), with other data (d), or blank (-).
+        for (hosts, goes_on) in
+            [("sss", true), ("ssd", true), ("s--", true), ("sdd", false), ("sd-", false), ("d--", false)]
+        {
+            let host = |(state, number): (char, u8)| {
+                let holding = Holding {
+                    cluster: Some("lab".into()),
+                    has_data: state != '-',
+                    needs_reset: state != '-',
+                    is_stopped_after_backup: state == 's',
+                    ..Holding::default()
+                };
+                Host { name: format!("cp{number}"), is_control_plane: true, holding: Ok(holding) }
+            };
+            let facts = Facts { hosts: hosts.chars().zip(1..).map(host).collect(), views: Vec::new(), ..healthy() };
+            assert_eq!(decide(&facts, false).is_ok_and(|it| it.is_backed_up), goes_on, "{hosts}");
         }
     }
 

@@ -4,6 +4,7 @@
 //! backup would record a cluster that loses its Nodes.
 
 mod decide;
+mod last_stop;
 mod observe;
 mod uninstall;
 
@@ -83,7 +84,7 @@ async fn carry_out(agent: &Agent, observed: &Observed, decision: &Decision) -> R
     for Stage { action, hosts } in &decision.stages {
         // Each stop takes the cluster's lock for as long as there is a quorum.
         let at_once = if *action == Action::Stop { 1 } else { PARALLEL };
-        let done = on_each(observed, hosts, at_once, async |machine| step(*action, machine).await).await;
+        let done = on_each(observed, hosts, at_once, async |machine| step(*action, machine, decision).await).await;
         if done.is_err() && *action == Action::Backup {
             _ = on_each(observed, all, PARALLEL, async |machine| machine.remote.clear_scratch().await).await;
         }
@@ -97,7 +98,7 @@ fn after_failure(action: Action) -> &'static str {
         Action::Backup => "nothing was deleted, since the last backup has failed; repair that, or pass --lose-data",
         Action::DisableUnits => "nothing was deleted; correct this, and run `agent destroy` again",
         Action::Stop => {
-            "nothing was deleted, but the cluster is partly stopped; correct this, and run `agent destroy --lose-data`"
+            "nothing was deleted, but the cluster is partly stopped; correct this, and run `agent destroy` again"
         }
         Action::Reset | Action::Uninstall => {
             "the cluster is partly deleted; correct this, and run `agent destroy` again"
@@ -140,21 +141,25 @@ async fn send_agent(machine: &Machine) -> Result<()> {
     }
 }
 
-async fn step(action: Action, machine: &Machine) -> Result<()> {
+async fn step(action: Action, machine: &Machine, decision: &Decision) -> Result<()> {
     let (step, description) = (action.name(), describe(action, &machine.remote.name));
     let report = |state, seconds| events::emit(Event::Step { step, state, description: description.clone(), seconds });
     let began = Instant::now();
     report(State::Started, None);
-    let result = perform(action, machine).await;
+    let result = perform(action, machine, decision).await;
     let seconds = (began.elapsed().as_secs_f64() * 100.0).round() / 100.0;
     report(if result.is_ok() { State::Done } else { State::Failed }, Some(seconds));
     result
 }
 
-async fn perform(action: Action, machine: &Machine) -> Result<()> {
+async fn perform(action: Action, machine: &Machine, decision: &Decision) -> Result<()> {
     let words: &[&str] = match action {
         Action::Backup => &["backup", "--label=before destroy"],
         Action::DisableUnits => &["dismantle", "disable-units"],
+        Action::Stop if decision.is_backed_up => {
+            return last_stop::perform(&machine.remote, &machine.settings, &[&program(), "stop", "--lose-quorum"])
+                .await;
+        }
         Action::Stop => &["stop", "--lose-quorum"],
         Action::Reset => &["reset", "--yes", "--lose-quorum", "--lose-data"],
         Action::Uninstall => return uninstall_and_check(machine).await,

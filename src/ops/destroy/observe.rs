@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::{
     decide::{self, Holding, View},
+    last_stop,
     uninstall::DELETED_FOLDERS,
 };
 use crate::{
@@ -80,6 +81,7 @@ async fn look(config: &Config, version: Version, node: &ListedNode, remote: Remo
         cluster: own.first().map(|own| own.cluster_name().into()),
         ca: facts.ca.clone(),
         has_data: is_half_restored || matches!(facts.standing, Standing::ControlPlane | Standing::Stopped),
+        is_stopped_after_backup: facts.standing == Standing::Stopped && last_stop::holds(&remote, &settings).await?,
         needs_reset: facts.standing != Standing::Blank
             || facts.ca.is_some()
             || facts.unfinished.is_some()
