@@ -372,7 +372,7 @@ mod tests {
             ("kustomize: /k\n    wait: {url: 'http://a'}", 6, "wait: an entry does one thing"),
             ("kustomize: /k\n  - name: a\n    kustomize: /k", 6, "addons[1].name: an earlier add-on"),
             ("hlem: {}", 5, "did you mean `helm`?"),
-            ("helm: {chart: ./here}", 5, "expected an absolute path"),
+            ("helm: {chart: here}", 5, "a chart's name needs `repository`"),
             ("helm: {chart: c, repository: 'https://r'}", 5, "`version` is required"),
             ("helm: {chart: c, repository: 'https://me:hunter2@r', version: 1}", 5, "must not hold a user"),
             ("helm:\n      chart: /c\n      values:\n        a:\n          - ${apihost}", 9, "did you mean `apiHost`?"),

@@ -120,8 +120,19 @@ impl Access for Ends {
 
 /// Streams while `work` runs, and is then dropped as if it were killed.
 pub async fn streaming<T>(writer: &StreamWriter<Ends>, work: impl Future<Output = T>) -> T {
+    // A real stream begins with the write of its own record. Here the first write may come after the watch has begun.
+    let run = async {
+        loop {
+            let broken = writer.run().await;
+            if broken.downcast_ref() != Some(&crate::etcd::watch::Broken::Diverged)
+                || writer.stored_revision.get().is_some()
+            {
+                return broken;
+            }
+        }
+    };
     tokio::select! {
-        broken = Box::pin(writer.run()) => panic!("{broken:#}"),
+        broken = Box::pin(run) => panic!("{broken:#}"),
         result = Box::pin(work) => result,
     }
 }
