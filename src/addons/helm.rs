@@ -10,10 +10,9 @@ use kube::api::{ListParams, ObjectMeta};
 use serde_json::{Value, json};
 
 use super::{
-    CHANGED, Context, Outcome,
-    differences::{Depth, Look},
-    digest,
+    CHANGED, Context, Outcome, digest,
     facts::Facts,
+    look::{Depth, Look},
     manifests,
     objects::{Objects, place},
     tools,

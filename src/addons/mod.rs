@@ -4,6 +4,7 @@ pub mod core_dns;
 mod differences;
 mod facts;
 mod helm;
+mod look;
 mod manifests;
 mod objects;
 mod readiness;

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeSet, path::Path, rc::Rc};
 
-use super::{needs::Needs, view::View};
+use super::view::View;
 use crate::{
     config::{Addon, Config, Password, Role, Settings, Version, paths},
     remote::{
         Facts, Remote, Standing,
         questions::{Preview, Review},
     },
+    supply::Release,
 };
 
 pub const AGENT: &str = "/usr/local/bin/agent";
@@ -16,6 +17,26 @@ pub const AGENT: &str = "/usr/local/bin/agent";
 const OPT_AGENT: &str = "/opt/bin/agent";
 /// Where the packages put it.
 const PACKAGED_AGENT: &str = "/usr/bin/agent";
+
+/// What it lacks.
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    pub agent: bool,
+    pub releases: Vec<Release>,
+    /// To write if they are missing, and to enable.
+    pub units: Vec<String>,
+    /// Its containerd is there, and does not run.
+    pub starts_runtime: bool,
+    /// By their names in the bundle.
+    pub images: Vec<String>,
+    pub downloads: Vec<String>,
+    /// All of the bundle's images for this host, by their own names.
+    pub pinned: Vec<String>,
+    /// By their paths on the host.
+    pub secrets: Vec<String>,
+    /// Those that travel with the config.
+    pub files: bool,
+}
 
 pub struct Machine {
     pub remote: Remote,

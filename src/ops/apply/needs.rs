@@ -1,6 +1,6 @@
 //! What a host lacks. What its owner has installed is kept, but for the programs that must have the cluster's version.
 
-use super::machine::Machine;
+use super::machine::{Machine, Needs};
 use crate::{
     config::{Config, Settings, addons::Action, paths},
     node::delivered::STARTED_UNITS,
@@ -9,25 +9,6 @@ use crate::{
 };
 
 pub const KUBELET_UNIT: &str = "kubelet.service";
-
-#[derive(Clone, Debug, Default)]
-pub struct Needs {
-    pub agent: bool,
-    pub releases: Vec<Release>,
-    /// To write if they are missing, and to enable.
-    pub units: Vec<String>,
-    /// Its containerd is there, and does not run.
-    pub starts_runtime: bool,
-    /// By their names in the bundle.
-    pub images: Vec<String>,
-    pub downloads: Vec<String>,
-    /// All of the bundle's images for this host, by their own names.
-    pub pinned: Vec<String>,
-    /// By their paths on the host.
-    pub secrets: Vec<String>,
-    /// Those that travel with the config.
-    pub files: bool,
-}
 
 /// The units that `apply` installs, and any other that a node needs at boot and that was disabled.
 fn units(host: &Machine) -> Vec<String> {
