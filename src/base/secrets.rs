@@ -11,7 +11,8 @@ const HIDDEN: &str = "(hidden)";
 /// Hiding every occurrence of a shorter value would leave no log readable.
 const SHORTEST: usize = 6;
 /// Keys of the config and of pods under which users put whatever they like.
-const OPAQUE: [&str; 8] = ["content", "values", "objects", "patch", "passwordCommand", "env", "httpHeaders", "exec"];
+const OPAQUE: [&str; 9] =
+    ["notify", "content", "values", "objects", "patch", "passwordCommand", "env", "httpHeaders", "exec"];
 const SECRET_NAME: &str =
     r"(?:pass(?:word|wd|phrase)|secret|token|credentials?|(?:api|access|private|account|certificate)[-_]?key)";
 

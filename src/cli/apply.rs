@@ -18,10 +18,11 @@ use crate::{
     node::Agent,
     ops::{
         self,
-        apply::{Choices, Mode, Outcome, Request, Selection},
+        apply::{Choices, Mode, Outcome, Request},
         receive,
         restore::Selector,
     },
+    remote::Selection,
     remote::questions::RestorePoint,
 };
 

@@ -13,6 +13,7 @@ use super::{
     fleet,
     jobs::Jobs,
     keys::Rotate,
+    maintenance::{Maintenance, Reboot},
     mirror::Mirror,
     objects::{History, OfCluster, OfTimeline, Undelete},
     progress::Output,
@@ -90,6 +91,15 @@ pub enum Command {
     Destroy(Destroy),
     #[command(subcommand, hide = true)]
     Dismantle(Dismantle),
+    /// From your own machine, patch and reboot the hosts one after the other
+    #[command(after_help = "Example: agent reboot --run 'apt-get update && apt-get -y upgrade' --if-required")]
+    Reboot(Reboot),
+    /// Take this host out of service for work by hand, and back
+    #[command(subcommand, after_help = "Example: agent maintenance begin --on cp2")]
+    Maintenance(Maintenance),
+    /// Repair now what this host would repair by itself
+    #[command(after_help = "Example: agent repair --dry-run")]
+    Repair,
     /// The host's end of a command that is typed on another machine
     #[command(hide = true)]
     Relay {
@@ -422,6 +432,8 @@ impl Command {
                 | Self::Bundle(_)
                 | Self::Destroy(_)
                 | Self::Dismantle(_)
+                | Self::Reboot(_)
+                | Self::Maintenance(Maintenance::Status)
                 | Self::Relay { .. }
                 | Self::Jobs { command: None }
                 | Self::Status { .. }

@@ -7,7 +7,7 @@ use clap::CommandFactory;
 
 use super::{
     args::{self, Backup, Certs, Cli, Command, Config, Etcd, Global, OneBackup, WhichBackup},
-    fleet_status, jobs, keys,
+    fleet_status, jobs, keys, maintenance,
     progress::Output,
     rehearsal,
     show::{self, Shown},
@@ -19,7 +19,7 @@ use crate::{
     cluster::ticket::{self, Ticket},
     config::{self, Role},
     driver::Report,
-    fleet::rotation,
+    fleet::{Diagnosis, rotation},
     host::process::WrongVersion,
     kubeadm::{minor, unknown_keys},
     node::{Agent, Intent, Lifecycle, Options, Wanted, running},
@@ -76,6 +76,11 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         Command::Remote(command) => return Box::pin(command.run(agent)).await,
         Command::Destroy(arguments) => Box::pin(arguments.run(agent)).await,
         Command::Dismantle(command) => Box::pin(command.run(agent)).await,
+        Command::Reboot(arguments) => Box::pin(arguments.run(agent)).await,
+        Command::Maintenance(command) => {
+            return Box::pin(command.run(agent, async || up(&agent.chosen_by_up(), None).await)).await;
+        }
+        Command::Repair => Box::pin(maintenance::repair(agent, async || restart(&agent.chosen_by_up()).await)).await,
         Command::Jobs { command } => return jobs::run(agent, command).await,
         Command::Config(Config::Fetch(arguments)) => Box::pin(arguments.run(agent)).await,
         Command::Bootstrap(_) => bootstrap(agent, false).await,
@@ -239,6 +244,17 @@ async fn upgrade(agent: &Agent, drain: bool) -> Result<Report> {
 async fn up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
     ops::runtime::undo_if_broken(agent).await?;
     with_rotation(agent, Box::pin(bring_up(agent, ticket)).await?).await
+}
+
+/// The part of `up` that neither joins a cluster nor makes one.
+async fn restart(agent: &Agent) -> Result<Report> {
+    match Diagnosis::find(agent)?.session.settings.node.role {
+        Role::Worker => ops::join::run(agent, None).await,
+        Role::ControlPlane if Lifecycle::read(&agent.host)?.intent() == Some(&Intent::Join) => {
+            ops::join::again(agent).await
+        }
+        Role::ControlPlane => start(agent, "up").await,
+    }
 }
 
 async fn bring_up(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {

@@ -9,8 +9,9 @@ use super::{
     show::{Shown, or_dash, table},
 };
 use crate::{
+    health::causes::Cause,
     node::Agent,
-    ops::status::{Cause, Fleet, HostStatus},
+    ops::status::{Fleet, HostStatus},
 };
 
 pub async fn run(agent: &Agent, waits: bool) -> Result<Shown> {

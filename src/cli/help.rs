@@ -5,12 +5,12 @@ use clap::{Command, CommandFactory};
 use super::args::Cli;
 
 const GROUPS: [(&str, &[&str]); 7] = [
-    ("Build and change the cluster", &["apply", "addons", "bundle", "config", "render", "destroy"]),
+    ("Build and change the cluster", &["apply", "reboot", "addons", "bundle", "config", "render", "destroy"]),
     ("See how it is", &["status", "log", "jobs", "top", "metrics", "debug-shell", "support-bundle"]),
     ("Back up and bring back", &["backup", "history", "undelete", "restore"]),
     ("Access and keys", &["kubeconfig", "certs", "rotate"]),
     ("Add one host", &["up", "bootstrap", "join", "ticket", "adopt"]),
-    ("Repair or remove one host", &["upgrade", "etcd", "stop", "leave", "reset"]),
+    ("Repair or remove one host", &["upgrade", "maintenance", "repair", "etcd", "stop", "leave", "reset"]),
     // With every command that is in no group above.
     ("Other", &[]),
 ];

@@ -12,6 +12,7 @@ mod help;
 mod jobs;
 mod keys;
 mod laptop;
+mod maintenance;
 mod mirror;
 mod objects;
 mod progress;

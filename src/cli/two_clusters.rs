@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::{
     apply::Remote,
     args::{Backup, Certs, Command, Etcd},
+    maintenance::Maintenance,
 };
 use crate::{
     base::refuse,
@@ -38,6 +39,7 @@ fn allowed(command: &Command) -> Allowed {
         | Command::Kubeconfig { .. }
         | Command::DebugShell { .. }
         | Command::Jobs { .. }
+        | Command::Maintenance(Maintenance::HandOver)
         | Command::History(_) => Allowed::Always,
         Command::Backup { command: Some(Backup::RotatePassword { .. } | Backup::Move { .. }), .. } => Allowed::Never,
         Command::Remote(Remote::Drain { .. } | Remote::DeleteNode { .. } | Remote::UpgradeRuntime) => Allowed::Never,

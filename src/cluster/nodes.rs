@@ -21,6 +21,18 @@ fn lease_path(name: &str) -> String {
     format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{name}")
 }
 
+/// The label that says where a Node stands in its maintenance. A kubelet may set it on its own Node.
+const TURN: &str = "controlplane-agent/maintenance";
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Turn {
+    /// It needs a reboot, and waits.
+    Requested,
+    Granted,
+    Begun,
+}
+
 /// The part of a Node that the agent decides by.
 #[derive(Clone, Debug, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -29,8 +41,13 @@ pub struct NodeFacts {
     pub control_plane: bool,
     pub ready: bool,
     pub cordoned: bool,
+    #[serde(rename = "maintenance")]
+    pub turn: Option<Turn>,
     pub kubelet_version: Option<Version>,
     pub addresses: Vec<IpAddr>,
+    /// Its kubelet has stopped reporting.
+    #[serde(skip)]
+    pub is_silent: bool,
     #[serde(skip)]
     pub provider_id: Option<String>,
     #[serde(skip)]
@@ -41,8 +58,13 @@ impl From<Node> for NodeFacts {
     fn from(node: Node) -> Self {
         let status = node.status.unwrap_or_default();
         let internal = status.addresses.into_iter().flatten().filter(|address| address.type_ == "InternalIP");
+        let is_silent = status.conditions.iter().flatten().any(|c| c.type_ == "Ready" && c.status == "Unknown");
         let ready = status.conditions.into_iter().flatten().find(|c| c.type_ == "Ready" && c.status == "True");
+        let turn =
+            node.metadata.labels.as_ref().and_then(|labels| serde_json::from_value(json!(labels.get(TURN)?)).ok());
         Self {
+            turn,
+            is_silent,
             name: node.metadata.name.unwrap_or_default(),
             control_plane: node.metadata.labels.is_some_and(|labels| labels.contains_key(CONTROL_PLANE)),
             ready: ready.is_some(),
@@ -62,6 +84,14 @@ impl Api {
 
     pub async fn control_plane_nodes(&self) -> Result<Vec<NodeFacts>> {
         self.list_parts::<Node, _>(&format!("{NODES}?labelSelector={CONTROL_PLANE}"), NodeFacts::from).await
+    }
+
+    pub async fn nodes_with_turns(&self) -> Result<Vec<NodeFacts>> {
+        self.list_parts::<Node, _>(&format!("{NODES}?labelSelector={TURN}"), NodeFacts::from).await
+    }
+
+    pub async fn set_turn(&self, name: &str, turn: Option<Turn>) -> Result<()> {
+        self.merge(&path(name), &json!({"metadata": {"labels": {TURN: turn}}})).await.map(drop)
     }
 
     /// Every Node's name and addresses, and whether it is of the control plane.

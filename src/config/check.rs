@@ -66,6 +66,27 @@ fn downloads(file: &File) -> Result<(), Fault> {
     Ok(())
 }
 
+fn unattended(file: &File) -> Result<(), Fault> {
+    if let Some(window) = &file.reboot_window {
+        require!(window.from != window.to, ["rebootWindow", "to"], "must differ from `from`");
+        window.zone().map_err(|why| Fault::at(&["rebootWindow", "timeZone"], why.to_string()))?;
+    }
+    if let Some(notify) = &file.notify {
+        let is_empty = notify.alertmanager.is_empty() && notify.webhook.is_empty() && notify.heartbeat.is_empty();
+        require!(!is_empty, ["notify"], "names nobody; set `alertmanager`, `webhook` or `heartbeat`");
+        require!(
+            file.status_port.0.is_some(),
+            ["notify"],
+            "needs statusPort, where the hosts agree which of them sends"
+        );
+    }
+    if let Some(address) = &file.metrics_address {
+        let is_taken = [Some(file.api_server.port), file.status_port.0].contains(&Some(address.0.port()));
+        require!(!is_taken, ["metricsAddress"], "has the port of the API server or statusPort; choose another");
+    }
+    Ok(())
+}
+
 pub fn file(file: &File) -> Result<(), Fault> {
     networking(&resolve::networking(file))?;
     images(file)?;
@@ -74,6 +95,7 @@ pub fn file(file: &File) -> Result<(), Fault> {
     host_contents(file)?;
     backup(file)?;
     downloads(file)?;
+    unattended(file)?;
     resolve::addons(file)?;
     if let Some(volume) = &file.etcd.volume {
         let data = &file.etcd.data_dir.0;

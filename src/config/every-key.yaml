@@ -100,7 +100,10 @@ backup:
   passwordFile: /etc/backup-password
   environmentFile: /etc/backup-environment
   keep: {last: 1, hourly: 2, daily: 3, weekly: 4, monthly: 5}
-recovery: {autoRestore: true, restoreGrace: 5m, patience: 1h, evictAfter: 30m}
+recovery: {autoRestore: true, restoreGrace: 5m, patience: 1h, evictAfter: 30m, selfRepair: false}
+notify: {alertmanager: "http://alerts.example.org:9093", webhook: ["https://chat.example.org/a"], heartbeat: "https://ping.example.org/b"}
+rebootWindow: {from: "02:00", to: "05:00", days: [sat, sun], timeZone: Europe/Berlin}
+metricsAddress: "[::]:9479"
 criSocket: unix:///run/crio/crio.sock
 labels: {example.org/tier: no, node-role.kubernetes.io/any: "", topology.kubernetes.io/zone: a}
 sysctls: {vm.max_map_count: 262144}

@@ -11,6 +11,7 @@ use super::{
     paths,
     remote::{Downloads, SshEntry},
     values::*,
+    window::RebootWindow,
 };
 
 pub const FORMAT: u32 = 1;
@@ -80,6 +81,15 @@ section!(File {
     certificates: Certificates,
     backup: Option<Backup>,
     recovery: Recovery,
+    /// Who is told of faults and repairs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notify: Option<Notify>,
+    /// When hosts that need a reboot take turns by themselves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reboot_window: Option<RebootWindow>,
+    /// Where each control-plane host serves /metrics, as in 0.0.0.0:9479.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metrics_address: Option<ListenAddress>,
     /// What to put into the cluster, in order.
     // Not in the digest: they change no host.
     #[serde(skip_serializing)]
@@ -263,6 +273,9 @@ section!(Recovery {
     patience: Span = seconds(600),
     /// A joining host evicts a member that has been dead for this long.
     evict_after: SpanOrOff = SpanOrOff(None),
+    /// Whether a host repairs its own damage with no command. By default true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    self_repair: Option<bool>,
 });
 
 section!(required Taint {

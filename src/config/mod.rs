@@ -20,6 +20,7 @@ pub mod tests;
 mod tree;
 pub mod values;
 mod version;
+mod window;
 pub mod yaml;
 
 use std::fmt;
@@ -37,6 +38,7 @@ pub use settings::*;
 use tree::Tree;
 pub use values::parse_duration;
 pub use version::{Version, image_tag};
+pub use window::RebootWindow;
 
 pub const MAX_BYTES: usize = 1 << 20;
 
@@ -177,6 +179,9 @@ impl Config {
             konnectivity: resolve::konnectivity(file),
             backup: self.backup(),
             recovery: resolve::recovery(file),
+            notify: file.notify.clone(),
+            reboot_window: file.reboot_window.clone(),
+            metrics_address: file.metrics_address.as_ref().map(|address| address.0),
             feature_gates: file.feature_gates.iter().map(|(name, on)| (name.0.clone(), *on)).collect(),
             external_cloud_provider: file.cloud_provider.is_some(),
             profiling: file.profiling,

@@ -188,3 +188,12 @@ impl Volume {
         &self.mount_path.as_ref().unwrap_or(&self.host_path).0
     }
 }
+
+section!(Notify {
+    /// The address of each Alertmanager, as in http://alerts.example.org:9093.
+    alertmanager: List<Url>,
+    /// Each gets a POST with JSON for every event.
+    webhook: List<Url>,
+    /// Each gets a GET every minute, while all is well.
+    heartbeat: List<Url>,
+});

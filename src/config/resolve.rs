@@ -207,5 +207,6 @@ pub fn recovery(File { recovery, .. }: &File) -> Recovery {
         restore_grace: recovery.restore_grace.0,
         patience: recovery.patience.0,
         evict_after: recovery.evict_after.0,
+        repairs_itself: recovery.self_repair.unwrap_or(true),
     }
 }

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Addon, Version, parts::*, remote::Ssh};
+use super::{Addon, RebootWindow, Version, parts::*, remote::Ssh};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -39,6 +39,9 @@ pub struct Settings {
     pub konnectivity: Option<Konnectivity>,
     pub backup: Option<Backup>,
     pub recovery: Recovery,
+    pub notify: Option<Notify>,
+    pub reboot_window: Option<RebootWindow>,
+    pub metrics_address: Option<std::net::SocketAddr>,
     pub images: Images,
     pub feature_gates: BTreeMap<String, bool>,
     pub external_cloud_provider: bool,
@@ -348,6 +351,7 @@ pub struct Recovery {
     pub patience: Duration,
     /// A joining host evicts a member that has been dead for this long.
     pub evict_after: Option<Duration>,
+    pub repairs_itself: bool,
 }
 
 impl Networking {

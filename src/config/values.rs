@@ -175,6 +175,17 @@ value!(Sha256(String), "64 hexadecimal digits", |text| {
 });
 // A URL may hold a password, so the message does not repeat it.
 value!(Url(String), |text| is_url(text).then(|| text.into()).ok_or("expected an http:// or https:// URL".into()));
+value!(ListenAddress(std::net::SocketAddr), "an address with a port, such as 0.0.0.0:9479 or [::]:9479", |text| {
+    text.parse().ok().filter(|address: &std::net::SocketAddr| address.port() > 0)
+});
+value!(TimeOfDay(jiff::civil::Time), "a time of day such as 02:30", |text| {
+    jiff::civil::Time::strptime("%H:%M", text.trim()).ok()
+});
+value!(Day(i8), "a day of the week such as sat", |text| {
+    let days = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+    let word = text.trim().to_lowercase();
+    days.iter().zip(1..).find(|(day, _)| word.len() >= 3 && day.starts_with(&word)).map(|(_, number)| number)
+});
 value!(Name, "a name of letters, digits, `-`, `_` and `.`", |text| is_word(text, "-_.", 253));
 value!(ObjectName, "a name of lower-case letters, digits and `-`", |text| {
     is_word(text, "-", 63) && !text.contains(char::is_uppercase)

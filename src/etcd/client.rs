@@ -158,6 +158,10 @@ async fn send(mut client: Client, request: &Request) -> Result<Reply, etcd_clien
             client.compact(*revision, Some(CompactionOptions::new().with_physical())).await?;
         }
         Request::Defragment => _ = client.defragment().await?,
+        Request::Hash(revision) => {
+            let answer = client.hash_kv(*revision).await?;
+            return Ok(Reply::Hash { hash: answer.hash(), compacted: answer.compact_version() });
+        }
         Request::Disarm(alarm) => {
             let mut options = AlarmOptions::new();
             options.with_member(alarm.member);

@@ -137,6 +137,11 @@ impl Cluster {
         self.statuses().map(|status| status.size).max().unwrap_or(0)
     }
 
+    /// Whether a database has more than four fifths of the quota.
+    pub fn is_near(&self, quota: u64) -> bool {
+        self.largest_database() > quota / 5 * 4
+    }
+
     /// The labels of the members that answer, for a message.
     pub fn answering(&self) -> String {
         Vec::from_iter(self.members.iter().filter(|member| member.status.is_some()).map(Member::label)).join(", ")

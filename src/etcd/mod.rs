@@ -3,6 +3,8 @@
 pub mod backlog;
 mod client;
 pub mod data;
+pub mod hashes;
+pub mod last_words;
 pub mod lock;
 pub mod members;
 pub mod pace;

@@ -121,6 +121,18 @@ impl Record for FormerMember {
     const KIND: &str = "former-members";
 }
 
+/// The permit of a member's host to be down. It outlasts that host, unlike the cluster lock. Named after the member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MaintenanceRecord {
+    pub member: String,
+    pub node: String,
+    pub since: Timestamp,
+}
+
+impl Record for MaintenanceRecord {
+    const KIND: &str = "maintenance";
+}
+
 /// The config asks for encryption at rest, and a rotation has yet to turn it on. Named [`ENCRYPTION`].
 ///
 /// In format 1, version 0.1.0 turns it on by itself. Format 2 stops it, since hosts that lack its key could not read.
@@ -251,7 +263,7 @@ impl Store {
 
     /// Deletes what a restored snapshot says of lost hosts: our records, and the API servers' own addresses.
     pub async fn forget_hosts(&self) -> Result<()> {
-        for prefix in [key::<HostRecord>(""), "/registry/masterleases/".into()] {
+        for prefix in [key::<HostRecord>(""), key::<MaintenanceRecord>(""), "/registry/masterleases/".into()] {
             self.call(Request::DeletePrefix(prefix)).await?;
         }
         Ok(())

@@ -38,6 +38,8 @@ pub enum Request {
     Compact(i64),
     /// Blocks the member until it is done.
     Defragment,
+    /// Of this member's own keys, up to that revision. It reads them all.
+    Hash(i64),
     Disarm(Alarm),
     /// Roles can be added and deleted under an alarm. Doing either twice is no error.
     AddRole(String),
@@ -78,6 +80,10 @@ pub enum Reply {
     Page(Vec<(String, Vec<u8>)>),
     Lease(i64),
     Roles(Vec<String>),
+    Hash {
+        hash: u32,
+        compacted: i64,
+    },
 }
 
 impl Request {
@@ -85,6 +91,7 @@ impl Request {
         Duration::from_secs(match self {
             Self::Defragment => 900,
             Self::Compact(_) => 600,
+            Self::Hash(_) => 60,
             Self::MoveLeader(_) => 10,
             Self::RenewLease(_) => 3,
             _ => 5,

@@ -12,6 +12,8 @@ const QUEUE: Duration = Duration::from_secs(3600);
 
 /// These may be the way out of an alarm. All other operations refuse under one.
 const WORK_UNDER_ALARM: [&str; 8] = ["backup", "defrag", "etcd remove", "leave", "renew", "repair", "reset", "stop"];
+/// These take a member down, and so wait for another host's maintenance. [`Session::permit`] guards all the others.
+const TAKE_A_MEMBER_DOWN: [&str; 5] = ["adopt", "defrag", "maintenance", "replace-member", "upgrade"];
 
 impl Session {
     /// Queues for the cluster's lock. What was observed before it may be stale afterwards. A dry run takes none.
@@ -22,7 +24,11 @@ impl Session {
         let own = format!(" on {} ({})", self.settings.node.name, self.settings.node.address);
         // With the host to ourselves, a holder here is a killed run, unless it is one that needs no host lock.
         let is_dead = |holder: &str| self.agent.holds_host() && holder.ends_with(&own) && !holder.starts_with("backup");
-        self.lock_unless(cluster, &format!("{operation}{own}"), is_dead).await
+        self.lock_unless(cluster, &format!("{operation}{own}"), is_dead).await?;
+        if TAKE_A_MEMBER_DOWN.contains(&operation) {
+            self.require_no_maintenance_elsewhere(cluster).await?;
+        }
+        Ok(())
     }
 
     pub async fn lock_unless(&self, cluster: &Cluster, holder: &str, is_dead: impl Fn(&str) -> bool) -> Result<()> {

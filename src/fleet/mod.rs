@@ -8,6 +8,7 @@ mod left;
 mod life;
 mod lock;
 mod lookout;
+mod maintenance;
 pub mod peers;
 mod permit;
 pub mod probes;

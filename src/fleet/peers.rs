@@ -18,6 +18,7 @@ use crate::{
 /// Of each answer.
 pub const FORMAT: u32 = 1;
 pub const REPORT: &str = "/report";
+pub const ALERTS: &str = "/alerts";
 pub const LOG: &str = "/log";
 /// An `audit::Query` follows, as JSON in hex.
 pub const WRITES: &str = "/writes/";

@@ -56,6 +56,7 @@ impl Session {
         }
         let cluster = quorum.held()?;
         if let Some(own) = self.own_member(cluster).filter(|own| !own.learner) {
+            self.require_no_maintenance_elsewhere(cluster).await?;
             let remedy = "another member has just stopped serving";
             match disruption {
                 Disruption::Stop => {

@@ -18,11 +18,11 @@ use crate::{
     config::{ListedNode, Version},
     etcd::{
         Cluster, Member, Survey,
-        records::{BackupRecord, EncryptionRecord, Failure, HostRecord, RolloutRecord},
+        records::{BackupRecord, EncryptionRecord, Failure, HostRecord, MaintenanceRecord, RolloutRecord},
     },
     fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
-    node::{parts::Part, rehearsal::Rehearsal},
+    node::{maintenance::Maintenance, parts::Part, rehearsal::Rehearsal},
     pki,
 };
 
@@ -85,6 +85,24 @@ pub struct Finding {
     pub kind: String,
     pub problem: String,
     pub remedy: String,
+}
+
+/// What the host's service has found that `status` cannot afford to look for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Watch {
+    pub version: u32,
+    /// The member whose data differs, if that is this host's.
+    pub differing_member: Option<u64>,
+    pub are_members_split: bool,
+    /// Why self-repair does nothing about a fault.
+    pub needs_person: Option<String>,
+}
+
+impl Watch {
+    pub const FORMAT: u32 = 1;
+    /// It goes when the service stops.
+    pub const PATH: &str = "/run/agent-serve/watch.json";
 }
 
 /// What a check has found of the credentials that the last rotation has ended.
@@ -187,6 +205,7 @@ pub struct Records {
     pub rollout: Option<RolloutRecord>,
     /// By member.
     pub hosts: BTreeMap<String, HostRecord>,
+    pub permits: Vec<MaintenanceRecord>,
 }
 
 #[derive(Debug, Default)]
@@ -227,6 +246,8 @@ pub struct Facts {
     pub new_hostname: Option<String>,
     /// Why etcd cannot start on this host's data.
     pub damaged_data: Option<String>,
+    pub watch: Option<Watch>,
+    pub maintenance: Option<Maintenance>,
     pub disks: Vec<Disk>,
     /// The devices among them that hold etcd's files.
     pub etcd_devices: Vec<u64>,

@@ -1,5 +1,6 @@
 //! What is healthy, what is not, and what to do about it. It only reads.
 
+pub mod causes;
 mod components;
 mod facts;
 mod findings;
@@ -8,6 +9,7 @@ mod observe;
 mod old_credentials;
 mod on_disk;
 mod peers;
+pub mod repair;
 mod repository;
 mod restorable;
 mod status;
@@ -17,7 +19,7 @@ mod tests;
 mod workloads;
 
 pub use components::failing_pods;
-pub use facts::{Component, Facts, Finding, OldCredentials, PartState, Standing, Workloads};
+pub use facts::{Component, Facts, Finding, OldCredentials, PartState, Standing, Watch, Workloads};
 pub use objects::{Absence, Written, absences};
 pub use old_credentials::{Depth, Dropped};
 pub use on_disk::{damage, edited};

@@ -273,5 +273,18 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
     let recorded = session.settings.control_planes().filter(|it| all_hosts.iter().any(|host| host.node == it.name));
     let former = former.into_iter().map(|it| it.member).chain(recorded.map(|it| it.etcd_name.clone())).collect();
     let hosts = hosts.into_iter().flatten().collect();
-    Ok(Records { backup, drill, failed_backup, failed_drill, encryption, rotation, streaming, former, rollout, hosts })
+    let permits = session.permits(cluster).await?;
+    Ok(Records {
+        permits,
+        backup,
+        drill,
+        failed_backup,
+        failed_drill,
+        encryption,
+        rotation,
+        streaming,
+        former,
+        rollout,
+        hosts,
+    })
 }

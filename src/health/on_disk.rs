@@ -7,10 +7,10 @@ use std::{
 
 use anyhow::Result;
 
-use super::facts::{Facts, Keys, Operation, Standing};
+use super::facts::{Facts, Keys, Operation, Standing, Watch};
 use crate::{
     backup,
-    base::clock,
+    base::{clock, versioned},
     config::{Role, Settings, paths},
     etcd::{
         data::{self, Data, Dirs},
@@ -19,7 +19,10 @@ use crate::{
     fleet::{Diagnosis, Fence, Session},
     host::{Host, network},
     kubeadm::static_pod::{API_SERVER, CORE},
-    node::{Intent, Lifecycle, identity, journal::Journal, rehearsal::Rehearsal, running, state::HostState},
+    node::{
+        Intent, Lifecycle, identity, journal::Journal, maintenance::Maintenance, rehearsal::Rehearsal, running,
+        state::HostState,
+    },
     pki,
 };
 
@@ -61,10 +64,12 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
     let of_etcd = [etcd.data, etcd.separate_log.unwrap_or(etcd.data)].into_iter().filter(|_| is_control_plane);
     let folders = of_etcd.chain([paths::KUBERNETES, paths::STATE, paths::KUBELET_DIR].map(Path::new));
     let disks = Vec::from_iter(folders.filter(|_| whole && installed).filter_map(|it| noting(errors, host.disk(it))));
-    let cluster_id = match noting(errors, data::inspect(host, etcd)) {
-        Some(Data::Of(owner)) => Some(owner.cluster),
+    let owner = match noting(errors, data::inspect(host, etcd)) {
+        Some(Data::Of(owner)) => Some(owner),
         _ => None,
     };
+    let cluster_id = owner.map(|owner| owner.cluster);
+    let is_current = |watch: &Watch| watch.differing_member.is_none_or(|id| owner.is_some_and(|it| it.member == id));
     Facts {
         now,
         standing,
@@ -94,6 +99,8 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
         operation: lifecycle.intent().and_then(|intent| noting(errors, operation(host, intent))),
         missing_volume: volume.filter(|volume| noting(errors, host.is_mount_point(volume)) == Some(false)),
         edited: noting(errors, edited(host, whole)).unwrap_or_default(),
+        watch: noting(errors, watch(host)).flatten().filter(is_current),
+        maintenance: noting(errors, Maintenance::load(host)).flatten(),
         certificates,
         cluster_id,
         fence: noting(errors, Fence::stored(host)).flatten().filter(|fence| fence.is_for(cluster_id)),
@@ -102,6 +109,10 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
         unreadable,
         ..Facts::default()
     }
+}
+
+fn watch(host: &Host) -> Result<Option<Watch>> {
+    Ok(host.read(Watch::PATH)?.map(|file| versioned::read(Watch::PATH, &file.content, Watch::FORMAT)).transpose()?)
 }
 
 fn standing(session: &Session, lifecycle: &Lifecycle) -> Result<Standing> {

@@ -20,6 +20,8 @@ impl Facts {
     pub fn healthy() -> Self {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let node = |name: &str| NodeFacts {
+            turn: None,
+            is_silent: false,
             name: name.into(),
             control_plane: name.starts_with("cp"),
             ready: true,

@@ -23,6 +23,25 @@ pub struct Service {
     pub confinement: Vec<&'static str>,
 }
 
+/// A command that runs as the host shuts down: after the kubelet has stopped, and before the services that it `needs`.
+pub struct ShutdownHook {
+    pub name: &'static str,
+    pub command: String,
+    pub needs: Vec<&'static str>,
+}
+
+impl ShutdownHook {
+    fn unit(&self) -> File {
+        let needs = String::from_iter(self.needs.iter().map(|name| format!(" {name}.service")));
+        File::public(format!(
+            "[Unit]\nDescription=Hand over before a shutdown\nAfter=network.target{needs}\nBefore={KUBELET}.service\n\n\
+             [Service]\nType=oneshot\nRemainAfterExit=yes\nExecStop=-{}\nTimeoutStopSec=90\n\n\
+             [Install]\nWantedBy=multi-user.target\n",
+            self.command
+        ))
+    }
+}
+
 /// A service may write here, however it is confined.
 pub fn runtime_dir(name: &str) -> String {
     format!("/run/{name}")
@@ -188,6 +207,46 @@ impl Services<'_> {
             Init::OpenRc => self.host.remove(format!("/etc/runlevels/default/{name}"))?,
         }
         self.host.remove(self.definition(name))
+    }
+
+    /// In some seconds, so that the caller can end first.
+    pub async fn reboot_soon(&self) -> Result<()> {
+        match self.init {
+            Init::Systemd => {
+                let timer = ["--collect", "--on-active=2s", "--timer-property=AccuracySec=100ms"];
+                self.run("systemd-run", &[&timer[..], &["systemctl", "reboot"]].concat()).await
+            }
+            Init::OpenRc => self.run("reboot", &[]).await,
+        }
+    }
+
+    pub async fn is_shutting_down(&self) -> Result<bool> {
+        Ok(self.command("systemctl", &["is-system-running"])?.capture(LIMIT).await?.stdout.starts_with(b"stopping"))
+    }
+
+    /// The words that run a command outside the caller's own service, so that it outlasts a restart of that.
+    pub fn outside_own_service(&self, unit: &str) -> Vec<String> {
+        match self.init {
+            Init::Systemd => ["systemd-run", "--quiet", "--collect", "--wait", "--unit", unit].map(String::from).into(),
+            Init::OpenRc => Vec::new(),
+        }
+    }
+
+    /// Whether [`Self::set_shutdown_hook`] has nothing to do.
+    pub fn has_shutdown_hook(&self, hook: &ShutdownHook) -> Result<bool> {
+        Ok(self.init != Init::Systemd || self.host.read(self.definition(hook.name))? == Some(hook.unit()))
+    }
+
+    /// OpenRC gets none.
+    pub async fn set_shutdown_hook(&self, hook: &ShutdownHook) -> Result<()> {
+        if self.init == Init::Systemd {
+            if self.host.write(self.definition(hook.name), &hook.unit())? {
+                self.reload().await?;
+            }
+            self.enable(hook.name).await?;
+            self.start(hook.name).await?;
+        }
+        Ok(())
     }
 
     /// Stops the kubelet until the returned lock is dropped, or the agent dies: a service of the host waits on that

@@ -104,6 +104,12 @@ impl Applied {
         Ok(config.with_new_nodes_of(file).unwrap_or(config))
     }
 
+    /// For an operation that sets the host up again as it was.
+    pub fn as_wanted(&self) -> Result<Wanted> {
+        self.require_intact()?;
+        Ok(self.file.as_ref().ok_or_else(Wanted::missing)?.replaced_by(self.config.clone()))
+    }
+
     /// With the operator's new addresses, and no other edit.
     pub fn with_new_addresses(&self) -> Result<Wanted> {
         let file = self.file.as_ref().ok_or_else(Wanted::missing)?;

@@ -11,7 +11,7 @@ use crate::{
     config::{Role, Settings},
     host::{
         Host,
-        services::{Service, runtime_dir},
+        services::{Service, ShutdownHook, runtime_dir},
     },
 };
 
@@ -31,7 +31,7 @@ pub enum Part {
     PodNetwork,
     /// The continuous backup
     Streamer,
-    /// The status port, the approver, key rotation and the fence
+    /// The status port, the approver, key rotation, the fence, self-repair, reboots and notifications
     Control,
 }
 
@@ -80,6 +80,8 @@ impl Part {
                     || settings.has_local_balancer
                     || settings.routes_pods
                     || settings.approves_kubelets()
+                    || settings.recovery.repairs_itself
+                    || settings.reboot_window.is_some()
                     || settings.status_port.is_some()
             }
         }
@@ -146,6 +148,12 @@ impl Part {
         let Some(heartbeat) = self.heartbeat(host)? else { return Ok(false) };
         Ok(Build::of(&host.locate(PROGRAM)?).is_ok_and(|installed| installed == heartbeat.build))
     }
+}
+
+/// On a control-plane host.
+pub fn shutdown_hook() -> ShutdownHook {
+    let needs = ["containerd", "crio", Part::VirtualIp.service(), Part::Streamer.service()];
+    ShutdownHook { name: "agent-hand-over", command: format!("{PROGRAM} maintenance hand-over"), needs: needs.into() }
 }
 
 /// Tells one copy of the program from the one that replaces it, without reading either.

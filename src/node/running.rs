@@ -70,6 +70,12 @@ pub fn is_parked(host: &Host) -> Result<bool> {
     Ok(!host.list(paths::PARKED)?.is_empty())
 }
 
+/// The manifests that the agent put on the host, by name.
+pub fn own_pods(host: &Host) -> std::collections::BTreeSet<String> {
+    let written = super::state::HostState::load(host).unwrap_or_default().files;
+    written.keys().filter_map(|path| pod_name(path)).chain(CORE.map(String::from)).collect()
+}
+
 pub fn pod_name(path: &Path) -> Option<String> {
     let name = path.strip_prefix(paths::MANIFESTS).ok()?.to_str()?;
     name.strip_suffix(".yaml").map(String::from)

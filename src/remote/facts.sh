@@ -27,7 +27,8 @@ for path in /usr/local/bin/agent /opt/bin/agent /usr/bin/agent; do
 done
 for path in "$socket" "$data/member" /run/systemd/system /etc/containerd/config.toml /etc/kubernetes/kubelet.conf \
   /etc/kubernetes/manifests/kube-apiserver.yaml /etc/kubernetes/manifests/etcd.yaml \
-  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered $state/rehearsal $state/runtime-rollback "$state"/bundled/* "$@"; do
+  /etc/kubernetes/manifests.stopped/etcd.yaml $state/host.json $state/delivered $state/rehearsal $state/runtime-rollback \
+  $state/maintenance.json "$state"/bundled/* "$@"; do
   [ ! -e "$path" ] || echo "exists $path"
 done
 for path; do

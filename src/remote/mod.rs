@@ -5,6 +5,7 @@ mod job;
 pub mod parcel;
 pub mod questions;
 pub mod relay;
+mod selection;
 mod ssh;
 mod turn;
 
@@ -13,6 +14,7 @@ use std::path::Path;
 use anyhow::Result;
 pub use facts::{Facts, Standing};
 use futures::{StreamExt, stream};
+pub use selection::Selection;
 pub use ssh::{Remote, input};
 pub use turn::Turn;
 

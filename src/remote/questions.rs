@@ -137,3 +137,17 @@ impl Remote {
         Ok(Consulted { warnings: warnings.collect(), answer: serde_json::from_value(result)? })
     }
 }
+
+/// What `agent maintenance status` says of a host.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Readiness {
+    pub cluster: Option<String>,
+    pub node: String,
+    /// `None` unless it is in maintenance.
+    pub end: Option<crate::node::maintenance::End>,
+    pub has_rebooted: bool,
+    pub is_reboot_required: bool,
+    /// The run of `agent reboot` that has yet to do this host.
+    pub due_for: Option<String>,
+}

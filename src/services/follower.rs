@@ -5,10 +5,10 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
-use super::support::{Trouble, keys_change, run_agent};
+use super::support::{Trouble, is_host_busy, keys_change, run_agent};
 use crate::{
     base::events,
-    config::{Role, paths},
+    config::Role,
     fleet::{
         Diagnosis, Session,
         rotation::{self, Extension, NAME, Progress},
@@ -64,8 +64,7 @@ pub async fn serve(agent: &Agent) -> Infallible {
             }
         };
         // A cluster that does not answer is reported by `status`, and another agent on the host may be doing this work.
-        let work =
-            Box::pin(look).await.ok().flatten().filter(|_| agent.host.is_locked(paths::STATE).is_ok_and(|it| !it));
+        let work = Box::pin(look).await.ok().flatten().filter(|_| !is_host_busy(agent));
         if let Some(words) = work {
             events::note(format!("running `agent {}`", words.join(" ")));
             let result = run_agent(agent, words).await;

@@ -16,7 +16,10 @@ use serde_json::json;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use super::support::{keys_change, supervise};
+use super::{
+    notifier::Notifier,
+    support::{keys_change, supervise},
+};
 use crate::{
     base::{clock, task, within},
     fleet::{Diagnosis, peers},
@@ -33,7 +36,7 @@ const ROUND: Duration = Duration::from_secs(600);
 const LOG_ENTRIES: usize = 500;
 
 /// A port that cannot be served is no reason to stop the other services.
-pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
+pub async fn serve(agent: &Agent, notifier: &Notifier, address: IpAddr, port: u16) -> Infallible {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     supervise(&format!("the status port {port} is not served"), Duration::from_secs(2), async || {
         let tls = RefCell::new(acceptor(agent)?);
@@ -41,7 +44,7 @@ pub async fn serve(agent: &Agent, address: IpAddr, port: u16) -> Infallible {
         let answer = async |Client(socket), slot: &Slot| {
             let tls = tls.borrow().clone();
             // A client that hangs up, or has no certificate, is its own business.
-            _ = within(CONNECTION_LIMIT, Box::pin(converse(agent, &tls, socket, slot))).await;
+            _ = within(CONNECTION_LIMIT, Box::pin(converse(agent, notifier, &tls, socket, slot))).await;
         };
         let connections = Connections::at_most(CONNECTIONS);
         tokio::select! {
@@ -64,11 +67,11 @@ async fn renew(agent: &Agent, tls: &RefCell<TlsAcceptor>) -> Result<()> {
     }
 }
 
-async fn converse(agent: &Agent, tls: &TlsAcceptor, socket: TcpStream, slot: &Slot) -> Result<()> {
+async fn converse(agent: &Agent, notifier: &Notifier, tls: &TlsAcceptor, socket: TcpStream, slot: &Slot) -> Result<()> {
     let socket = tls.accept(socket).await?;
     slot.add_progress(1);
     let respond = async |path: String| {
-        let (status, text) = match answer(agent, &path).await {
+        let (status, text) = match answer(agent, notifier, &path).await {
             Ok(Some(json)) => (StatusCode::OK, json),
             Ok(None) => (StatusCode::NOT_FOUND, String::new()),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}")),
@@ -79,9 +82,10 @@ async fn converse(agent: &Agent, tls: &TlsAcceptor, socket: TcpStream, slot: &Sl
     Ok(http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service).await?)
 }
 
-async fn answer(agent: &Agent, path: &str) -> Result<Option<String>> {
+async fn answer(agent: &Agent, notifier: &Notifier, path: &str) -> Result<Option<String>> {
     Ok(match path {
         peers::REPORT => Some(serde_json::to_string(&health::report(&Diagnosis::find(agent)?).await)?),
+        peers::ALERTS => Some(serde_json::to_string(&notifier.board())?),
         peers::LOG => {
             Some(json!({"version": peers::FORMAT, "entries": history::read(&agent.host, LOG_ENTRIES)?}).to_string())
         }

@@ -7,14 +7,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
-use tokio::time::Instant;
+use anyhow::{Result, ensure};
+use tokio::{process::Command, time::Instant};
 
 use crate::{
     base::{events, first_line},
     config::paths,
     host::process::{self, Run},
-    node::Agent,
+    node::{Agent, parts::PROGRAM},
 };
 
 /// A round that has run for this long has got past what made the last one fail.
@@ -22,13 +22,35 @@ const RECOVERED: Duration = Duration::from_secs(3);
 /// Longer than an election in etcd, or a move of the virtual IP.
 const LASTING: Duration = Duration::from_secs(8);
 
+const LONGEST_COMMAND: Duration = Duration::from_hours(3);
+
 /// In a process of its own, so that nothing in it can delay a service.
 pub async fn run_agent(agent: &Agent, words: &[&str]) -> Result<()> {
+    agent_command(agent, words)?.run(LONGEST_COMMAND).await.map(drop)
+}
+
+pub fn agent_command(agent: &Agent, words: &[&str]) -> Result<Command> {
     let mut command = process::command("/proc/self/exe")?;
     command.envs(std::env::vars_os()).args(words).arg("--host-root").arg(agent.host.root());
     command.args(agent.options.config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
     command.args(agent.options.node.iter().flat_map(|node| ["--node", node]));
-    command.run(Duration::from_hours(3)).await.map(drop)
+    Ok(command)
+}
+
+/// For a command that restarts this very service. `agent log` and the journal of that unit have its result.
+pub async fn run_agent_outside(agent: &Agent, unit: &str, words: &[&str]) -> Result<()> {
+    events::note(format!("running `agent {}`", words.join(" ")));
+    let prefix = agent.host.services()?.outside_own_service(unit);
+    let Some((program, options)) = prefix.split_first() else { return run_agent(agent, words).await };
+    let status =
+        agent.host.command(program)?.args(options).arg(PROGRAM).args(words).capture(LONGEST_COMMAND).await?.status;
+    ensure!(status.success(), "it has ended with {status}; `agent log` says why");
+    Ok(())
+}
+
+/// Whether a command is at work on this host.
+pub fn is_host_busy(agent: &Agent) -> bool {
+    agent.host.is_locked(paths::STATE).unwrap_or(true)
 }
 
 /// Ends when credentials that were made before it began may soon be refused.

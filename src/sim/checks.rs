@@ -35,6 +35,8 @@ pub struct Before {
     cluster: Option<u64>,
     is_upgrading: bool,
     is_resetting: bool,
+    /// The host's own data.
+    is_damaged: bool,
     time: Timestamp,
 }
 
@@ -160,6 +162,8 @@ impl World {
             cluster: self.machines[machine].member.map(|own| own.cluster).or(self.current),
             is_upgrading: matches!(lifecycle.intent(), Some(Intent::Upgrade { .. })),
             is_resetting: matches!(lifecycle.intent(), Some(Intent::Reset)),
+            is_damaged: (self.machines[machine].owner("/var/lib/etcd".as_ref()))
+                .is_none_or(|own| self.clusters[&own.cluster].altered.contains(&own.member)),
             time: self.now(),
         }
     }
@@ -179,6 +183,10 @@ impl World {
             !matches!(code, Some(2 | 3)) || !run.has_changed,
             "it has changed something, and its exit code says that it has not"
         );
+
+        if run.is(&["repair"]) && run.steps.contains(&"note-replacement") {
+            ensure!(before.is_damaged || self.disturbed > before.time, "it has replaced a member whose data was sound");
+        }
 
         let is_undisturbed = self.disturbed <= before.time;
         let was_last = |cluster: &u64| run.line.contains("--lose-data") && self.clusters[cluster].voters().count() == 1;

@@ -321,8 +321,12 @@ impl Edge {
         ensure!(with(|world| world.etcd_accepts(machine, certificate)), "tls: unknown certificate authority");
         let reply = with(|world| world.serve(member, request))?;
         match request {
-            Request::Get(_) | Request::List(_) | Request::Page { .. } | Request::RenewLease(_) | Request::ListRoles => {
-            }
+            Request::Hash(_)
+            | Request::Get(_)
+            | Request::List(_)
+            | Request::Page { .. }
+            | Request::RenewLease(_)
+            | Request::ListRoles => {}
             Request::GrantLease { .. } | Request::RevokeLease(_) | Request::AddRole(_) | Request::DeleteRole(_) => {
                 self.effect(false)
             }

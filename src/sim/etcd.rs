@@ -271,6 +271,10 @@ impl World {
             }
             Request::Compact(revision) => raft.compacted = raft.compacted.max(*revision),
             Request::Defragment => raft.defragment(member),
+            Request::Hash(_) => {
+                let hash = if raft.altered.contains(&member) { member as u32 } else { 0 };
+                return Ok(Reply::Hash { hash, compacted: raft.compacted });
+            }
             Request::Disarm(alarm) => raft.disarm(alarm),
             Request::AddRole(name) => drop(raft.roles.insert(name.clone())),
             Request::DeleteRole(name) => drop(raft.roles.remove(name)),

@@ -79,6 +79,11 @@ impl World {
                 }
                 self.forget_lost_writes();
             }
+            Happening::AlterValue(index) => {
+                if let Some(own) = self.machines[index].member {
+                    self.clusters.get_mut(&own.cluster).unwrap().altered.insert(own.member);
+                }
+            }
             Happening::Edit(edit) => {
                 self.edits.insert(edit);
                 self.keep_history();

@@ -208,7 +208,7 @@ fn every_operation_killed_at_every_effect_and_followed_by_every_command() {
     search("pair", operations, |operations, number| pair(operations, number), numbers);
 }
 
-fn happening(chance: &mut Rng, hosts: usize) -> Happening {
+pub fn happening(chance: &mut Rng, hosts: usize) -> Happening {
     let machine = chance.usize(..hosts);
     match chance.u8(..24) {
         0..2 => Happening::Off(machine),
@@ -226,7 +226,7 @@ fn happening(chance: &mut Rng, hosts: usize) -> Happening {
     }
 }
 
-fn action(chance: &mut Rng, start: &World) -> Action {
+pub fn action(chance: &mut Rng, start: &World) -> Action {
     let hosts = start.machines.len();
     let command = |chance: &mut Rng| {
         let lines = match start.has_secrets && chance.bool() {

@@ -26,6 +26,7 @@ mod ledger;
 mod losses;
 mod operator;
 mod rehearsal_edge;
+mod repairs;
 mod restic;
 mod restorable;
 mod rotation;

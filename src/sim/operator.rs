@@ -16,7 +16,19 @@ const ROUNDS: usize = 14;
 const DISARM: &str = "debug-shell -- etcdctl alarm disarm";
 /// By how much each may cost.
 const REMEDIES: [&[&str]; 4] = [
-    &["up", "join", "upgrade", "addons", "backup", "certs renew", "bootstrap", "rotate", "etcd defrag", DISARM],
+    &[
+        "up",
+        "join",
+        "upgrade",
+        "addons",
+        "backup",
+        "certs renew",
+        "bootstrap",
+        "rotate",
+        "etcd defrag",
+        "maintenance end",
+        DISARM,
+    ],
     &["leave", "stop --lose-quorum", "etcd remove", "reset"],
     &["etcd recover"],
     &["restore"],

@@ -135,6 +135,8 @@ pub struct Raft {
     /// The members whose database is over the quota, and the revision whose history has filled it.
     pub oversized: BTreeSet<u64>,
     pub filled_at: i64,
+    /// The members in whose database a value has changed silently.
+    pub altered: BTreeSet<u64>,
     pub roles: BTreeSet<String>,
     pub has_served: bool,
     /// Each revision, where the backup is continuous, and the oldest that can still be watched.
@@ -239,6 +241,7 @@ pub enum Happening {
     Lose(Loss),
     LoseDisk(usize),
     DamageDatabase(usize),
+    AlterValue(usize),
     Edit(Edit),
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::{
     base::{refuse_unless, wait_for},
     driver::{Recovery, Step, Work},
-    etcd::{Member, request::Request},
+    etcd::{Member, records::MaintenanceRecord, request::Request},
     fleet::{Disruption, refusals},
 };
 
@@ -82,6 +82,8 @@ pub fn remove_member(who: MemberRef, regardless: bool) -> Step {
                 // Only `status` reads this, and the quorum may be gone now.
                 if cluster.member(who.id).is_some_and(|member| !member.learner) && !regardless {
                     let _ = store.note_former_member(&who.label).await;
+                    // It would count again if that host joined.
+                    let _ = store.delete::<MaintenanceRecord>(&who.label).await;
                 }
                 Ok(())
             })

@@ -28,7 +28,7 @@ pub fn drain() -> Step {
         "evict this host's pods",
         Recovery::Undo(uncordon().into()),
         async move |Work { session, .. }| {
-            let (api, name) = (session.api().await?, &session.settings.node.name);
+            let (api, name) = (session.any_api().await?, &session.settings.node.name);
             api.cordon(name, true).await?;
             api.drain(name, session.runtime().await?.own_pod().await?.as_deref(), Duration::from_secs(900)).await
         },
@@ -38,7 +38,7 @@ pub fn drain() -> Step {
 pub fn uncordon() -> Step {
     Step::new("uncordon", "uncordon this host's Node", Recovery::Keep, async move |Work { session, .. }| {
         retry("the API server to uncordon", async || {
-            session.api().await?.cordon(&session.settings.node.name, false).await
+            session.any_api().await?.cordon(&session.settings.node.name, false).await
         })
         .await
     })

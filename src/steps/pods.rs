@@ -5,20 +5,14 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::Result;
 
 use super::shutdown::{Shutdown, address_holders};
+pub use crate::node::running::own_pods;
 use crate::{
     config::paths,
     driver::{Recovery, Step, Work},
     fleet::{Disruption, Fence, Session},
     host::{Host, services::KUBELET},
-    kubeadm::static_pod::{CORE, ETCD},
-    node::{running::pod_name, state::HostState},
+    kubeadm::static_pod::ETCD,
 };
-
-/// The manifests that the agent put on the host, by name.
-pub fn own_pods(host: &Host) -> BTreeSet<String> {
-    let written = HostState::load(host).unwrap_or_default().files;
-    written.keys().filter_map(|path| pod_name(path)).chain(CORE.map(String::from)).collect()
-}
 
 /// Before the kubelet is paused, so that a run that has lost its lock changes nothing.
 pub(super) async fn confirm_lock_for(session: &Session, disruption: Disruption) -> Result<()> {
@@ -29,6 +23,14 @@ pub(super) async fn confirm_lock_for(session: &Session, disruption: Disruption) 
 pub fn park(disruption: Disruption) -> Step {
     Step::new("stop", "stop the control plane", Recovery::Keep, async move |Work { session, .. }| {
         park_pods(session, own_pods(session.host()), disruption).await
+    })
+}
+
+pub fn drain_api() -> Step {
+    Step::new("drain-api", "drain and stop the API server", Recovery::Keep, async |Work { session, .. }| {
+        let mut names = own_pods(session.host());
+        names.remove(ETCD);
+        park_pods(session, names, Disruption::Stop).await
     })
 }
 
@@ -53,6 +55,11 @@ pub async fn park_pods(session: &Session, names: BTreeSet<String>, disruption: D
         services.start(KUBELET).await?;
     }
     Ok(())
+}
+
+/// The kubelet has stopped already, and starts them again at the next boot.
+pub async fn stop_for_shutdown(session: &Session) -> Result<()> {
+    Shutdown::of(session, &own_pods(session.host())).await?.run(session, Disruption::Accepted, || Ok(())).await
 }
 
 /// Moves the manifests in `dir` back to where the kubelet runs them.

@@ -16,7 +16,7 @@ use crate::{
     kubeadm::render,
     node::{
         api_servers::Backends,
-        parts::{POD_NETWORK_STATE, PROGRAM, PROGRAM_DIR, Part},
+        parts::{POD_NETWORK_STATE, PROGRAM, PROGRAM_DIR, Part, shutdown_hook},
     },
     pki,
 };
@@ -42,7 +42,8 @@ pub async fn is_service_due(host: &Host, settings: &Settings) -> Result<bool> {
             return Ok(true);
         }
     }
-    Ok(!parts.is_empty() && is_outdated(host).await?)
+    let lacks_hook = settings.node.role == Role::ControlPlane && !services.has_shutdown_hook(&shutdown_hook())?;
+    Ok(lacks_hook || (!parts.is_empty() && is_outdated(host).await?))
 }
 
 /// Ends every part, and removes what they have set in the kernel.
@@ -51,7 +52,7 @@ pub async fn remove_service(host: &Host) -> Result<()> {
     for part in Part::ALL {
         remove(host, part).await?;
     }
-    Ok(())
+    host.services()?.uninstall(shutdown_hook().name).await
 }
 
 async fn remove(host: &Host, part: Part) -> Result<()> {
@@ -94,6 +95,9 @@ async fn install(session: &Session) -> Result<()> {
     }
     services.install(&Vec::from_iter(parts.iter().map(|part| part.definition(settings)))).await?;
     staged.map_or(Ok(()), |staged| host.rename(staged, PROGRAM))?;
+    if settings.node.role == Role::ControlPlane {
+        services.set_shutdown_hook(&shutdown_hook()).await?;
+    }
     // The network's parts run before `agent-serve` restarts, which in 0.1.0 does their work too.
     let (network, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.is_of_network());
     for group in [network, others] {

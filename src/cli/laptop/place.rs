@@ -7,6 +7,7 @@ use crate::{
     cli::{
         args::{Backup, Certs, Command, Etcd, Global},
         jobs::Jobs,
+        maintenance::Maintenance,
     },
     config::{Config, ListedNode, Password, paths},
     host::{Host, links},
@@ -40,8 +41,13 @@ pub fn of(command: &Command) -> Place {
         | Command::Config(_)
         | Command::Backup { command: Some(Backup::Mirror(_)), .. }
         | Command::Completions { .. } => Place::ThisMachine,
-        Command::Apply(_) | Command::Destroy(_) | Command::Status { all: true, .. } => Place::EveryHost,
+        Command::Apply(_) | Command::Destroy(_) | Command::Reboot(_) | Command::Status { all: true, .. } => {
+            Place::EveryHost
+        }
+        Command::Maintenance(Maintenance::Status) => Place::OneHost,
         Command::Up(_)
+        | Command::Maintenance(_)
+        | Command::Repair
         | Command::Bootstrap(_)
         | Command::Join(_)
         | Command::Restore { .. }
@@ -136,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_command_that_changes_one_host_needs_its_name() {
-        let named = "up,bootstrap,join,restore,restore --rehearse,upgrade,adopt,leave,stop,reset,jobs cancel,certs renew,\
+        let named = "repair,maintenance begin,maintenance end,up,bootstrap,join,restore,restore --rehearse,upgrade,adopt,leave,stop,reset,jobs cancel,certs renew,\
                      certs extend-ca,etcd recover,backup move,backup rotate-password --new-password-file f,rotate,\
                      rotate all --no-wait,metrics --listen 127.0.0.1:1";
         let any = "backup,backup list,backup verify,log,history,undelete cm/a,kubeconfig,ticket,rotate all,rotate status,\
@@ -145,7 +151,7 @@ mod tests {
             (named, NamedHost),
             (any, AnyHost),
             ("status,status --wait,support-bundle,debug-shell,certs check", OneHost),
-            ("apply,destroy,status --all,status --all --wait", EveryHost),
+            ("apply,reboot,destroy,status --all,status --all --wait", EveryHost),
             ("bundle,serve,config check,config fetch,render --out a,completions bash,relay", ThisMachine),
         ] {
             for line in lines.split(',') {

@@ -135,7 +135,7 @@ impl Findings {
         alarms.dedup();
         alarms.into_iter().for_each(|(problem, remedy)| self.fault("alarm", problem, remedy));
         let size = cluster.largest_database();
-        if let Some(quota) = facts.quota.filter(|quota| size > quota / 5 * 4 && !cluster.is_out_of_space()) {
+        if let Some(quota) = facts.quota.filter(|quota| cluster.is_near(*quota) && !cluster.is_out_of_space()) {
             let problem = format!("etcd uses {} MiB of its quota of {} MiB", size >> 20, quota >> 20);
             self.warn("quota", problem, "run `agent etcd defrag`");
         }

@@ -14,6 +14,7 @@ use crate::{
     supply::versions,
 };
 
+pub const END_MAINTENANCE: &str = "when the work is done, run `agent maintenance end`";
 const COPY: &str = "copy it from another control-plane host, or from a backup";
 pub const RESTART: &str = "run `agent certs renew --all`, which restarts the control plane";
 /// etcd allocates its next log file, of 64 MB, in one piece, and exits if it cannot.
@@ -58,6 +59,9 @@ impl Findings {
         match facts.standing {
             Standing::Rehearsal => self.rehearsal(facts),
             Standing::Blank => self.fault("blank", "this host is not part of a cluster", "run `agent up`"),
+            Standing::Stopped if facts.maintenance.is_some() => {
+                self.fault("stopped", "this host's control plane is stopped for maintenance", END_MAINTENANCE)
+            }
             Standing::Stopped => self.fault("stopped", "this host's control plane is stopped", "run `agent up`"),
             Standing::Left => {
                 self.fault("left", "this host has left its cluster", "run `agent join`, or `agent reset`")
@@ -164,6 +168,27 @@ impl Findings {
                           `agent restore --replace`";
             self.fault("data", damage, remedy);
         }
+        let Some(watch) = &facts.watch else { return };
+        if watch.differing_member.is_some() {
+            self.fault("data", "etcd's data on this host differs from that of all other members", "run `agent repair`");
+        }
+        if watch.are_members_split {
+            let remedy = "nothing shows which is right. Compare them with `etcdctl get --consistency=s`, and replace \
+                          the wrong ones by `agent leave` and `agent join`; or restore a backup from before";
+            self.fault("diverged", "the members of etcd have different data", remedy);
+        }
+    }
+
+    /// It comes last, since it counts only beside a fault.
+    pub(super) fn self_repair(&mut self, facts: &Facts) {
+        let why = facts.watch.as_ref().and_then(|it| it.needs_person.as_ref()).filter(|_| !self.faults.is_empty());
+        if let Some(why) = why {
+            self.warn(
+                "self-repair",
+                format!("this host does not repair itself: {why}"),
+                "follow the remedies of the faults",
+            );
+        }
     }
 
     pub(super) fn components(&mut self, facts: &Facts) {
@@ -209,7 +234,10 @@ impl Findings {
                 let remedy = format!("correct that, and it recovers by itself; the log of the service {name} has more");
                 troubles.iter().for_each(|trouble| self.fault("network", trouble, &remedy));
             }
-            (true, false) => {}
+            (true, false) => {
+                let unheard = troubles.iter().filter(|it| it.starts_with("cannot notify"));
+                unheard.for_each(|it| self.warn("notify", it, "check the receiver, and `notify` in the config"));
+            }
         }
     }
 

@@ -4,6 +4,7 @@ mod backups;
 mod etcd;
 mod host;
 mod kubernetes;
+mod maintenance;
 mod peers;
 
 use super::facts::{Facts, Finding, Standing};
@@ -38,6 +39,8 @@ pub fn judge(facts: &Facts) -> Findings {
     found.backups(facts);
     found.stream(facts);
     found.restorable(facts);
+    found.maintenance(facts);
+    found.self_repair(facts);
     found
 }
 
@@ -46,6 +49,7 @@ pub fn judge_host(facts: &Facts) -> Findings {
     let mut found = Findings::default();
     found.on_disk(facts);
     found.components(facts);
+    found.self_repair(facts);
     found
 }
 

@@ -6,7 +6,7 @@ use super::machine::{Drift, Machine, addon_paths};
 use crate::{
     base::{Refusal, refuse, refuse_unless},
     config::{Config, Settings},
-    node::{fixed, rehearsal},
+    node::{fixed, maintenance, rehearsal},
     pki,
     remote::Standing,
 };
@@ -110,6 +110,10 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
     refuse_unless!(
         facts.standing != Standing::Blank || !facts.has(rehearsal::DIR),
         "it holds a rehearsal; run `agent reset` there first, or take it out of `nodes`"
+    );
+    refuse_unless!(
+        !facts.has(maintenance::PATH),
+        "it is in maintenance; run `agent maintenance end` there, or leave it out with --skip"
     );
     match (facts.standing, host.is_control_plane()) {
         (Standing::Worker, true) => {

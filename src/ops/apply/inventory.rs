@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, path::Path, rc::Rc, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use futures::{StreamExt, stream};
 
 use super::{
@@ -10,46 +10,12 @@ use super::{
     view::View,
 };
 use crate::{
-    base::{Usage, events, refuse_unless, wait_for},
+    base::{events, refuse_unless, wait_for},
     config::{Config, ListedNode, Role, Version},
-    remote::{Facts, PARALLEL, Remote, Standing},
+    remote::{Facts, PARALLEL, Remote, Selection, Standing},
 };
 
 const OTHER_RUN: Duration = Duration::from_secs(3600);
-
-/// `--limit` and `--skip`: names of entries, or the words for a role.
-#[derive(Default)]
-pub struct Selection {
-    pub limit: Vec<String>,
-    pub skip: Vec<String>,
-}
-
-fn is_named(node: &ListedNode, word: &str) -> bool {
-    word.eq_ignore_ascii_case(&node.key) || word.strip_suffix('s').unwrap_or(word) == node.role.to_string()
-}
-
-impl Selection {
-    pub fn check(&self, config: &Config) -> Result<()> {
-        for word in self.limit.iter().chain(&self.skip) {
-            let remedy = "name entries of `nodes`, or `workers` or `control-planes`";
-            ensure!(
-                config.nodes().iter().any(|node| is_named(node, word)),
-                Usage(format!("no host is `{word}`; {remedy}"))
-            );
-        }
-        ensure!(config.nodes().iter().any(|node| self.has(node)), Usage("--limit and --skip leave no host".into()));
-        Ok(())
-    }
-
-    pub fn is_all(&self) -> bool {
-        self.limit.is_empty() && self.skip.is_empty()
-    }
-
-    pub fn has(&self, node: &ListedNode) -> bool {
-        let is_among = |words: &[String]| words.iter().any(|word| is_named(node, word));
-        (self.limit.is_empty() || is_among(&self.limit)) && !is_among(&self.skip)
-    }
-}
 
 /// A host that this run does not change, and has not seen.
 pub struct Unseen {
@@ -107,7 +73,7 @@ pub struct Looker<'a> {
 impl Looker<'_> {
     pub async fn look(&self, if_busy: IfBusy) -> Result<Inventory> {
         let business = |facts: &Facts| match facts.applier.as_ref().filter(|_| if_busy != IfBusy::WaitForJobs) {
-            Some(who) => Some(format!("another `agent apply` is running, which {who} has started")),
+            Some(who) => Some(format!("another `apply` is running, which {who} has started")),
             None => facts.is_busy.then(|| "an earlier command is still running".into()),
         };
         loop {

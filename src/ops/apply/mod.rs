@@ -35,7 +35,7 @@ use self::{
     stock::Stock,
     trial::{Scratch, Trial},
 };
-pub use self::{inventory::Selection, outline::SharedDiff, plan::Choices};
+pub use self::{outline::SharedDiff, plan::Choices};
 use crate::{
     addons,
     base::{Usage, refuse_unless},
@@ -43,6 +43,7 @@ use crate::{
     driver::Report,
     host::FileSet,
     node::{Agent, Wanted},
+    remote::Selection,
     supply::{bundle::Bundle, config_files},
 };
 

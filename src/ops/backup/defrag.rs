@@ -21,6 +21,9 @@ pub async fn if_worthwhile(work: &Work, cluster: &Cluster, report: &mut Report) 
     }
     session.lock(cluster, "backup").await?;
     let cluster = session.held_cluster().await?;
+    if !session.permits(&cluster).await?.is_empty() {
+        return Ok(());
+    }
     steps::require_room_to_defragment(session, &cluster)?;
     if !worthwhile(&cluster, quota).is_empty() {
         fleet::outage(&cluster, true, false).into_iter().for_each(events::warn);

@@ -25,8 +25,9 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         refuse_unless!(cluster.unhealthy_members().is_empty(), refusals::not_serving(&cluster.unhealthy_members()));
         steps::require_room_to_defragment(&session, &cluster)?;
         let full = cluster.is_out_of_space();
+        let compacts = full || cluster.is_near(running::etcd_quota(&agent.host)?);
         let plan =
-            steps::defragment_each(Plan::new("defrag").then(full.then(compact)), cluster.members.iter().collect());
+            steps::defragment_each(Plan::new("defrag").then(compacts.then(compact)), cluster.members.iter().collect());
         let change = Proposal::unjournalled(plan.then(full.then(disarm)), Work::new(session)?);
         Ok(change.concluding(async move |work, result| {
             let (report, after) = (result?, work.session.cluster().await?);

@@ -18,7 +18,7 @@ use crate::{
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Survey, data},
     fleet::{Diagnosis, Session, refusals, rivals, rotation::Progress},
-    host::network,
+    host::{Staging, network},
     kubeadm::static_pod::ETCD,
     node::{
         Admission, Agent, Applied, Command, Intent, Wanted, as_stored, config_among, fixed,
@@ -31,6 +31,24 @@ use crate::{
 
 pub async fn run(agent: &Agent, ticket: Option<&Ticket>) -> Result<Report> {
     drive(agent, Command::Join, async |admission| propose(agent, ticket, admission).await).await
+}
+
+/// For a host whose member was removed for its damage. It has all the files already, and keeps its Node and its pods.
+pub async fn again(agent: &Agent) -> Result<Report> {
+    drive(agent, Command::Join, async |_| {
+        let (staging, config) = (agent.host.stage()?, Applied::read(agent)?.as_wanted()?);
+        let session = Session::new(agent, agent.current_settings(&config)?, pki::read(&agent.host)?)?;
+        let source = Source { files: session.credentials.clone(), hosts: Vec::new(), permissions: Default::default() };
+        propose_member(session, config, source, staging, OldNode::Stays).await
+    })
+    .await
+}
+
+/// What becomes of a Node that has this host's name.
+#[derive(PartialEq)]
+enum OldNode {
+    Stays,
+    IsDeleted,
 }
 
 /// Whether the host has all that it needs, and the latest cluster that answers counts it as a member. Then it only
@@ -74,8 +92,19 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
 
     let staging = agent.host.stage()?;
     let source = Source::fetch(agent, &staging, own_config.as_deref(), ticket).await?;
-    let mut config = own_config.map_or_else(|| config_among(&source.files), Ok)?;
-    let mut session = Session::new(agent, agent.current_settings(&config)?, inherit(agent, &source.files)?)?;
+    let config = own_config.map_or_else(|| config_among(&source.files), Ok)?;
+    let session = Session::new(agent, agent.current_settings(&config)?, inherit(agent, &source.files)?)?;
+    propose_member(session, config, source, staging, OldNode::IsDeleted).await
+}
+
+async fn propose_member(
+    mut session: Session,
+    mut config: Wanted,
+    source: Source,
+    staging: Staging,
+    old_node: OldNode,
+) -> Result<Proposal> {
+    let agent = &session.agent.clone();
     refuse_unless!(
         session.settings.node.role == Role::ControlPlane,
         refusals::not_control_plane("this way of joining")
@@ -116,7 +145,8 @@ async fn propose(agent: &Agent, ticket: Option<&Ticket>, admission: Admission) -
     if let Some(progress) = Progress::read(&session, cluster).await? {
         progress.admits(&pki::Lineage::among(&session.credentials)?)?;
     }
-    let facts = observe::facts(&session).await?;
+    let mut facts = observe::facts(&session).await?;
+    facts.has_node &= old_node == OldNode::IsDeleted;
     let course = plan::decide(&facts)?;
     if let Some(peers) = course.initial_cluster(&facts) {
         target.first_start(&peers, "existing", None)?;

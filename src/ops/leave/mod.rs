@@ -14,13 +14,13 @@ use crate::{
     driver::{Proposal, Report, Work, drive},
     etcd::{Cluster, Member, data, records::HostRecord},
     fleet::{Quorum, Session},
-    node::{Agent, Applied, Command, Lifecycle},
+    node::{Agent, Applied, Command, Lifecycle, repairs::Repairs},
     pki,
 };
 
 pub use plan::Accepting;
 
-async fn observe(session: &Session, operation: &str) -> Result<Facts> {
+async fn observe(session: &Session, operation: &str, accepting: Accepting) -> Result<Facts> {
     let mut quorum = None;
     // The quorum of a fenced cluster needs no guard, and its other hosts are about to stop too.
     if session.settings.node.role == Role::ControlPlane && session.has_credentials() && !session.is_fenced()? {
@@ -37,6 +37,9 @@ async fn observe(session: &Session, operation: &str) -> Result<Facts> {
         None => session.own_member(cluster).filter(|member| member.status.is_none()),
     });
     let is_own_member_down = session.is_own_member_down().await;
+    if let Some(Quorum::Held(cluster)) = quorum.as_ref().filter(|_| !is_own_member_down && !accepting.lost_quorum) {
+        session.require_no_maintenance_elsewhere(cluster).await?;
+    }
     Ok(Facts { own: own.cloned(), local, quorum, is_own_member_down, node: session.settings.node.name.clone() })
 }
 
@@ -44,7 +47,10 @@ async fn observe(session: &Session, operation: &str) -> Result<Facts> {
 pub async fn stop(agent: &Agent, accepting: Accepting) -> Result<Report> {
     drive(agent, Command::Unjournalled, async |_| {
         let session = Session::on_control_plane(agent, "stop")?;
-        let plan = plan::stop(&observe(&session, "stop").await?, accepting)?;
+        let plan = plan::stop(&observe(&session, "stop", accepting).await?, accepting)?;
+        if !agent.options.dry_run {
+            Repairs::abandon_replacement(&agent.host)?;
+        }
         let change = Proposal::unjournalled(plan, Work::new(session)?);
         Ok(change.saying("The control plane is stopped until `agent up`.", "The control plane is stopped already."))
     })
@@ -54,7 +60,7 @@ pub async fn stop(agent: &Agent, accepting: Accepting) -> Result<Report> {
 pub async fn leave(agent: &Agent, accepting: Accepting) -> Result<Report> {
     drive(agent, Command::Leave, async |_| {
         let session = Session::on_control_plane(agent, "leave")?;
-        let plan = plan::leave("leave", &observe(&session, "leave").await?, accepting)?;
+        let plan = plan::leave("leave", &observe(&session, "leave", accepting).await?, accepting)?;
         let done = format!("{} has left the cluster; its data is set aside.", session.settings.node.name);
         Ok(Proposal::journalled(plan, Work::new(session)?).saying(done, "This host is not a member."))
     })
@@ -72,7 +78,7 @@ pub async fn reset(agent: &Agent, accepting: Accepting, keeps_password: bool) ->
             None => agent.current_settings(&Config::minimal("kubernetes", "localhost")?)?,
         };
         let session = Session::new(agent, settings, pki::read(&agent.host)?)?;
-        let mut plan = plan::reset(&observe(&session, "reset").await?, accepting)?;
+        let mut plan = plan::reset(&observe(&session, "reset", accepting).await?, accepting)?;
         let mut question = String::from("This deletes the host's etcd data and keys, with all that was set aside.");
         let secrets = if keeps_password { Vec::new() } else { password::own_files(&session)? };
         if !secrets.is_empty() {
@@ -99,6 +105,9 @@ pub async fn remove(agent: &Agent, name: &str) -> Result<Report> {
             .iter()
             .find(is_meant)
             .ok_or_else(|| Usage(format!("there is no member `{name}`; there are {labels}")))?;
+        if member.is_serving() && session.permits(&cluster).await?.iter().all(|it| it.member != member.name) {
+            session.require_no_maintenance_elsewhere(&cluster).await?;
+        }
         let record: Option<HostRecord> = session.etcd()?.store(&cluster).get(&member.name).await?;
         let plan = plan::remove(&cluster, member, record.map(|record| record.node))?;
         Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(format!("{name} is no longer a member."), ""))

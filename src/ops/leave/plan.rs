@@ -5,10 +5,9 @@ use anyhow::Result;
 use super::erase::erase;
 use crate::{
     base::{Refusal, refuse_unless},
-    driver::{Plan, Recovery, Step, Work},
+    driver::{Plan, Recovery, Step},
     etcd::{Cluster, Member, data::Data},
     fleet::{Disruption, Quorum, refusals},
-    kubeadm::static_pod::ETCD,
     node::{Intent, Local},
     steps,
 };
@@ -96,7 +95,7 @@ pub fn leave(operation: &'static str, facts: &Facts, accepting: Accepting) -> Re
         // The API server drains while its etcd still serves, and that etcd votes until it is removed.
         plan = plan
             .then([steps::hand_over(own.into())])
-            .then([drain_api()])
+            .then([steps::drain_api()])
             .then([steps::remove_member(own.into(), !safe)]);
     }
     Ok(plan
@@ -134,14 +133,6 @@ pub fn remove(cluster: &Cluster, member: &Member, node: Option<String>) -> Resul
         .then(member.is_leader().then(|| steps::hand_over(member.into())))
         .then([steps::remove_member(member.into(), false)])
         .then(node.filter(|_| member.status.is_none()).map(steps::delete_node)))
-}
-
-fn drain_api() -> Step {
-    Step::new("drain-api", "drain and stop the API server", Recovery::Keep, async |Work { session, .. }| {
-        let mut names = steps::own_pods(session.host());
-        names.remove(ETCD);
-        steps::park_pods(session, names, Disruption::Stop).await
-    })
 }
 
 /// Once the Node is gone their controllers start them elsewhere, and a kubelet with no API server never hears of it.

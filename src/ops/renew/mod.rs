@@ -87,6 +87,7 @@ async fn propose(agent: &Agent, scope: pki::Scope, extended: FileSet, admission:
     let serving = cluster.and_then(|cluster| session.own_member(cluster).filter(|own| own.is_serving()));
     let stopping = serving.filter(|_| changes.restarts(ETCD));
     if let Some((cluster, own)) = cluster.zip(stopping) {
+        session.require_no_maintenance_elsewhere(cluster).await?;
         refuse_unless!(may_restart(cluster, own.id), refusals::not_serving(&cluster.unhealthy_members()));
     }
     let disruption = match (serving, cluster) {

@@ -8,13 +8,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::causes::{self, Cause, Witness};
 use crate::{
     base::events::{self, Event},
     config::{Config, Role},
+    health::causes::{self, Cause, Witness},
     node::{Agent, Wanted, jobs::Job},
     remote::{
-        self, Remote, input,
+        self, Remote, Selection, input,
         relay::{FIND_AGENT, configs_differ},
     },
 };
@@ -96,11 +96,26 @@ impl Fleet {
 
     /// Looks until all is well and no job is running, or for as long as `recovery.patience`.
     pub async fn wait(agent: &Agent) -> Result<Self> {
+        Self::wait_for_some(agent, &Selection::default()).await
+    }
+
+    /// The faults of other hosts do not count.
+    pub async fn require_healthy(agent: &Agent, selection: &Selection) -> Result<()> {
+        match Self::wait_for_some(agent, selection).await?.causes.first() {
+            Some(cause) => bail!("but the cluster has a fault: {}; see `agent status --all`", cause.headline()),
+            None => Ok(()),
+        }
+    }
+
+    async fn wait_for_some(agent: &Agent, selection: &Selection) -> Result<Self> {
         let (config, version) = Wanted::of_fleet(agent)?;
         let patience = config.settings_of(&config.nodes()[0], version)?.recovery.patience;
         let (began, mut said) = (Instant::now(), String::new());
         loop {
-            let fleet = Self::look(agent).await?;
+            let mut fleet = Self::look(agent).await?;
+            let is_left_out =
+                |name: &String| config.nodes().iter().any(|node| node.key == *name && !selection.has(node));
+            fleet.causes.retain(|cause| !cause.host.as_ref().is_some_and(is_left_out));
             let Some(seen) = fleet.obstacle().filter(|_| began.elapsed() < patience) else { return Ok(fleet) };
             if seen != said {
                 said.clone_from(&seen);

@@ -1,6 +1,5 @@
 //! `status`: what is healthy, what is not, and what to do.
 
-mod causes;
 mod fleet;
 
 use std::time::Duration;
@@ -8,10 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::Instant;
 
-pub use self::{
-    causes::Cause,
-    fleet::{Fleet, HostStatus, jobs_of_fleet},
-};
+pub use self::fleet::{Fleet, HostStatus, jobs_of_fleet};
 use crate::{
     base::events::{self, Event},
     fleet::Diagnosis,

@@ -224,7 +224,8 @@ mod tests {
     const GRACE: Duration = Duration::from_secs(60);
 
     fn decision(facts: &Facts, auto_restore: bool) -> Option<Decision> {
-        let recovery = Recovery { auto_restore, restore_grace: GRACE, patience: GRACE, evict_after: None };
+        let recovery =
+            Recovery { auto_restore, restore_grace: GRACE, patience: GRACE, evict_after: None, repairs_itself: true };
         decide(facts, &recovery).ok().map(|(decision, _)| decision)
     }
 

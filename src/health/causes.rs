@@ -7,7 +7,8 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{config::ListedNode, health::Finding};
+use super::facts::Finding;
+use crate::config::ListedNode;
 
 /// The kinds of fault that keep a host from serving, the most basic first.
 const STOPPING: [&str; 13] = [
@@ -33,7 +34,7 @@ const OWN: [&str; 4] = ["config", "unreadable", "drift", "rehearsal"];
 /// Those that every host shows while the cluster does not serve.
 const OF_OUTAGE: [&str; 7] = ["endpoint", "component", "member", "node", "network", "stream", "restorable"];
 /// Each host words these in its own way.
-const ONE_OF_A_KIND: [&str; 5] = ["no-quorum", "endpoint", "stream", "restorable", "fork"];
+const ONE_OF_A_KIND: [&str; 6] = ["diverged", "no-quorum", "endpoint", "stream", "restorable", "fork"];
 
 /// One host, with what it has reported.
 pub struct Witness {
@@ -70,6 +71,17 @@ impl Witness {
             is_control_plane,
             sees_quorum: status.as_ref().is_ok_and(|status| status["etcd"]["hasQuorum"] == true),
             faults,
+        }
+    }
+
+    /// A control-plane host, by the names of its Node and its member. It reports nothing if `status` is null.
+    pub fn of_member(node: &str, member: &str, status: &Value) -> Self {
+        Self {
+            name: node.into(),
+            aliases: [node.into(), member.into()],
+            is_control_plane: true,
+            sees_quorum: status["etcd"]["hasQuorum"] == true,
+            faults: serde_json::from_value(status["faults"].clone()).unwrap_or_default(),
         }
     }
 
@@ -146,6 +158,7 @@ fn attribute(fault: &Finding, reporter: &Witness, all: &[Witness]) -> Cause {
     });
     let subject = fault.problem.split(" is not healthy").next().unwrap_or_default();
     let host = match kind {
+        "diverged" => None,
         _ if repeated.is_some() => repeated.map(|(host, _)| host),
         "member" | "member-gone" | "node" => all.iter().find(|host| host.is_named_in(subject)),
         "component" => all.iter().find(|host| host.is_named_in(subject)).or(Some(reporter)),
