@@ -54,6 +54,18 @@ class Host:
     def off(self) -> None:
         lab_command("off", self.name)
 
+    def get_own_disk(self) -> None:
+        """For `power_cut`. It reboots."""
+        lab_command("own-disk", self.name)
+        self.boot()
+
+    def power_cut(self) -> None:
+        """Unlike `off`, this loses what was not synced."""
+        lab_command("power-cut", self.name)
+
+    def is_on(self) -> bool:
+        return Process([LAB_COMMAND, "pid", self.name]).wait(None).code == 0
+
     def wipe(self) -> None:
         """Lose the disk. The host stays off until `boot`."""
         lab_command("wipe", self.name)

@@ -125,7 +125,10 @@ cmd_wipe() {
   local host
   for host; do [[ $host =~ ^[a-z]+[0-9]$ ]] || die "no host is called '$host'"; done
   cmd_off "$@"
-  for host; do rm -rf --one-file-system "${STATE:?}/hosts/$host"; done
+  for host; do
+    unmount_disk "$host"
+    rm -rf --one-file-system "${STATE:?}/hosts/$host"
+  done
 }
 
 cmd_down() {

@@ -20,6 +20,13 @@ install_micromamba() {
   install "$TOOLS/micromamba" "$TOOLS/bin/"
 }
 
+# Only tests/lab/test_notify.py needs it.
+cmd_alertmanager() {
+  lacks prometheus-alertmanager Alertmanager || return 0
+  debian trixie "$TOOLS/alertmanager" --variant=extract --include=prometheus-alertmanager
+  expose ../alertmanager/usr/bin prometheus-alertmanager
+}
+
 cmd_tools() {
   mkdir -p "$TOOLS/bin"
   if ! command -v micromamba >/dev/null && lacks micromamba micromamba; then install_micromamba; fi
