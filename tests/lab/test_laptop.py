@@ -59,7 +59,7 @@ class TestTwoHosts:
     def test_a_command_runs_on_a_host_in_the_name_of_the_laptops_user(self, laptop):
         backup = laptop.agent("backup", "-o=json", "--label=from here")
         assert backup.json()["backup"] in [it["id"] for it in laptop.lab.snapshots()] and backup.steps()
-        for command in ("from here", "join"):
+        for command in ("from here", "bootstrap"):
             assert last_entry(laptop, command)["user"].startswith("alice@")
         assert Api(VIRTUAL_IP, laptop.agent("kubeconfig").stdout).names()
         assert laptop.agent("status", "--on=w6", "-o=json").json()["node"] == "w6"

@@ -51,9 +51,9 @@ REFUSED_EDITS = {
 EDITS = {
     "+    - --v=3": {"scheduler": {"extraArgs": {"v": 3}}},
     "+maxPods: 50": {"kubelet": {"config": {"maxPods": 50}}},
-    "nothing restarts": {"labels": {"example.org/rack": "a"}},
+    "this restarts kubelet": {"labels": {"example.org/rack": "a"}},
     "+net.core.somaxconn": {"sysctls": {"net.core.somaxconn": "2048"}},
-    "/etc/motd: new": {"files": {"/etc/motd": {"content": "hello"}}},
+    "/etc/greeting: new": {"files": {"/etc/greeting": {"content": "hello"}}},
     "apply the add-ons": {"addons": [*ADDONS, {"name": "key", "secret": {"files": {"a": "my values.yaml"}}}]},
 }
 
@@ -169,9 +169,9 @@ class TestTwoHosts:
         first = laptop.start("apply")
         first.wait_line("cp1: upgrade to this config")
         first.wait_line(lambda line: line.startswith("cp1: "), timeout=300)
-        eventually(lambda: "another `agent apply`" in laptop.agent("apply", "--dry-run", code=3).stderr, "the turn")
+        eventually(lambda: "another `apply`" in laptop.agent("apply", "--dry-run", code=3).stderr, "the turn")
         second = laptop.agent("apply")
-        assert "another `agent apply`" in second.stderr and "up to date" in second.stdout
+        assert "another `apply`" in second.stderr and "up to date" in second.stdout
         first.wait()
 
     def test_a_dead_worker_is_named_and_stops_nothing_else(self, laptop):
