@@ -22,6 +22,7 @@ mod task;
 mod tests;
 mod trial;
 mod view;
+mod witnesses;
 
 use std::path::PathBuf;
 

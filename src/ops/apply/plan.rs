@@ -6,7 +6,7 @@ use super::{
     machine::{Drift, Machine},
     needs::replaces_runtime,
     task::{Stage, Task},
-    view,
+    witnesses,
 };
 use crate::{
     base::{Refusal, refuse, refuse_unless},
@@ -47,7 +47,7 @@ pub fn plan<'a>(inventory: &'a Inventory, config: &'a Config, choices: &'a Choic
 
 impl<'a> Planner<'a> {
     fn converge(&mut self) -> Result<(), Refusal> {
-        view::require_one_cluster(&self.inventory.hosts)?;
+        witnesses::require_one_cluster(&self.inventory.hosts)?;
         let founder = self.founder()?;
         let members = self.selected(|host| host.is_control_plane() && !host.is_new() && !is_same(host, founder));
         let workers = self.selected(|host| !host.is_control_plane() && !host.is_new());

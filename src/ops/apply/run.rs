@@ -20,7 +20,7 @@ use super::{
     secrets::Secrets,
     task::{Stage, Task},
     trial::Trial,
-    view,
+    witnesses,
 };
 use crate::{
     base::{Refusal, clock, events, operator},
@@ -141,13 +141,13 @@ impl Run<'_> {
             host.needs = Needs { secrets: self.given_secrets.due_on(host, config), ..needs };
         }
         let hosts = &inventory.hosts;
-        let (views, reviews) = tokio::try_join!(view::ask_all(hosts), self.trial.ask_all(hosts, warnings))?;
+        let (views, reviews) = tokio::try_join!(witnesses::ask_all(hosts), self.trial.ask_all(hosts, warnings))?;
         let digest = config_files::digest(&self.config_files);
         for ((host, view), review) in inventory.hosts.iter_mut().zip(views).zip(reviews) {
             host.needs.files = host.is_selected && host.is_control_plane() && review.files_digest != digest;
             (host.view, host.review) = (view, review);
         }
-        inventory.view = view::best(&inventory.hosts);
+        inventory.view = witnesses::best(&inventory.hosts);
         Ok(inventory)
     }
 

@@ -9,7 +9,8 @@ use super::{
     outline::{Delivery, Outline},
     plan::{Choices, plan},
     task::Stage,
-    view::{Etcd, Member, Node, View, require_one_cluster},
+    view::{Etcd, Member, Node, View},
+    witnesses::require_one_cluster,
 };
 use crate::{
     config::{Config, ListedNode, Role, Version},
