@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::{
     Store,
@@ -22,6 +23,8 @@ use crate::base::{Hopeless, task, wait_for};
 pub const KEY: &str = "/controlplane-agent/lock";
 /// etcd starts a lease's time afresh after an election, so a restart of the holder's own member does not end it.
 const TTL_SECONDS: i64 = 15;
+/// Under CORRUPT no lease can end, so the key would stay for ever. Its holder changes no member once it sees that alarm.
+const VOID_UNDER_CORRUPT: Duration = Duration::from_secs(60);
 
 enum Claim {
     Lease(i64),
@@ -72,12 +75,15 @@ impl Store {
     pub async fn lock_under_alarm(
         &self,
         holder: &str,
+        is_corrupt: bool,
         limit: Duration,
         is_dead: impl Fn(&str) -> bool,
     ) -> Result<ClusterLock> {
         // A holder from before the alarm may still be at work. If the key cannot be read, it cannot confirm its lock either.
+        let began = Instant::now();
+        let is_void = || is_corrupt && began.elapsed() > VOID_UNDER_CORRUPT;
         let is_free = async || match self.lock_holder().await {
-            Ok(Some(other)) if !is_dead(&other) => bail!("it is held by {other}"),
+            Ok(Some(other)) if !is_dead(&other) && !is_void() => bail!("it is held by {other}"),
             Err(error) if !format!("{error:#}").contains("corrupt cluster") => Err(error),
             _ => Ok(()),
         };

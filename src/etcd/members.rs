@@ -129,6 +129,10 @@ impl Cluster {
         self.alarms().iter().any(|alarm| !alarm.is_corruption)
     }
 
+    pub fn has_corruption(&self) -> bool {
+        self.alarms().iter().any(|alarm| alarm.is_corruption)
+    }
+
     pub fn is_corrupt(&self, member: u64) -> bool {
         self.alarms().contains(&Alarm { member, is_corruption: true })
     }

@@ -37,7 +37,7 @@ impl Session {
         }
         let store = self.etcd()?.store(cluster);
         let lock = match cluster.has_alarm() {
-            true => store.lock_under_alarm(holder, QUEUE, is_dead).await?,
+            true => store.lock_under_alarm(holder, cluster.has_corruption(), QUEUE, is_dead).await?,
             false => store.lock(holder, QUEUE, is_dead).await?,
         };
         self.agent.hold(lock);
@@ -61,6 +61,8 @@ impl Session {
     pub async fn confirm_lock_in(&self, cluster: &Cluster) -> Result<()> {
         let has_ended = self.agent.cluster_lock().is_some_and(|lock| lock.is_for_alarm()) && !cluster.has_alarm();
         ensure!(!has_ended, Hopeless("etcd's alarm has been cleared meanwhile; run the command again".into()));
+        let is_void = self.agent.cluster_lock().is_some_and(|lock| !lock.is_for_alarm()) && cluster.has_corruption();
+        ensure!(!is_void, Hopeless("etcd has raised the alarm CORRUPT meanwhile; see `agent status`".into()));
         self.confirm_lock().await
     }
 

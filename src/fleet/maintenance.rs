@@ -11,8 +11,8 @@ use crate::{
 impl Session {
     /// That of a host which is no member any more counts for nothing.
     pub async fn permits(&self, cluster: &Cluster) -> Result<Vec<MaintenanceRecord>> {
-        // etcd then answers no read, and the way out of that alarm must stay open.
-        if cluster.alarms().iter().any(|alarm| alarm.is_corruption) {
+        // No permit can be returned then, and the way out of that alarm must stay open.
+        if cluster.has_corruption() {
             return Ok(Vec::new());
         }
         let mut permits = self.etcd()?.store(cluster).all::<MaintenanceRecord>().await?;

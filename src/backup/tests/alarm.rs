@@ -23,7 +23,7 @@ async fn hosts_take_turns_under_either_alarm() {
         let at_work = Cell::new(0);
         let work = async |member: usize| {
             let store = cluster.store(member % 3);
-            let lock = store.lock_under_alarm(&format!("stop on cp{member}"), LIMIT, |_| false).await.unwrap();
+            let lock = store.lock_under_alarm(&format!("stop on cp{member}"), false, LIMIT, |_| false).await.unwrap();
             assert_eq!(at_work.replace(at_work.get() + 1), 0);
             tokio::time::sleep(Duration::from_millis(200)).await;
             lock.confirm().await.unwrap();
@@ -40,7 +40,7 @@ async fn hosts_take_turns_under_either_alarm() {
 async fn a_turn_waits_for_the_living_and_ends_for_the_dead() {
     let cluster = Cluster::start(1).await;
     let store = cluster.store(0);
-    let take = async |holder: &str, limit| store.lock_under_alarm(holder, limit, |_| false).await;
+    let take = async |holder: &str, limit| store.lock_under_alarm(holder, false, limit, |_| false).await;
     let earlier = store.lock("upgrade on cp1", LIMIT, |_| false).await.unwrap();
     set(&cluster, AlarmAction::Activate, AlarmType::Nospace).await;
     assert!(take("stop on cp2", BRIEFLY).await.err().unwrap().to_string().contains("held by upgrade on cp1"));
@@ -48,7 +48,7 @@ async fn a_turn_waits_for_the_living_and_ends_for_the_dead() {
 
     let first = take("stop on cp2", LIMIT).await.unwrap();
     assert!(take("stop on cp3", BRIEFLY).await.err().unwrap().to_string().contains("held by stop on cp2"));
-    let rerun = store.lock_under_alarm("stop on cp2", LIMIT, |holder| holder == "stop on cp2").await.unwrap();
+    let rerun = store.lock_under_alarm("stop on cp2", false, LIMIT, |holder| holder == "stop on cp2").await.unwrap();
     assert!(first.confirm().await.is_err());
     rerun.confirm().await.unwrap();
     // As if it were killed.

@@ -18,7 +18,7 @@ pub async fn run(agent: &Agent) -> Result<Report> {
         session.commit_to(&cluster);
         session.lock(&cluster, "defrag").await?;
         let cluster = session.held_cluster().await?;
-        if cluster.alarms().iter().any(|alarm| alarm.is_corruption) {
+        if cluster.has_corruption() {
             refusals::alarm(&cluster).map_or(Ok(()), Err)?;
         }
         fleet::outage(&cluster, true, false).into_iter().for_each(events::warn);
