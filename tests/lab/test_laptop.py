@@ -29,10 +29,10 @@ def causes(laptop, *args):
     return laptop.agent("status", "--all", "-o=json", *args, code=1).json()["faults"]
 
 
-def build(lab, names):
+def build(lab, names, config=None):
     laptop = Laptop(lab, names, ["kubernetes-1.33.4"])
     laptop.files_before = {host.name: files_of(host) for host in laptop.hosts}
-    laptop.configure({"backup": BACKUP})
+    laptop.configure({"backup": BACKUP} | (config or {}))
     laptop.serve_mirror()
     assert "no agent" in laptop.agent("status", code=1).stderr
     laptop.agent("apply", f"--secret={PASSWORD_FILE}={SHARE}/password")
@@ -176,7 +176,7 @@ class TestTwoHosts:
 @pytest.mark.full
 @pytest.mark.minutes(3)
 def test_a_damaged_member_is_one_fault_whose_remedy_works_from_here(lab):
-    laptop = build(lab, ["cp1", "cp2", "cp3"])
+    laptop = build(lab, ["cp1", "cp2", "cp3"], {"recovery": {"selfRepair": False}})
     cp1 = laptop.hosts[0]
     assert "`agent up --on cp1 --ssh-config ssh_config`" in laptop.agent("stop", "--on=cp1").stdout
     assert "running on cp2" in laptop.agent("etcd", "members").stderr

@@ -159,7 +159,8 @@ CASES = {
 def hosts(module_lab, request):
     """The cases share a cluster until one fails, which may leave it broken."""
     if not module_lab.hosts:
-        config = {"recovery": {"patience": "90s"}, "etcd": {"extraArgs": {"quota-backend-bytes": str(48 << 20)}}}
+        recovery = {"patience": "90s", "selfRepair": False}
+        config = {"recovery": recovery, "etcd": {"extraArgs": {"quota-backend-bytes": str(48 << 20)}}}
         module_lab.three_hosts(config=config)
     failures = request.session.testsfailed
     yield list(module_lab.hosts.values())

@@ -39,7 +39,9 @@ pub async fn run(agent: &Agent, act: impl AsyncFn(Remedy) -> Result<Report>) -> 
     let result = act(remedy).await;
     attempt.result = Some(result.as_ref().map(|report| report.summary.clone()).map_err(first_line));
     let must_wait = |error: &anyhow::Error| error.downcast_ref::<Refusal>().is_some_and(|it| it.is_temporary);
-    keep(Some(&attempt).filter(|_| agent.has_changed() || !result.as_ref().is_err_and(must_wait)))?;
+    let counts = agent.has_changed() || !result.as_ref().is_err_and(must_wait);
+    agent.note_change();
+    keep(counts.then_some(&attempt))?;
     let report = result?;
     Repairs::abandon_replacement(&agent.host)?;
     Ok(Report { operation: OPERATION, summary: format!("Repaired: {cause}. {}", report.summary), ..report })
