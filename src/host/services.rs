@@ -233,8 +233,9 @@ impl Services<'_> {
     }
 
     /// Whether [`Self::set_shutdown_hook`] has nothing to do.
-    pub fn has_shutdown_hook(&self, hook: &ShutdownHook) -> Result<bool> {
-        Ok(self.init != Init::Systemd || self.host.read(self.definition(hook.name))? == Some(hook.unit()))
+    pub async fn has_shutdown_hook(&self, hook: &ShutdownHook) -> Result<bool> {
+        let is_defined = self.host.read(self.definition(hook.name))? == Some(hook.unit());
+        Ok(self.init != Init::Systemd || (is_defined && self.is_running(hook.name).await?))
     }
 
     /// OpenRC gets none.

@@ -42,7 +42,7 @@ pub async fn is_service_due(host: &Host, settings: &Settings) -> Result<bool> {
             return Ok(true);
         }
     }
-    let lacks_hook = settings.node.role == Role::ControlPlane && !services.has_shutdown_hook(&shutdown_hook())?;
+    let lacks_hook = settings.node.role == Role::ControlPlane && !services.has_shutdown_hook(&shutdown_hook()).await?;
     Ok(lacks_hook || (!parts.is_empty() && is_outdated(host).await?))
 }
 

@@ -29,13 +29,19 @@ def results(host):
     return [it["result"] for it in json.loads(host.read(REPAIRS))["attempts"]] if host.exists(REPAIRS) else []
 
 
+def has_succeeded(host):
+    return any("Ok" in (result or {}) for result in results(host)[-1:])
+
+
 def findings(host, part="faults"):
     return {it["kind"]: it["problem"] for it in host.agent("status", "-o=json", code=None).json()[part]}
 
 
 def assert_left_alone(host, witness, words):
     before = member_ids(witness), results(host)
-    eventually(lambda: words in findings(witness, "warnings")["self-repair"], f"a warning with {words!r}", every=3)
+    eventually(
+        lambda: words in findings(witness, "warnings").get("self-repair", ""), f"a warning with {words!r}", every=3
+    )
     assert words in host.agent("repair", code=3).stderr
     time.sleep(LONGER_THAN_ITS_PATIENCE)
     assert (member_ids(witness), results(host)) == before
@@ -59,14 +65,19 @@ class TestDamage:
         with class_lab.writer(witness) as writer:
             began = time.monotonic()
             cause(host, marker)
-            eventually(lambda: member_ids(witness)[host.name] != before[host.name], "a new voter", timeout=180, every=2)
+            eventually(
+                lambda: member_ids(witness).get(host.name) not in (None, before[host.name]),
+                "a new voter",
+                timeout=180,
+                every=2,
+            )
             witness.agent("status", "--wait")
             seconds = time.monotonic() - began
         print(f"healthy after {seconds:.0f} s")
         writer.assert_none_lost()
         assert host.etcdctl("get", "/lab/planted", "--consistency=s", "--print-value-only") == marker.decode()
         assert witness.get("node", host.name)["metadata"]["uid"] == node and host.sh("ls -d /var/lib/etcd/aside-*")
-        eventually(lambda: "Ok" in results(host)[-1], "the record of the repair")
+        eventually(lambda: has_succeeded(host), "the record of the repair")
         entry = [it for it in witness.agent("log", "-o=json").json()["entries"] if it["command"] == "repair"][-1]
         assert (entry["node"], entry["outcome"]) == (host.name, "done")
 
@@ -137,5 +148,5 @@ def test_space_is_freed_before_the_quota_unless_the_config_says_no(lab):
     time.sleep(LONGER_THAN_ITS_PATIENCE)
     assert "quota" in findings(cp1, "warnings") and not results(cp1)
     cp1.configure({"recovery": {"selfRepair": True}})
-    eventually(lambda: "Ok" in results(cp1)[-1], "the repair", every=3)
+    eventually(lambda: has_succeeded(cp1), "the repair", every=3)
     assert "quota" not in findings(cp1, "warnings") and cp1.etcdctl("alarm", "list") == ""
