@@ -5,6 +5,11 @@ from typing import Self
 
 from .host import Host
 
+# systemd would wait 90 s for the pods that are left.
+QUICK_SHUTDOWN = """mkdir -p /etc/systemd/system.conf.d
+printf '[Manager]\\nDefaultTimeoutStopSec=5\\n' >/etc/systemd/system.conf.d/lab.conf
+systemctl daemon-reload"""
+
 
 class Firmware:
     """Inside `with`, a host that goes off boots again, unless it is among `broken`."""
@@ -18,6 +23,8 @@ class Firmware:
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
+        for host in self._hosts:
+            host.sh(QUICK_SHUTDOWN)
         self._thread.start()
         return self
 
