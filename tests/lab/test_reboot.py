@@ -83,7 +83,7 @@ def test_one_command_does_every_host_once_although_it_is_killed(laptop):
 
 
 def test_an_ordinary_reboot_hands_over_first(laptop):
-    [holder] = [host for host in laptop.hosts if VIRTUAL_IP in host.sh("ip -br address")]
+    [holder] = [host for host in laptop.hosts if VIRTUAL_IP in host.read("/proc/net/fib_trie")]
     with unnoticed(laptop) as firmware:
         holder.sh("systemd-run --on-active=1s --timer-property=AccuracySec=100ms systemctl reboot")
         eventually(lambda: firmware.boots, "the reboot", timeout=180)
@@ -126,7 +126,7 @@ def test_hosts_take_turns_in_their_window(laptop):
 
     window(5)
     for host in laptop.hosts:
-        host.sh("touch /run/reboot-required; rm /var/lib/controlplane-agent/last-reboot")
+        host.sh("touch /run/reboot-required; rm -f /var/lib/controlplane-agent/last-reboot")
     time.sleep(25)
     assert laptop.hosts[0].get("nodes", "-l=controlplane-agent/maintenance")["items"] == []
     for host in laptop.hosts:
