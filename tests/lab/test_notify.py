@@ -69,7 +69,12 @@ def server(module_lab, hosts):
         f"--storage.path={SHARE}/alerts",
         "--cluster.listen-address=",
     ]
-    module_lab.start(str(LAB_DIR / "tools/bin/prometheus-alertmanager"), *options, f"--web.listen-address={HERE}:9093")
+    # Debian's build reads its templates from /usr/share.
+    root = LAB_DIR / "tools/alertmanager"
+    with_templates = ["unshare", "--mount", "sh", "-ec", f'mount --bind {root}/usr/share /usr/share; exec "$@"', "sh"]
+    module_lab.start(
+        *with_templates, f"{root}/usr/bin/prometheus-alertmanager", *options, f"--web.listen-address={HERE}:9093"
+    )
     with lab_network():
         server, hanging = ThreadingHTTPServer((HERE, 8000), Inbox), socket.create_server((HERE, 8001))
     server.events, server.heartbeats = [], []
