@@ -75,6 +75,14 @@ mount_cgroups() {
   done </proc/self/cgroup
 }
 
+# On v1 a frozen process does not die, and runc freezes a container for a moment.
+thaw_cgroups() {
+  local group state
+  while read -r group; do
+    while read -r state; do echo THAWED >"$state" || true; done < <(find "$group" -name freezer.state 2>/dev/null)
+  done <"$STATE/hosts/$1/cgroups"
+}
+
 remove_cgroups() {
   local group
   [[ -f $STATE/hosts/$1/cgroups ]] || return 0

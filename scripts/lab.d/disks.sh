@@ -39,7 +39,6 @@ cmd_power-cut() {
 disk = os.open(sys.argv[1], os.O_RDONLY)
 fcntl.ioctl(disk, 0x8004587D, struct.pack("I", 2))
 os.kill(int(sys.argv[2]), signal.SIGKILL)' "$disk" "$(cmd_pid "$1")"
-  while [[ -e /proc/$(<"$STATE/hosts/$1/pid")/ns/net ]]; do sleep 0.05; done
   cmd_off "$1"
   unmount_disk "$1"
   mount_disk "$1"

@@ -108,7 +108,8 @@ cmd_off() {
   for host; do
     init=$(init_pid "$host") || continue
     launchers+=("$(<"$STATE/hosts/$host/pid")")
-    kill -KILL "$init"
+    kill -KILL "$init" 2>/dev/null || true
+    thaw_cgroups "$host" 2>/dev/null
   done
   # An ended launcher has no namespaces, even while nobody has reaped it.
   for launcher in "${launchers[@]}"; do
