@@ -147,6 +147,7 @@ pub struct Readiness {
     /// `None` unless it is in maintenance.
     pub end: Option<crate::node::maintenance::End>,
     pub has_rebooted: bool,
+    pub leads_etcd: bool,
     pub is_reboot_required: bool,
     /// The run of `agent reboot` that has yet to do this host.
     pub due_for: Option<String>,

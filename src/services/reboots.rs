@@ -104,14 +104,18 @@ async fn grant_next(session: &Session) -> Result<()> {
         return Ok(());
     }
     let api = session.api().await?;
-    match next(&api.nodes_with_turns().await?) {
+    match next(&api.nodes_with_turns().await?, &session.settings.node.name) {
         Some(node) => api.set_turn(&node.name, Some(Turn::Granted)).await,
         None => Ok(()),
     }
 }
 
-/// A host that does not come back keeps its turn, and so stops the rest.
-fn next(nodes: &[NodeFacts]) -> Option<&NodeFacts> {
+/// A host that does not come back keeps its turn, and so stops the rest. The leader goes last, so that the
+/// leadership moves only once.
+fn next<'n>(nodes: &'n [NodeFacts], leader: &str) -> Option<&'n NodeFacts> {
     let is_free = nodes.iter().all(|node| node.turn == Some(Turn::Requested));
-    nodes.iter().filter(|node| is_free && node.ready).min_by_key(|node| (!node.control_plane, &node.name))
+    nodes
+        .iter()
+        .filter(|node| is_free && node.ready)
+        .min_by_key(|node| (node.name == leader, !node.control_plane, &node.name))
 }

@@ -21,6 +21,7 @@ use crate::{
     node::{
         Agent, Command,
         maintenance::{self, End, Maintenance},
+        running,
     },
     remote::questions::Readiness,
     steps,
@@ -159,7 +160,9 @@ pub async fn reboot(host: &Host) -> Result<()> {
 pub async fn readiness(agent: &Agent) -> Result<Readiness> {
     let (host, session) = (&agent.host, open(agent)?);
     let own = Maintenance::load(host)?;
+    let cluster = if running::is_started(host)? { session.cluster().await.ok() } else { None };
     Ok(Readiness {
+        leads_etcd: cluster.is_some_and(|cluster| session.own_member(&cluster).is_some_and(|own| own.is_leader())),
         cluster: Diagnosis::find(agent)?.has_config.then(|| session.settings.cluster_name.clone()),
         node: session.settings.node.name.clone(),
         end: own.as_ref().map(|it| it.end),

@@ -36,7 +36,9 @@ pub fn plan(hosts: &[Candidate], control_planes: usize, request: &Request) -> Re
         false => !request.only_if_required || request.command.is_some() || host.readiness.is_reboot_required,
     };
     let mut order = Vec::from_iter((0..hosts.len()).filter(|index| is_due(&hosts[*index])));
-    order.sort_by_key(|index| (hosts[*index].readiness.end.is_none(), !hosts[*index].is_control_plane));
+    // With the leader last, the leadership moves only once. A request can fail each time.
+    let rank = |host: &Candidate| (host.readiness.end.is_none(), !host.is_control_plane, host.readiness.leads_etcd);
+    order.sort_by_key(|index| rank(&hosts[*index]));
     let stops_member = order.iter().any(|index| hosts[*index].is_control_plane && !is_rebooting(&hosts[*index]));
     refuse_unless!(
         !stops_member || control_planes >= 3 || request.accepts_lost_quorum,
@@ -49,7 +51,7 @@ pub fn plan(hosts: &[Candidate], control_planes: usize, request: &Request) -> Re
 mod tests {
     use super::*;
 
-    /// Each word is a host with its signs: `!` needs a reboot, `*` is due, `+` is rebooting, `=` is in maintenance.
+    /// Each word is a host with its signs: `!` needs a reboot, `*` is due, `+` is rebooting, `=` is in maintenance, `^` leads.
     fn outcome(hosts: &str, only_if_required: bool, command: Option<&str>) -> String {
         let request = Request {
             selection: Default::default(),
@@ -60,12 +62,13 @@ mod tests {
             can_ask: false,
         };
         let host = |word: &str| {
-            let name = word.trim_end_matches(['!', '*', '+', '=']).to_owned();
+            let name = word.trim_end_matches(['!', '*', '+', '=', '^']).to_owned();
             let readiness = Readiness {
                 cluster: None,
                 node: name.clone(),
                 end: word.contains('+').then_some(End::AfterReboot).or(word.contains('=').then_some(End::ByCommand)),
                 has_rebooted: false,
+                leads_etcd: word.contains('^'),
                 is_reboot_required: word.contains('!'),
                 due_for: word.contains('*').then(|| request.id()),
             };
@@ -82,6 +85,7 @@ mod tests {
     fn a_host_that_is_down_comes_first_and_none_is_done_twice() {
         for (hosts, only_if_required, command, expected) in [
             ("w1 c1 c2 c3", false, None, "c1 c2 c3 w1"),
+            ("w1 c1^ c2 c3", false, None, "c2 c3 c1 w1"),
             ("w1! c1 c2! c3", true, None, "c2 w1"),
             ("w1 c1 c2 c3", true, None, ""),
             ("w1 c1 c2 c3", true, Some("upgrade"), "c1 c2 c3 w1"),
