@@ -77,9 +77,9 @@ mount_cgroups() {
 
 # On v1 a frozen process does not die, and runc freezes a container for a moment.
 thaw_cgroups() {
-  local group state
+  local group file
   while read -r group; do
-    while read -r state; do echo THAWED >"$state" || true; done < <(find "$group" -name freezer.state 2>/dev/null)
+    while read -r file; do echo THAWED >"$file" || true; done < <(find "$group" -name freezer.state 2>/dev/null)
   done <"$STATE/hosts/$1/cgroups"
 }
 
