@@ -86,7 +86,7 @@ fn trouble(facts: &Facts) -> Option<(Remedy, String)> {
             replace("etcd's data on this host differs from that of all other members")
         }
         (Own::BeingReplaced, ..) => Some((Remedy::Start, "a repair of this host has not finished".into())),
-        (Own::Member, ..) => start().or_else(|| lack_of_space(facts)),
+        (Own::Member, ..) => lack_of_space(facts).or_else(start),
     }
 }
 
@@ -127,6 +127,7 @@ fn against_starting(facts: &Facts) -> Option<String> {
     match &facts.cluster {
         _ if facts.own == Own::Worker => None,
         Some(_) if facts.member.is_none() => Some(WAS_REMOVED.into()),
+        Some(cluster) if cluster.has_corruption() => Some("etcd has raised the alarm CORRUPT".into()),
         _ if facts.is_etcd_exiting => Some("etcd keeps exiting, and nothing shows that its data is damaged".into()),
         // `up` would wait for a quorum, and keep the operator off this host meanwhile.
         None if !facts.is_alone => Some("etcd has no quorum".into()),
@@ -194,6 +195,7 @@ mod tests {
             (Facts { down: Some("kubelet".into()), ..facts("sLs") }, Ok(Some(Start))),
             (Facts { down: Some("kubelet".into()), ..facts("add") }, Err("no quorum")),
             (full("Lss"), Ok(Some(Defragment))),
+            (Facts { down: Some("kube-scheduler".into()), ..full("Lss") }, Ok(Some(Defragment))),
             (full("sLs"), Ok(None)),
             (full("Lsd"), Err("cp3 is not serving")),
         ] {
