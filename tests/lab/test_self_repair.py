@@ -129,7 +129,7 @@ class TestLookAlikes:
 
     def test_two_members_that_differ(self, hosts):
         cp1, cp2, _ = hosts
-        marker, before = damage.plant(hosts), member_ids(cp1)
+        marker, before = damage.plant([cp1, cp2]), member_ids(cp1)
         damage.alter_value(cp1, marker, b"!")
         damage.alter_value(cp2, marker, b"?")
         eventually(lambda: "diverged" in findings(cp1), "the fault", timeout=120, every=3)
