@@ -28,6 +28,8 @@ pub const KUBEADM_CONFIG: Object = system("ConfigMap", "kubeadm-config");
 const KUBELET_CONFIG: Object = system("ConfigMap", "kubelet-config");
 const CLUSTER_INFO: Object = Object { kind: "ConfigMap", namespace: "kube-public", name: "cluster-info" };
 const KUBE_PROXY_CONFIG: Object = system("ConfigMap", "kube-proxy");
+/// Without it kube-proxy stays ready, and never learns of a new Service.
+const NODE_PROXIER: Object = global("ClusterRoleBinding", "kubeadm:node-proxier");
 const COREFILE: Object = system("ConfigMap", "coredns");
 
 /// What the steps `publish` and `note-rollout` write.
@@ -47,7 +49,7 @@ const KUBE_PROXY: [Object; 5] = [
     system("DaemonSet", "kube-proxy"),
     system("Role", "kube-proxy"),
     system("RoleBinding", "kube-proxy"),
-    global("ClusterRoleBinding", "kubeadm:node-proxier"),
+    NODE_PROXIER,
 ];
 const CORE_DNS: [Object; 3] = [
     system("Deployment", "coredns"),
@@ -70,9 +72,13 @@ pub fn of_core_addons(tuning: &Tuning) -> Vec<Object<'static>> {
 }
 
 /// Those that every cluster with these settings must have.
-pub fn config_maps(tuning: &Tuning) -> Vec<Object<'static>> {
-    let optional = [tuning.kube_proxy.then_some(KUBE_PROXY_CONFIG), tuning.core_dns.then_some(COREFILE)];
-    [KUBEADM_CONFIG, KUBELET_CONFIG, CLUSTER_INFO].into_iter().chain(optional.into_iter().flatten()).collect()
+pub fn required(tuning: &Tuning) -> Vec<Object<'static>> {
+    let of_proxy = [KUBE_PROXY_CONFIG, NODE_PROXIER].into_iter().filter(|_| tuning.kube_proxy);
+    [KUBEADM_CONFIG, KUBELET_CONFIG, CLUSTER_INFO]
+        .into_iter()
+        .chain(of_proxy)
+        .chain(tuning.core_dns.then_some(COREFILE))
+        .collect()
 }
 
 impl<'a> Object<'a> {

@@ -93,14 +93,14 @@ pub async fn all(diagnosis: &Diagnosis, opens_repository: bool) -> Facts {
     let (runs, of_data, settings) = (runs(&facts), facts.cluster_id, &session.settings);
     let has_member = matches!(facts.standing, Standing::ControlPlane | Standing::Stopped);
     let is_managed = facts.standing == Standing::ControlPlane && diagnosis.has_config;
-    let config_maps = objects::config_maps(&settings.shared_tuning);
+    let required = objects::required(&settings.shared_tuning);
     let asks_service = !whole && facts.standing == Standing::ControlPlane;
     let ((), own_report, endpoint, nodes, missing, etcd, outlook, repository) = tokio::join!(
         Box::pin(running_here(session, &mut facts)),
         when(asks_service, session.ask_peer::<HostReport>(&settings.node.etcd_host, REPORT)),
         when(runs, within(REQUEST * 2, async { session.api_at(&settings.endpoint).await?.ready().await })),
         when(runs, nodes_and_workloads(diagnosis)),
-        when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&config_maps).await })),
+        when(is_managed, within(REQUEST * 2, async { session.api().await?.missing(&required).await })),
         when(has_member, etcd(session, of_data)),
         when(has_member, rivals::look(session)),
         when(has_member, repository::observe(session, whole && opens_repository, None)),

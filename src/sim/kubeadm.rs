@@ -94,6 +94,10 @@ impl World {
                     let map = json!({"data": {"ClusterConfiguration": uploaded.to_string()}});
                     self.store(cluster, "/api/v1/namespaces/kube-system/configmaps/kubeadm-config", &map);
                 } else {
+                    if words[3] == "kube-proxy" {
+                        let binding = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/kubeadm:node-proxier";
+                        self.store(cluster, binding, &json!({"subjects": []}));
+                    }
                     let name = if phase == "addon" { words[3].clone() } else { format!("{}-config", words[3]) };
                     self.store(cluster, &format!("/api/v1/namespaces/kube-system/configmaps/{name}"), &json!({}));
                 }

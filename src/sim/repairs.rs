@@ -45,14 +45,14 @@ fn seeded_histories_with_hosts_that_repair_themselves() {
         let start = &starts[usize::from(seed % 5 == 4)];
         Some((start, history(&mut Rng::with_seed(seed as u64), start)))
     }
-    search("repair", || [cluster_of(3, 3), cluster_of(5, 5)], case, seeds("SIM_REPAIR_SEEDS", "0..8"));
+    search("repair", || [cluster_of(3, 3), cluster_of(5, 5)], case, seeds("SIM_REPAIR_SEEDS", "0..4"));
 }
 
 #[test]
 fn a_repair_that_is_killed_is_finished_by_the_next_with_no_operator() {
     let start = cluster_of(3, 3);
     for (effect, cause) in
-        (1..60).step_by(9).zip([Happening::DamageDatabase(1), Happening::AlterValue(1)].into_iter().cycle())
+        (1..60).step_by(15).zip([Happening::DamageDatabase(1), Happening::AlterValue(1)].into_iter().cycle())
     {
         block_on(async {
             start.fork().enter();

@@ -85,6 +85,7 @@ DRIFTS = {
     "a deleted object of a chart": (kubectl("delete", "configmap", "web"), "web is missing"),
     "a deleted object": (kubectl("delete", "configmap", "overlay"), "overlay is missing"),
     "an edited object": (kubectl("patch", "configmap", "plain", '-p={"data":{"a":"two"}}'), "plain was edited"),
+    "a deleted binding": (kubectl("delete", "clusterrolebinding", "kubeadm:node-proxier"), "cp1: upgrade"),
     "an edited chart": (kubectl("patch", "configmap", "web", '-p={"data":{"a":"three"}}'), "web was edited"),
     "changed values": (lambda _: (HOME / "my values.yaml").write_text("a: two"), "the files beside the config"),
 }

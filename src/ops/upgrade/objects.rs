@@ -34,9 +34,9 @@ impl Objects {
         let own = render::objects(settings);
         let mut core_addons = objects::of_core_addons(&settings.shared_tuning);
         core_addons.extend(own.iter().filter_map(Object::granting));
-        let config_maps = objects::config_maps(&settings.shared_tuning);
+        let required = objects::required(&settings.shared_tuning);
         let (missing, admins, node, of_marking, of_publishing, of_core_addons) = tokio::try_join!(
-            api.missing(&config_maps),
+            api.missing(&required),
             api.missing(&[ADMINS]),
             api.node(&settings.node.name),
             api.pending_marks(settings, &earlier_marks),
