@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     Api,
-    nodes::{CONTROL_PLANE, path},
+    nodes::{CONTROL_PLANE, CORDONED, path},
 };
 use crate::config::{Role, Settings};
 
@@ -34,6 +34,53 @@ impl Marks {
     pub fn usual() -> Self {
         let taint = json!({"key": CONTROL_PLANE, "effect": "NoSchedule"});
         Self { labels: [(NO_LOAD_BALANCERS.into(), String::new())].into(), taints: vec![taint] }
+    }
+}
+
+/// What the config and its owner had put on a Node, kept while a restore has deleted that Node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FormerMarks {
+    marks: Marks,
+    applied: Option<String>,
+    is_cordoned: bool,
+}
+
+/// Whether Kubernetes itself sets a label or a taint of that key, by the machine and its state.
+fn is_automatic(key: &str) -> bool {
+    let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+    let is_owners =
+        key == NO_LOAD_BALANCERS || domain.starts_with("node-role.") || domain.contains("node-restriction.");
+    (domain.ends_with("kubernetes.io") && !is_owners) || domain == "controlplane-agent"
+}
+
+fn taints_of(node: &Value, are_automatic: bool) -> impl Iterator<Item = Value> {
+    let taints = node["spec"]["taints"].as_array().into_iter().flatten();
+    taints.filter(move |it| is_automatic(it["key"].as_str().unwrap_or_default()) == are_automatic).cloned()
+}
+
+impl FormerMarks {
+    fn of(node: &Value) -> Self {
+        let metadata = &node["metadata"];
+        let mut labels: BTreeMap<String, String> =
+            serde_json::from_value(metadata["labels"].clone()).unwrap_or_default();
+        labels.retain(|key, _| !is_automatic(key));
+        Self {
+            marks: Marks { labels, taints: taints_of(node, false).collect() },
+            applied: metadata["annotations"][APPLIED].as_str().map(String::from),
+            is_cordoned: node["spec"]["unschedulable"] == true && metadata["annotations"].get(CORDONED).is_none(),
+        }
+    }
+
+    fn patch_for(&self, node: &Value) -> Value {
+        let mut labels = json!({NO_LOAD_BALANCERS: null});
+        json_patch::merge(&mut labels, &json!(self.marks.labels));
+        let taints = Vec::from_iter(taints_of(node, true).chain(self.marks.taints.iter().cloned()));
+        let version = &node["metadata"]["resourceVersion"];
+        json!({
+            "metadata": {"resourceVersion": version, "labels": labels, "annotations": {APPLIED: self.applied}},
+            "spec": {"taints": taints, "unschedulable": self.is_cordoned},
+        })
     }
 }
 
@@ -84,6 +131,15 @@ impl Api {
         Ok(self.get(&path(&settings.node.name)).await?.map(|node| update(&node, settings, earlier).1))
     }
 
+    pub async fn former_marks(&self, name: &str) -> Result<Option<FormerMarks>> {
+        Ok(self.get(&path(name)).await?.as_ref().map(FormerMarks::of))
+    }
+
+    pub async fn put_marks_back(&self, name: &str, former: &FormerMarks) -> Result<()> {
+        let node: Value = self.get(&path(name)).await?.context("the Node is not registered")?;
+        self.merge(&path(name), &former.patch_for(&node)).await.map(drop)
+    }
+
     pub async fn mark_node(&self, settings: &Settings, earlier: &Marks) -> Result<()> {
         let path = path(&settings.node.name);
         let node: Value = self.get(&path).await?.context("the Node is not registered")?;
@@ -94,6 +150,28 @@ impl Api {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_that_a_restore_has_deleted_gets_back_its_owners_marks_and_not_its_old_state() {
+        let taint = |key: &str| json!({"key": key, "effect": "NoSchedule"});
+        let node = |labels: Value, taints: Value| json!({"metadata": {"labels": labels}, "spec": {"taints": taints}});
+        let mut old = node(
+            json!({"disk": "ssd", "kubernetes.io/arch": "arm64"}),
+            json!([taint("db"), taint("node.kubernetes.io/unreachable")]),
+        );
+        old["spec"]["unschedulable"] = true.into();
+        let mut new = node(
+            json!({"kubernetes.io/arch": "amd64", NO_LOAD_BALANCERS: ""}),
+            json!([taint(CONTROL_PLANE), taint("node.kubernetes.io/not-ready")]),
+        );
+        let patch = FormerMarks::of(&old).patch_for(&new);
+        json_patch::merge(&mut new, &patch);
+        assert_eq!(new["metadata"]["labels"], json!({"disk": "ssd", "kubernetes.io/arch": "amd64"}));
+        assert_eq!(
+            new["spec"],
+            json!({"taints": [taint("node.kubernetes.io/not-ready"), taint("db")], "unschedulable": true})
+        );
+    }
 
     #[test]
     fn the_config_changes_a_node_and_never_takes_back_what_its_owner_did() {

@@ -13,6 +13,9 @@ use crate::{base::wait_for, config::Version};
 pub const NODES: &str = "/api/v1/nodes";
 pub(super) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
+/// The annotation of a cordon that is the agent's own.
+pub(super) const CORDONED: &str = "controlplane-agent/cordoned";
+
 pub(super) fn path(name: &str) -> String {
     format!("{NODES}/{name}")
 }
@@ -143,13 +146,12 @@ impl Api {
 
     /// Remembers on the Node that the cordon is the agent's, so that an operator's own is never lifted.
     pub async fn cordon(&self, name: &str, cordoned: bool) -> Result<()> {
-        const OURS: &str = "controlplane-agent/cordoned";
         let node: Value = self.get(&path(name)).await?.context("the Node is not registered")?;
         let due = match cordoned {
             true => node["spec"]["unschedulable"] != true,
-            false => node["metadata"]["annotations"].get(OURS).is_some(),
+            false => node["metadata"]["annotations"].get(CORDONED).is_some(),
         };
-        let patch = json!({"metadata": {"annotations": {OURS: cordoned.then_some("true")}}, "spec": {"unschedulable": cordoned}});
+        let patch = json!({"metadata": {"annotations": {CORDONED: cordoned.then_some("true")}}, "spec": {"unschedulable": cordoned}});
         if due { self.merge(&path(name), &patch).await.map(drop) } else { Ok(()) }
     }
 

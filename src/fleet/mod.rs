@@ -3,6 +3,7 @@
 mod catalog;
 mod diagnosis;
 mod fence;
+mod former_node;
 pub mod kubeconfigs;
 mod left;
 mod life;

@@ -207,6 +207,7 @@ async fn drop_nodes(session: &Session, api: &Api) -> Result<()> {
             api.delete_node(&node.name).await?;
             services.start(KUBELET).await?;
         } else if node.control_plane && node.name != own.name {
+            session.keep_marks_of(api, &node.name).await?;
             api.delete_node(&node.name).await?;
         }
     }

@@ -79,7 +79,11 @@ async fn await_and_mark(work: &Work) -> Result<()> {
         }
         heard.context("there is no Node yet")?;
         ensure!(has_reported, "the kubelet has not reported yet");
-        unless_blocked(api.mark_node(settings, &Marks::usual()).await, UNMARKED)
+        let marking = async {
+            api.mark_node(settings, &Marks::usual()).await?;
+            if settings.node.role == Role::ControlPlane { work.session.put_own_marks_back(&api).await } else { Ok(()) }
+        };
+        unless_blocked(marking.await, UNMARKED)
     });
     explain(&work.session, None, marked.await).await
 }

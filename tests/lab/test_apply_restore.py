@@ -25,6 +25,8 @@ def test_a_living_cluster_goes_back_and_a_lost_one_returns(lab):
     laptop.agent("apply", SECRET)
     cp1, *others, w6 = laptop.hosts
     cp1.kubectl("create", "configmap", "before")
+    cp1.kubectl("label", "node", "cp2", "disk=ssd")
+    cp1.kubectl("cordon", "cp3")
     time.sleep(2)
     moment = f"--at={datetime.now(UTC).isoformat()}"
     time.sleep(2)
@@ -37,6 +39,10 @@ def test_a_living_cluster_goes_back_and_a_lost_one_returns(lab):
     assert names(cp1) == {"before", "after"} and len(cp1.voters()) == 3
     print(laptop.agent("apply", "--restore", moment, "--yes").stderr)
     assert names(cp1) == {"before"} and len(cp1.voters()) == 3
+    assert (
+        cp1.get("node", "cp2")["metadata"]["labels"]["disk"] == "ssd"
+        and cp1.get("node", "cp3")["spec"]["unschedulable"]
+    )
 
     cp1.kubectl("create", "configmap", "last")
     cp1.await_stream()
