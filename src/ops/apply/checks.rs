@@ -113,7 +113,8 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
     );
     refuse_unless!(
         !facts.has(maintenance::PATH),
-        "it is in maintenance; run `agent maintenance end` there, or leave it out with --skip"
+        "it is in maintenance; run `agent maintenance end` on {}, or leave it out with --skip",
+        host.name()
     );
     match (facts.standing, host.is_control_plane()) {
         (Standing::Worker, true) => {

@@ -304,6 +304,15 @@ impl<'a> Planner<'a> {
         if *point == RestorePoint::Latest && interrupted.is_none() && inventory.view.has_quorum() {
             return self.finish_restore();
         }
+        if let Some(host) =
+            self.with_data_from_before().first().filter(|_| interrupted.is_none() && inventory.view.has_quorum())
+        {
+            refuse!(
+                "an earlier restore is done and serves, but {} has not joined it. `agent apply --restore` with no moment \
+                 finishes that; a second restore would undo what was written since",
+                host.name()
+            );
+        }
         self.require_every_member()?;
         let with_data = self.selected(Machine::has_data);
         if let Some(host) = with_data.first().filter(|_| *point == RestorePoint::Latest && interrupted.is_none()) {
@@ -341,14 +350,19 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The cluster lives. An earlier run may have restored it, and left hosts stopped with their old data.
-    fn finish_restore(&mut self) -> Result<(), Refusal> {
+    /// Hosts that are stopped with the data of another cluster than the living one.
+    fn with_data_from_before(&self) -> Vec<&'a Machine> {
         let living = self.inventory.view.cluster_id();
         let is_stale = |host: &Machine| {
             host.facts.standing == Standing::Stopped
                 && host.view.as_ref().is_some_and(|view| view.cluster_id() != living)
         };
-        let stale = self.selected(is_stale);
+        self.selected(is_stale)
+    }
+
+    /// The cluster lives. An earlier run may have restored it, and left hosts stopped with their old data.
+    fn finish_restore(&mut self) -> Result<(), Refusal> {
+        let stale = self.with_data_from_before();
         refuse_unless!(
             !stale.is_empty(),
             "the cluster lives. To take it back, name a moment with --at or --snapshot; to bring its hosts to the config, \

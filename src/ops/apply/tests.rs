@@ -248,6 +248,7 @@ fn a_restore_stops_every_member_first_and_never_buries_newer_data_unasked() {
         (same().restoring(named()), "backup cp1, stop cp2 & stop cp3, restore cp1, join cp2, join cp3, up w1 & up w2."),
         (same().restoring(latest()), "refused: the cluster lives"),
         (same().on(1, stale).restoring(latest()), "join cp2."),
+        (same().on(1, stale).restoring(named()), "refused: an earlier restore is done"),
         (same().wiped(&[0, 1]).restoring(latest()), "refused: cp3 still has etcd's data"),
         (same().wiped(&[0, 1]).restoring(named()), "restore cp3, join cp1, join cp2"),
         (same().wiped(&[0, 2]).interrupted(1, "restore").restoring(latest()), "restore cp2, join cp1, join cp3"),
