@@ -24,7 +24,7 @@ pub async fn run(agent: &Agent, waits: bool) -> Result<Shown> {
     let sections = [
         table(["HOST", "STATE", "KUBELET", "NODE", "FAULTS"], fleet.hosts.iter().map(|host| row(&fleet, host))),
         if running.is_empty() { String::new() } else { jobs::text(&running) },
-        warnings(&remedies, &cordoned, &unlisted)
+        warnings(&remedies, &in_maintenance(&fleet), &cordoned, &unlisted)
             + &String::from_iter(fleet.causes.iter().map(fault))
             + &verdict(&fleet),
     ];
@@ -46,6 +46,10 @@ fn names<'a>(nodes: impl Iterator<Item = &'a Value>) -> Vec<&'a str> {
 
 fn cordoned(fleet: &Fleet) -> Vec<&str> {
     names(fleet.nodes().iter().filter(|node| node["cordoned"] == true))
+}
+
+fn in_maintenance(fleet: &Fleet) -> Vec<&str> {
+    names(fleet.nodes().iter().filter(|node| node["maintenance"] == "begun"))
 }
 
 fn unlisted(fleet: &Fleet) -> Vec<&str> {
@@ -70,8 +74,13 @@ fn row(fleet: &Fleet, host: &HostStatus) -> [String; 5] {
     ]
 }
 
-fn warnings(remedies: &Remedies, cordoned: &[&str], unlisted: &[&str]) -> String {
+fn warnings(remedies: &Remedies, in_maintenance: &[&str], cordoned: &[&str], unlisted: &[&str]) -> String {
     let mut text = String::new();
+    for name in in_maintenance {
+        let remedy = remedies.reword("when the work is done, run `agent maintenance end`", Some(name));
+        text += &format!("warning: {name} is in maintenance\n  -> {remedy}\n");
+    }
+    let cordoned = Vec::from_iter(cordoned.iter().copied().filter(|name| !in_maintenance.contains(name)));
     if !cordoned.is_empty() {
         let names = cordoned.join(" ");
         text += &format!("warning: cordoned Nodes get no new pods: {names}\n  -> run `kubectl uncordon {names}`\n");

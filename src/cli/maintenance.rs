@@ -155,9 +155,10 @@ async fn reboot(agent: &Agent, work: &Work, if_due: bool, up: &impl AsyncFn() ->
         if let Err(error) = Box::pin(up()).await {
             events::warn(format!("this host does not start: {error:#}"));
         }
-        return Err(
-            error.context("this host stays drained until the command succeeds, or until `agent maintenance end`")
-        );
+        return Err(error.context(format!(
+            "it stays drained until the command succeeds, or until `agent maintenance end` on {}",
+            ops::maintenance::readiness(agent).await?.node
+        )));
     }
     if !is_wanted().await? {
         let ended = end(agent, up).await?;
