@@ -27,7 +27,7 @@ def objects(node):
     volumes = [{"name": "bin", "hostPath": {"path": f"/lab/programs/{PART}/bin"}}, {"name": "tmp", "emptyDir": {}}]
     pod = {"nodeName": node.name, "hostNetwork": True, "serviceAccountName": NAME, "volumes": volumes}
     rights = {
-        "roleRef": {"kind": "ClusterRole", "name": "cluster-admin"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},
         "subjects": [{"kind": "ServiceAccount", "name": NAME, "namespace": "default"}],
     }
     api = {"group": "metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 100}
