@@ -17,7 +17,7 @@ NODES = "/apis/metrics.k8s.io/v1beta1/nodes"
 
 
 def objects(node):
-    flags = [f"--secure-port={PORT}", "--cert-dir=/tmp", "--metric-resolution=10s"]
+    flags = [f"--secure-port={PORT}", "--cert-dir=/tmp", "--metric-resolution=10s", "--kubelet-request-timeout=5s"]
     container = {
         "name": "main",
         "image": "registry.k8s.io/pause:3.10",
