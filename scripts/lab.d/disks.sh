@@ -8,7 +8,9 @@ unmount_disk() {
   local disk=$STATE/hosts/$1/disk
   mountpoint -q "$disk" || return 0
   umount -l "$disk"
-  # A host that is just booting has a copy of this mount for a moment.
+  # That also ends its copies in the mount namespaces that were made meanwhile, as by another lab.
+  rmdir "$disk"
+  mkdir "$disk"
   for _ in {1..600}; do
     [[ -n $(losetup -j "$disk.img") ]] || return 0
     sleep 0.05
