@@ -73,7 +73,7 @@ def throughput(host: Host, runs: int) -> None:
         ]
         ours, theirs = (median(side) for side in zip(*pairs, strict=True))
         print(f"{name}: {ours:.0f} a second, {ours / theirs:.2f} of HAProxy's {theirs:.0f} (target 0.9)")
-    host.sh("systemctl stop 'bench-*'")
+    host.sh("systemctl stop 'bench-*'; rm -r /run/agent-balancer")
 
 
 def memory(host: Host) -> str:
