@@ -53,7 +53,12 @@ def time_one_object(host: Host, name: str) -> dict[str, float]:
     changed = host.kubectl("patch", "configmap", name, *patch)
     host.kubectl("delete", "configmap", name)
     host.await_stream()
-    host.etcdctl("compact", str(json.loads(host.etcdctl("get", "none", "-w", "json"))["header"]["revision"]))
+    host.etcdctl(
+        "compact",
+        "--physical",
+        "--command-timeout=5m",
+        str(json.loads(host.etcdctl("get", "none", "-w", "json"))["header"]["revision"]),
+    )
     host.await_stream()
     shown = host.agent("history", "show", f"cm/{name}", "--at", made)
     compared = host.agent("history", "diff", f"cm/{name}", "--from", made, "--to", changed)
