@@ -10,7 +10,7 @@ from statistics import median
 
 from harness import Host, Lab
 
-from . import balancer, fleet, floor, objects, rotation, stream, velero, work
+from . import balancer, fleet, floor, objects, rotation, stream, upgrades, velero, work
 from .sides import Agent, Baseline, OtherBuild, Side
 from .work import Sample
 
@@ -42,6 +42,8 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "apply": fleet.five_hosts,
     "plan": fleet.planning,
     "laptop": fleet.overhead,
+    "rehearsal": upgrades.rehearsal,
+    "etcd-restart": upgrades.etcd_restart,
     "rotate": rotation.three_hosts,
 }
 # The agent's time, at most, as a share of the baseline's.

@@ -25,6 +25,18 @@ def with_config_maps(host: Host, count: int) -> None:
     together(range(WRITERS), write)
 
 
+def with_large_config_maps(host: Host, mebibytes: int) -> None:
+    """Of half a MiB each, until the database has that size."""
+    kubeconfig, count = host.read(ADMIN), 2 * (mebibytes - round(database_size(host)))
+
+    def write(first: int) -> None:
+        api = Api(host.address, kubeconfig, timeout=60)
+        for n in range(first, count, WRITERS):
+            api.write(f"large-{n}", {"blob": base64.b64encode(os.urandom(VALUE_BYTES * 3 // 8)).decode()})
+
+    together(range(WRITERS), write)
+
+
 def with_random_keys(host: Host, mebibytes: int) -> None:
     """Straight into etcd, beside Kubernetes' keys, which is much faster."""
     etcdctl = shlex.join([*host.etcdctl_command, "--command-timeout=60s"])

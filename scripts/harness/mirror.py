@@ -83,8 +83,15 @@ def publish_stand_ins(lab: Path, root: Path) -> None:
     elsewhere = {"cniPlugins": lab / "base/usr/lib/cni", "helm": lab / "tools/bin"}
     for key, version in VERSIONS.items():
         publish_tool(root, key, version, elsewhere.get(key, programs))
-    files = {f"etcd-v{ETCD}-linux-amd64/{it}": programs / it for it in ("etcd", "etcdctl", "etcdutl")}
-    publish(release(root, "etcd-io/etcd", ETCD) / f"etcd-v{ETCD}-linux-amd64.tar.gz", "SHA256SUMS", files)
+    publish_etcd_tools(lab, root, ETCD)
+
+
+def publish_etcd_tools(lab: Path, root: Path, version: str) -> None:
+    """Debian's stand in for those that the lab cannot compile."""
+    own = [lab / f"programs/etcd-{version}/bin" / it for it in ("etcd", "etcdctl", "etcdutl")]
+    name = f"etcd-v{version}-linux-amd64"
+    files = {f"{name}/{it.name}": it if it.exists() else lab / "base/usr/bin" / it.name for it in own}
+    publish(release(root, "etcd-io/etcd", version) / f"{name}.tar.gz", "SHA256SUMS", files)
 
 
 def publish_images(archive_path: Path, root: Path) -> None:
@@ -128,6 +135,8 @@ def publish_all(lab: Path, parts: list[str], root: Path) -> None:
             publish_tool(root, KEYS[kind], version, lab / "programs" / part / "bin")
             continue
         publish_images(lab / "images" / f"{part}.tar", root)
+        if kind == "etcd":
+            publish_etcd_tools(lab, root, version)
         for name in ("kubeadm", "kubelet", "kubectl") if kind == "kubernetes" else ():
             path = root / f"dl.k8s.io/release/v{version}/bin/linux/amd64/{name}"
             publish(path, f"{name}.sha256", lab / "k8s" / version / "bin" / name)

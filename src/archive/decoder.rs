@@ -141,7 +141,7 @@ fn flags(state: &State, is_own_minor: bool) -> Vec<String> {
         vec![format!("--etcd-prefix={}", state.encoding.prefix), "--encryption-provider-config=encryption.json".into()];
     if let Some(pod) = StaticPod::among(&state.contents.files, API_SERVER).ok().filter(|_| is_own_minor) {
         let copy = |name| Some(format!("--{name}={}", pod.flag(name)?));
-        flags.extend(["feature-gates", "runtime-config"].into_iter().filter_map(copy));
+        flags.extend(["emulated-version", "feature-gates", "runtime-config"].into_iter().filter_map(copy));
     }
     flags
 }

@@ -39,7 +39,9 @@ impl Archive {
         release: Release,
         dir: &Path,
     ) -> Result<(PathBuf, bool)> {
-        let minor = state.place.base.kubernetes_version.map_or(0, |version| version.minor);
+        // During a trial the program is newer than the cluster.
+        let program = StaticPod::among(&state.contents.files, API_SERVER).ok().and_then(|pod| pod.version());
+        let minor = program.or(state.place.base.kubernetes_version).map_or(0, |version| version.minor);
         let on_path = [format!("{API_SERVER}-1.{minor}"), API_SERVER.into()].map(process::find);
         let mut newer = None;
         for path in [self.running(API_SERVER).await].into_iter().chain(on_path).flatten() {

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     config::{paths, yaml},
-    host::{FileSet, Host},
+    host::{File, FileSet, Host},
     kubeadm::static_pod::StaticPod,
 };
 
@@ -113,6 +113,28 @@ pub fn named_by(manifest: &Value, flag: &str) -> Option<PathBuf> {
 }
 
 impl StaticPod {
+    /// The files that it would read once the host has `planned`, by their paths in the container.
+    pub fn inputs(&self, host: &Host, planned: &FileSet) -> Result<FileSet> {
+        let mut files = FileSet::new();
+        for container in containers(&self.0) {
+            container.visit_inputs(false, |input| {
+                let file = match planned.get(input.on_host) {
+                    _ if files.contains_key(input.inside) => None,
+                    Some(file) => Some(file.clone()),
+                    None => input.read(host)?,
+                };
+                files.extend(file.clone().map(|file| (input.inside.to_owned(), file)));
+                Ok(file)
+            })?;
+        }
+        Ok(files)
+    }
+
+    /// What is mounted at that path in the container.
+    pub fn host_path_of(&self, inside: &Path) -> Option<PathBuf> {
+        containers(&self.0).find_map(|container| container.mounted_at(inside))
+    }
+
     /// The files that its flags name, each with its path in the container and the one on the host that is mounted there.
     pub fn mounted_inputs(&self) -> Vec<(PathBuf, PathBuf)> {
         let of_container = |container: Container| {
@@ -221,46 +243,64 @@ impl Container<'_> {
         Some(usual.unwrap_or(real))
     }
 
-    fn read_inputs(&self, host: &Host, etcd_data_dir: &Path, required: bool) -> Result<FileSet> {
+    /// Offers `read` each file that the container needs, and those that the files it returns name in turn.
+    fn visit_inputs(&self, required: bool, mut read: impl FnMut(&Input) -> Result<Option<File>>) -> Result<()> {
         let single_files =
             self.mounts().filter(|(_, volume, _)| matches!(volume["type"].as_str(), Some("File" | "FileOrCreate")));
         let mut queue: Vec<_> = single_files.map(|(point, ..)| (point.to_owned(), false)).collect();
         queue.extend(self.flagged(is_input).map(|path| (path, required)));
         let logs: BTreeSet<_> = self.flagged(is_log).collect();
 
-        let mut files = FileSet::new();
         while let Some((inside, required)) = queue.pop() {
-            let Some(path) = self.on_host(&inside) else { continue };
-            let unwanted = logs.contains(&inside) || !is_the_clusters(&path) || path.starts_with(etcd_data_dir);
-            if unwanted || files.contains_key(&path) {
-                continue;
-            }
-            if !host.exists(&path)? {
-                ensure!(
-                    !required,
-                    "{} does not exist; put it back, as the pod cannot start without it",
-                    path.display()
-                );
-                continue;
-            }
-            let metadata = host.locate(&path)?.metadata().with_context(|| format!("cannot read {}", path.display()))?;
-            if !metadata.is_file() {
-                continue;
-            }
-            ensure!(
-                metadata.len() <= LARGEST_FILE,
-                "{} is over 16 MiB, too large for a configuration file; mount its folder instead",
-                path.display()
-            );
-            let file =
-                host.read(&path)?.with_context(|| format!("{} was deleted while it was being read", path.display()))?;
+            let Some(on_host) = self.on_host(&inside).filter(|_| !logs.contains(&inside)) else { continue };
+            let Some(file) = read(&Input { inside: &inside, on_host: &on_host, required })? else { continue };
             let folder = inside.parent().unwrap_or(&inside);
             for document in yaml::parse_all::<Value>(&file.content).unwrap_or_default() {
                 queue.extend(named_in(&document).into_iter().map(|name| (normalized(&folder.join(name)), required)));
             }
-            files.insert(path, file);
         }
+        Ok(())
+    }
+
+    fn read_inputs(&self, host: &Host, etcd_data_dir: &Path, required: bool) -> Result<FileSet> {
+        let mut files = FileSet::new();
+        self.visit_inputs(required, |input| {
+            let path = input.on_host;
+            if !is_the_clusters(path) || path.starts_with(etcd_data_dir) || files.contains_key(path) {
+                return Ok(None);
+            }
+            let file = input.read(host)?;
+            files.extend(file.clone().map(|file| (path.to_owned(), file)));
+            Ok(file)
+        })?;
         Ok(files)
+    }
+}
+
+struct Input<'a> {
+    /// Its path in the container.
+    inside: &'a Path,
+    on_host: &'a Path,
+    required: bool,
+}
+
+impl Input<'_> {
+    /// `None` for a folder or a socket.
+    fn read(&self, host: &Host) -> Result<Option<File>> {
+        let (path, shown) = (self.on_host, self.on_host.display());
+        if !host.exists(path)? {
+            ensure!(!self.required, "{shown} does not exist; put it back, as the pod cannot start without it");
+            return Ok(None);
+        }
+        let metadata = host.locate(path)?.metadata().with_context(|| format!("cannot read {shown}"))?;
+        if !metadata.is_file() {
+            return Ok(None);
+        }
+        ensure!(
+            metadata.len() <= LARGEST_FILE,
+            "{shown} is over 16 MiB, too large for a configuration file; mount its folder instead"
+        );
+        host.read(path)?.with_context(|| format!("{shown} was deleted while it was being read")).map(Some)
     }
 }
 

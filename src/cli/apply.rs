@@ -15,7 +15,7 @@ use super::{
 use crate::{
     backup::{Choice, stream::Goal},
     base::Usage,
-    node::Agent,
+    node::{Agent, risks::Risk},
     ops::{
         self,
         apply::{Choices, Mode, Outcome, Request},
@@ -31,6 +31,12 @@ pub struct Apply {
     /// Change nothing, and exit 1 if anything differs from the config
     #[arg(long, conflicts_with_all = ["restore", "rotate", "leaked"])]
     check: bool,
+    /// Only start the next upgrade's programs on a copy of the data, and report what would break
+    #[arg(long, conflicts_with_all = ["check", "restore", "rotate", "leaked", "prune", "accept"])]
+    rehearse: bool,
+    /// Go on although a check before a new minor finds this
+    #[arg(long, value_name = "RISK", value_delimiter = ',')]
+    pub accept: Vec<Risk>,
     /// Only these entries of `nodes`, or `workers` or `control-planes`
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     limit: Vec<String>,
@@ -82,6 +88,7 @@ pub enum Remote {
     Silence,
     Inspect,
     Review,
+    Rehearse,
     TryRepository,
     PreviewRestore {
         point: String,
@@ -105,6 +112,7 @@ impl Apply {
         let mode = match (self.check, agent.options.dry_run) {
             (true, _) => Mode::Check,
             (false, true) => Mode::DryRun,
+            (false, false) if self.rehearse => Mode::Rehearse,
             (false, false) => Mode::Apply,
         };
         let (restore, rotation) = (self.restore_point(agent)?, self.rotation(agent)?);
@@ -172,6 +180,10 @@ impl Remote {
                 let preview =
                     async |config: &_, delivery| Box::pin(ops::upgrade::preview(agent, config, delivery)).await;
                 return answer(json!(Box::pin(receive::review(agent, preview)).await?));
+            }
+            Self::Rehearse => {
+                let rehearsed = Box::pin(ops::upgrade::rehearse(agent)).await?.1;
+                return answer(json!(rehearsed.as_ref().map(ops::upgrade::Rehearsed::verdict)));
             }
             Self::TryRepository => return answer(json!(receive::try_repository(agent).await?)),
             Self::PreviewRestore { point, keep } => {

@@ -173,6 +173,12 @@ pub enum Command {
         /// Evict this host's pods before its kubelet changes
         #[arg(long)]
         drain: bool,
+        /// Only start the config's programs on a copy of the data, and report what would break
+        #[arg(long, conflicts_with_all = ["drain", "accept"])]
+        rehearse: bool,
+        /// Go on although a check before a new minor finds this
+        #[arg(long, value_name = "RISK", value_delimiter = ',')]
+        accept: Vec<crate::node::risks::Risk>,
         #[command(flatten)]
         addons: SkipAddons,
     },

@@ -50,6 +50,11 @@ pub fn options(global: &Global, command: &Command) -> Options {
         Command::Render { role, .. } => (*role, false),
         _ => (None, false),
     };
+    let accepted_risks = match command {
+        Command::Upgrade { accept, .. } => accept.clone(),
+        Command::Apply(arguments) => arguments.accept.clone(),
+        _ => Vec::new(),
+    };
     let Global { config, kubeadm, node, dry_run, yes, .. } = global;
     Options {
         config: config.clone(),
@@ -60,6 +65,7 @@ pub fn options(global: &Global, command: &Command) -> Options {
         dry_run: *dry_run,
         yes: *yes,
         skip_addons,
+        accepted_risks,
         prints_json: global.output == Output::Json,
         is_chosen_by_up: false,
     }
@@ -107,6 +113,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
                 false => with_rotation(agent, ops::restore::run(agent, request).await?).await,
             }
         }
+        Command::Upgrade { rehearse: true, .. } => return Box::pin(rehearse_upgrade(agent)).await,
         Command::Upgrade { drain, .. } => upgrade(agent, drain).await,
         Command::Backup { command: None, label } => ops::backup::run(agent, label).await,
         Command::Backup { label: Some(_), .. } => {
@@ -230,6 +237,14 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
 /// A host that has just come back may have missed a phase of a rotation.
 async fn with_rotation(agent: &Agent, report: Report) -> Result<Report> {
     Ok(report.followed_by(Box::pin(ops::rotate::catch_up(agent)).await?))
+}
+
+async fn rehearse_upgrade(agent: &Agent) -> Result<Shown> {
+    let (report, rehearsed) = ops::upgrade::rehearse(agent).await?;
+    let Some(rehearsed) = rehearsed else { return show::report(&report) };
+    let verdict = rehearsed.verdict();
+    let text = [vec![verdict.summary], verdict.findings].concat().join("\n");
+    Ok(Shown::new(&rehearsed, text)?.failing_if(!rehearsed.findings.is_empty()))
 }
 
 async fn upgrade(agent: &Agent, drain: bool) -> Result<Report> {

@@ -5,13 +5,16 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use crate::{driver::Report, node::Agent, ops, supply::Arch};
+use crate::{config::Version, driver::Report, node::Agent, ops, supply::Arch};
 
 #[derive(Args)]
 pub struct Bundle {
     /// [default: CLUSTER-VERSION.tar]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Add all that a cluster with this version of Kubernetes needs on its way to the config's
+    #[arg(long, value_name = "VERSION")]
+    from: Option<Version>,
     /// The hosts' processors; may be repeated
     #[arg(long, value_delimiter = ',', default_values_t = [Arch::OWN])]
     arch: Vec<Arch>,
@@ -28,7 +31,10 @@ pub fn parse_secret(text: &str) -> Result<(String, PathBuf), String> {
 
 impl Bundle {
     pub async fn run(self, agent: &Agent) -> Result<Report> {
-        ops::bundle::run(agent, ops::bundle::Request { out: self.out, architectures: self.arch, secrets: self.secret })
-            .await
+        ops::bundle::run(
+            agent,
+            ops::bundle::Request { out: self.out, from: self.from, architectures: self.arch, secrets: self.secret },
+        )
+        .await
     }
 }

@@ -45,6 +45,12 @@ pub fn show(status: &Status) -> Result<Shown> {
     Ok(Shown::new(&status.json(), text)?.failing_if(!status.is_healthy()))
 }
 
+fn trial(facts: &Facts) -> Option<String> {
+    let (programs, old) = facts.trial_programs.zip(facts.version)?;
+    let age = facts.trial_since().map(|since| format!(", for {}", clock::age(since))).unwrap_or_default();
+    Some(format!("{programs} runs as {old}{age}; remove `trial` to finish, or set {old} to go back"))
+}
+
 fn overview(facts: &Facts) -> String {
     let standing = match facts.standing {
         Standing::Blank => "blank",
@@ -75,6 +81,7 @@ fn overview(facts: &Facts) -> String {
     let lines = [
         ("Host", Some(format!("{}, {standing}{version}", facts.node))),
         ("Cluster", facts.cluster_name.clone()),
+        ("Trial", trial(facts)),
         ("Running", components(Some(true))),
         ("Unhealthy", components(Some(false))),
         ("Not seen", components(None)),

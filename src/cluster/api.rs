@@ -312,9 +312,11 @@ impl Api {
         self.text("/readyz").await.map(drop)
     }
 
-    pub async fn version(&self) -> Result<Version> {
+    /// Its program's version, and the minor that it serves. That is an older one during a trial.
+    pub async fn versions(&self) -> Result<(Version, u32)> {
         let info: Value = serde_json::from_str(&self.text("/version").await?)?;
-        info["gitVersion"].as_str().unwrap_or_default().parse().map_err(anyhow::Error::msg)
+        let program: Version = info["gitVersion"].as_str().unwrap_or_default().parse().map_err(anyhow::Error::msg)?;
+        Ok((program, info["emulationMinor"].as_str().and_then(|minor| minor.parse().ok()).unwrap_or(program.minor)))
     }
 
     /// How far this host's clock is ahead of the server's, to the second.

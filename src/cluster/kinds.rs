@@ -10,7 +10,7 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
-use crate::base::{Hopeless, events};
+use crate::base::{Hopeless, events, simulated};
 
 #[derive(Clone)]
 pub struct Kind {
@@ -18,23 +18,41 @@ pub struct Kind {
     pub namespaced: bool,
     /// Whether it can be listed and deleted.
     pub removable: bool,
+    /// Of the version in which the server stores it.
+    pub storage_hash: Option<String>,
 }
 
 impl Kind {
     pub fn secret() -> Self {
-        Self { resource: ApiResource::erase::<core::Secret>(&()), namespaced: true, removable: true }
+        Self {
+            resource: ApiResource::erase::<core::Secret>(&()),
+            namespaced: true,
+            removable: true,
+            storage_hash: None,
+        }
     }
 
     pub fn pod() -> Self {
-        Self { resource: ApiResource::erase::<core::Pod>(&()), namespaced: true, removable: true }
+        Self { resource: ApiResource::erase::<core::Pod>(&()), namespaced: true, removable: true, storage_hash: None }
     }
 
     pub fn namespace() -> Self {
-        Self { resource: ApiResource::erase::<core::Namespace>(&()), namespaced: false, removable: true }
+        Self {
+            resource: ApiResource::erase::<core::Namespace>(&()),
+            namespaced: false,
+            removable: true,
+            storage_hash: None,
+        }
     }
 
     pub fn is(&self, group: &str, kind: &str) -> bool {
         self.resource.group == group && self.resource.kind == kind
+    }
+
+    /// The path that lists it in all namespaces.
+    pub fn collection(&self) -> String {
+        let root = if self.resource.group.is_empty() { "api" } else { "apis" };
+        format!("/{root}/{}/{}", self.resource.api_version, self.resource.plural)
     }
 
     /// Without a namespace, a namespaced kind is listed in all of them.
@@ -68,18 +86,20 @@ async fn in_version(client: &Client, api_version: &str) -> kube::Result<Vec<Kind
             &resource.name,
         ),
         namespaced: resource.namespaced,
+        storage_hash: resource.storage_version_hash.clone(),
         removable: ["list", "delete"].iter().all(|needed| resource.verbs.iter().any(|verb| verb == needed)),
     });
     Ok(kinds.collect())
 }
 
-/// Each kind once, in its best version and with the core group first; and the API versions that are down.
-async fn discover(client: &Client) -> Result<(Vec<Kind>, Vec<String>)> {
+/// Each kind in each of its versions, the best first; and the API versions that are down.
+pub async fn in_every_version(client: &Client) -> Result<(Vec<Kind>, Vec<String>)> {
+    simulated!(nothing_found());
     let groups = client.list_api_groups().await?.groups.into_iter();
     let versions = groups.flat_map(|group| group.versions).map(|version| version.group_version);
     let versions: Vec<_> = ["v1".to_owned()].into_iter().chain(versions).collect();
     let answers = join_all(versions.iter().map(|version| in_version(client, version))).await;
-    let (mut kinds, mut down, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let (mut kinds, mut down) = (Vec::new(), Vec::new());
     for (version, answer) in versions.into_iter().zip(answers) {
         match answer {
             // An aggregated API runs in pods, so it may be down for want of the very network that is to be installed.
@@ -87,6 +107,12 @@ async fn discover(client: &Client) -> Result<(Vec<Kind>, Vec<String>)> {
             answer => kinds.extend(answer.with_context(|| format!("cannot list the kinds of {version}"))?),
         }
     }
+    Ok((kinds, down))
+}
+
+/// The same with each kind once, in its best version and with the core group first.
+pub async fn discover(client: &Client) -> Result<(Vec<Kind>, Vec<String>)> {
+    let ((mut kinds, down), mut seen) = (in_every_version(client).await?, HashSet::new());
     kinds.retain(|kind| seen.insert((kind.resource.group.clone(), kind.resource.plural.clone())));
     Ok((kinds, down))
 }

@@ -7,6 +7,7 @@ pub mod marks;
 pub mod nodes;
 pub mod objects;
 pub mod records;
+pub mod stored;
 pub mod throwaway;
 pub mod ticket;
 pub mod trust;

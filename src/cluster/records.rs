@@ -95,6 +95,17 @@ impl Api {
         parsed.context("the ConfigMap kubeadm-config is not valid YAML; delete it, and `agent upgrade` writes it again")
     }
 
+    /// The release that this server runs as. During a trial only kubeadm's record has its patch number.
+    pub async fn version(&self) -> Result<Version> {
+        let (program, minor) = self.versions().await?;
+        if minor == program.minor {
+            return Ok(program);
+        }
+        let config = self.kubeadm_config().await?.unwrap_or_default();
+        let recorded = config["kubernetesVersion"].as_str().and_then(|text| text.parse::<Version>().ok());
+        Ok(recorded.filter(|recorded| recorded.minor == minor).unwrap_or(Version::new(program.major, minor, 0)))
+    }
+
     pub async fn publish_progress(&self, progress: Progress) -> Result<()> {
         let map = json!({
             "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": PROGRESS, "namespace": "kube-system"},

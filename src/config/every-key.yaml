@@ -2,6 +2,7 @@
 version: 1
 clusterName: every
 kubernetesVersion: v1.33.4
+trial: false
 endpoint: api.example.org:443
 virtualIP: 192.0.2.100
 localBalancer: true
@@ -26,6 +27,7 @@ downloads:
         IQDhU5eofBf9/ygQS7pWGBxHz4BBrtc90LiPlWsAhKN+BQ==
         -----END CERTIFICATE-----
   images: [nginx]
+  via: [1.32.9]
   addonImages: {web: [nginx]}
   containerd: 2.3.8
   runc: 1.5.4

@@ -53,6 +53,10 @@ section!(File {
     // The digest takes the version in use, and only the suffix from here.
     #[serde(skip_serializing)]
     kubernetes_version: Option<Release>,
+    /// Whether a new minor's programs run as the old minor, so that the cluster can go back.
+    // The digest has it only while it has an effect.
+    #[serde(skip_serializing)]
+    trial: bool,
     /// Completes host names that have no dot.
     domain: Option<DnsName>,
     cloud_provider: Option<CloudProvider>,

@@ -108,6 +108,24 @@ impl Config {
         self.kubernetes_version
     }
 
+    /// What a cluster that is at `running` has after an upgrade. During a trial it stays as it is.
+    pub fn version_after(&self, running: Version) -> Version {
+        match self.kubernetes_version {
+            Some(stated) if !(self.asks_for_trial() && stated.minor > running.minor) => stated,
+            _ => running,
+        }
+    }
+
+    pub fn asks_for_trial(&self) -> bool {
+        self.layers.cluster.trial
+    }
+
+    /// The programs that run as `version`, if that is the minor before the file's.
+    fn trial(&self, version: Version) -> Option<Trial> {
+        let (programs, tag) = resolve::release(&self.layers.cluster).ok()??;
+        (self.asks_for_trial() && programs.minor == version.minor.saturating_add(1)).then_some(Trial { programs, tag })
+    }
+
     pub fn nodes(&self) -> &[ListedNode] {
         &self.nodes
     }
@@ -130,7 +148,11 @@ impl Config {
     /// A hash of what it means with this version. Add-ons are not in it.
     pub fn digest(&self, version: Version) -> String {
         let tag = resolve::images(&self.layers.cluster, version).map(|images| images.kubernetes_tag).ok();
-        sha256(json!([self.layers, tag]).to_string().as_bytes())
+        let meaning = match self.trial(version) {
+            Some(trial) => json!([self.layers, tag, trial.tag]),
+            None => json!([self.layers, tag]),
+        };
+        sha256(meaning.to_string().as_bytes())
     }
 
     pub fn has_addons_of(&self, other: &Self) -> bool {
@@ -164,6 +186,7 @@ impl Config {
         Ok(Settings {
             cluster_name: self.cluster_name.clone(),
             kubernetes_version: version,
+            trial: self.trial(version),
             endpoint: self.endpoint.clone(),
             virtual_ip: file.virtual_ip.as_ref().map(|address| address.0),
             has_local_balancer: file.local_balancer,

@@ -10,7 +10,7 @@ use serde::{
 
 use super::{
     parts::{List, section},
-    values::{CaBundle, HostPath, Line, ObjectName, RegistryName, Tag, Url, Word, parse_port},
+    values::{CaBundle, HostPath, Line, ObjectName, RegistryName, Release, Tag, Url, Word, parse_port},
 };
 
 section!(Ssh {
@@ -34,6 +34,8 @@ section!(Downloads {
     images: List<Word>,
     /// All images of an add-on, by its name, where `bundle` cannot tell them.
     addon_images: BTreeMap<ObjectName, List<Word>>,
+    /// The releases of Kubernetes for the minors on the way to kubernetesVersion. By default the tested ones.
+    via: List<Release>,
     /// This and the next four are by default the versions that the agent supports with the cluster's Kubernetes.
     containerd: Option<Tag>,
     runc: Option<Tag>,

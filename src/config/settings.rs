@@ -20,6 +20,7 @@ pub struct Settings {
     pub cluster_name: String,
     /// The config's, or else the one that the caller found for it.
     pub kubernetes_version: Version,
+    pub trial: Option<Trial>,
     pub endpoint: Endpoint,
     pub virtual_ip: Option<IpAddr>,
     pub has_local_balancer: bool,
@@ -55,6 +56,14 @@ pub struct Settings {
     /// The cluster layer's alone, since workers download it too.
     pub shared_kubelet_config: Object,
     pub(super) digest: String,
+}
+
+/// The API server, the controller manager and the scheduler are of the next minor, and emulate the cluster's.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    pub programs: Version,
+    /// Of their images.
+    pub tag: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

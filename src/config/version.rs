@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Version {
     pub major: u32,
@@ -15,6 +15,11 @@ pub struct Version {
 impl Version {
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
         Self { major, minor, patch }
+    }
+
+    /// As in the tag of etcd's image.
+    pub fn etcd_tag(self) -> String {
+        format!("{}.{}.{}-0", self.major, self.minor, self.patch)
     }
 
     /// The version in an image's tag, as in `registry.k8s.io/etcd:3.5.16-0`.

@@ -29,7 +29,7 @@ pub struct Report {
     pub diff: String,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct PlannedStep {
     pub name: &'static str,
     pub description: String,

@@ -110,6 +110,19 @@ impl Record for ClusterRecord {
     const KIND: &str = "clusters";
 }
 
+/// Named [`CLUSTER`]. It is there for as long as some host runs a trial.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TrialRecord {
+    pub programs: Version,
+    pub runs_as: Version,
+    pub since: Timestamp,
+}
+
+impl Record for TrialRecord {
+    const KIND: &str = "trials";
+}
+
 /// A host that has been a member and is none now. Named after the member.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FormerMember {

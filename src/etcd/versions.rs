@@ -7,10 +7,13 @@ use crate::config::Version;
 /// From an older 3.5, removed members can come back.
 const LAST_STOPS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
 
+pub fn last_stop(minor: u32) -> Option<Version> {
+    LAST_STOPS.into_iter().find(|stop| stop.minor == minor)
+}
+
 /// The version that the cluster must reach first, if it cannot go straight from `oldest` to `wanted`.
 pub fn stop_between(oldest: Version, wanted: Version) -> Option<Version> {
-    let stop_of =
-        |minor| LAST_STOPS.into_iter().find(|stop| stop.minor == minor).unwrap_or(Version::new(oldest.major, minor, 0));
+    let stop_of = |minor| last_stop(minor).unwrap_or(Version::new(oldest.major, minor, 0));
     match wanted.minor.saturating_sub(oldest.minor) {
         0 => None,
         _ if oldest < stop_of(oldest.minor) => Some(stop_of(oldest.minor)),
@@ -27,8 +30,19 @@ pub fn has_left(cluster: &Cluster, old: Version) -> bool {
         || cluster.statuses().any(|status| status.storage_version.is_some_and(|stored| stored.minor > old.minor))
 }
 
-pub fn config_line(Version { major, minor, patch }: Version) -> String {
-    format!("etcd: {{imageTag: {major}.{minor}.{patch}-0}}")
+pub fn config_line(version: Version) -> String {
+    format!("etcd: {{imageTag: {}}}", version.etcd_tag())
+}
+
+/// The config's keys that hold etcd at a version on its way to `goal`.
+///
+/// etcd 3.7 does not start while its log has an entry of 3.5 after the last raft snapshot, so 3.6 takes snapshots often.
+pub fn keys_of_stop(version: Version, goal: Version) -> serde_json::Value {
+    let mut keys = serde_json::json!({"etcd": {"imageTag": version.etcd_tag()}});
+    if version.minor == 6 && goal.minor > 6 {
+        keys["etcd"]["extraArgs"]["snapshot-count"] = "100".into();
+    }
+    keys
 }
 
 #[cfg(test)]

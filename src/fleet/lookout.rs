@@ -76,7 +76,7 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
-    use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT};
+    use crate::config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint};
 
     #[tokio::test]
     async fn the_answer_is_that_of_the_moment_whatever_was_seen_before() {
@@ -97,6 +97,8 @@ mod tests {
             let lookout = Lookout::begin(if is_covered { hosts.clone() } else { Vec::new() });
             tokio::time::sleep(INTERVAL * 2).await;
             drop(before);
+            // A child that another test has forked holds the socket until its exec.
+            while network::probe(&Endpoint::new(&hosts[0], port), PROBE).await == Port::Open {}
             let _now = listen(runs_now).await;
             assert_eq!(lookout.confirm(&hosts).await, runs_now.then(|| hosts[0].clone()), "case {number}");
         }

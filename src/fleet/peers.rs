@@ -23,6 +23,18 @@ pub const LOG: &str = "/log";
 /// An `audit::Query` follows, as JSON in hex.
 pub const WRITES: &str = "/writes/";
 
+/// An `audit::callers::Query` follows in the same way.
+pub const CALLERS: &str = "/callers/";
+
+#[derive(Deserialize)]
+pub struct Callers {
+    pub callers: Vec<audit::callers::Caller>,
+}
+
+pub fn callers(query: &audit::callers::Query) -> String {
+    format!("{CALLERS}{}", hex::encode(serde_json::json!(query).to_string()))
+}
+
 #[derive(Deserialize)]
 pub struct Writes {
     pub writes: Vec<audit::Write>,

@@ -43,6 +43,11 @@ impl Rollout {
         Ok(rollout)
     }
 
+    /// Whether some host has this config already, and others do not.
+    pub fn is_under_way(&self) -> bool {
+        self.record.published && !self.record.finished
+    }
+
     pub fn has_fresh_backup(&self) -> bool {
         self.record.backed_up.is_some_and(|time| clock::now() < time + FRESH) && !self.record.finished
     }

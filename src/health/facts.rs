@@ -18,7 +18,7 @@ use crate::{
     config::{ListedNode, Version},
     etcd::{
         Cluster, Member, Survey,
-        records::{BackupRecord, EncryptionRecord, Failure, HostRecord, MaintenanceRecord, RolloutRecord},
+        records::{BackupRecord, EncryptionRecord, Failure, HostRecord, MaintenanceRecord, RolloutRecord, TrialRecord},
     },
     fleet::{Fence, rivals::Verdict, rotation::Progress},
     host::Disk,
@@ -206,6 +206,7 @@ pub struct Records {
     /// By member.
     pub hosts: BTreeMap<String, HostRecord>,
     pub permits: Vec<MaintenanceRecord>,
+    pub trial: Option<TrialRecord>,
 }
 
 #[derive(Debug, Default)]
@@ -217,6 +218,8 @@ pub struct Facts {
     pub node: String,
     pub cluster_name: Option<String>,
     pub version: Option<Version>,
+    /// Of this host's API server, if that is newer than `version`.
+    pub trial_programs: Option<Version>,
     /// Why the config cannot be used.
     pub config_error: Option<String>,
     /// Of the config as `upgrade` would apply it.
@@ -288,6 +291,10 @@ fn latest<'a>(failure: &'a Option<Failure>, success: &Option<BackupRecord>) -> O
 }
 
 impl Facts {
+    pub fn trial_since(&self) -> Option<Timestamp> {
+        Some(self.records.as_ref()?.trial.as_ref()?.since)
+    }
+
     pub fn cluster(&self) -> Option<&Cluster> {
         self.survey.as_ref()?.cluster(self.cluster_id?)
     }

@@ -276,6 +276,7 @@ async fn records(session: &Session, cluster: &Cluster) -> Result<Records> {
     let permits = session.permits(cluster).await?;
     Ok(Records {
         permits,
+        trial: store.get(crate::etcd::records::CLUSTER).await?,
         backup,
         drill,
         failed_backup,

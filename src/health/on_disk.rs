@@ -42,9 +42,9 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
     }
     let standing = noting(errors, standing(session, &lifecycle)).unwrap_or_default();
     let installed = !matches!(standing, Standing::Blank | Standing::Left | Standing::Rehearsal);
-    let wanted = config.as_ref().and_then(|config| {
-        noting(errors, agent.settings(config, config.kubernetes_version().unwrap_or(settings.kubernetes_version)))
-    });
+    let wanted = config
+        .as_ref()
+        .and_then(|config| noting(errors, agent.settings(config, config.version_after(settings.kubernetes_version))));
     let is_control_plane = installed && settings.node.role == Role::ControlPlane;
     let mut certificates = if installed { pki::inspect(settings, &session.credentials, now) } else { Vec::new() };
     // A kubelet's serving certificate that nobody verifies may run out unrenewed, and must raise no alert.
@@ -80,6 +80,7 @@ pub fn observe(Diagnosis { session, has_config, wanted: config, config_error }: 
         node: settings.node.name.clone(),
         cluster_name: has_config.then(|| settings.cluster_name.clone()),
         version: noting(errors, running::version(host)).flatten(),
+        trial_programs: noting(errors, running::trial_programs(host)).flatten(),
         config_error: config_error.clone(),
         digest: wanted.as_ref().map(Settings::shared_digest),
         listed: wanted.as_ref().unwrap_or(settings).control_planes().cloned().collect(),

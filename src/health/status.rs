@@ -88,6 +88,7 @@ impl Status {
             "kubernetesVersion": facts.version, "components": Vec::from_iter(facts.components.iter().map(component)),
             "services": Vec::from_iter(facts.parts.iter().map(part)), "workloads": self.workloads_work(),
             "workloadsStarting": facts.workloads.as_ref().is_some_and(|it| !it.starting.is_empty()),
+            "trial": facts.trial_programs.map(|programs| json!({"programs": programs, "since": facts.trial_since()})),
             "etcd": etcd, "nodes": facts.nodes, "operation": facts.operation, "rehearsal": facts.rehearsal,
             "nearestExpiry": facts.nearest_expiry().map(|(path, time)| json!({"path": path, "time": time})),
             "dataClusterId": facts.cluster_id.map(|id| format!("{id:x}")),

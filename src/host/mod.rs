@@ -7,6 +7,7 @@ pub mod kernel;
 pub mod links;
 pub mod listener;
 mod lock;
+pub mod memory;
 pub mod name_service;
 mod namespaces;
 pub mod neighbours;

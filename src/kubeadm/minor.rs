@@ -8,6 +8,9 @@ use crate::config::{Version, values::OLDEST_KUBERNETES};
 pub const OLDEST: Version = OLDEST_KUBERNETES;
 pub const NEWEST_TESTED: Version = Version::new(1, 37, 2);
 
+/// The first whose API server tells which minor it emulates.
+pub const OLDEST_FOR_TRIAL: Version = Version::new(1, 33, 0);
+
 pub const KUBEADM_API: &str = "kubeadm.k8s.io/v1beta4";
 pub const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub const KUBE_PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";

@@ -15,6 +15,9 @@ pub const SCHEDULER: &str = "kube-scheduler";
 /// In the order in which they stop: each before what it depends on.
 pub const CORE: [&str; 4] = [SCHEDULER, CONTROLLER_MANAGER, API_SERVER, ETCD];
 
+/// An annotation. The flag `emulated-version` has no patch release.
+const RUNS_AS: &str = "controlplane-agent/runs-as";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct StaticPod(pub Value);
 
@@ -61,6 +64,34 @@ impl StaticPod {
         Version::of_image(self.images().next()?)
     }
 
+    /// The release of Kubernetes that the cluster is at. During a trial the program is newer.
+    pub fn runs_as(&self) -> Option<Version> {
+        let emulated = self.0["metadata"]["annotations"][RUNS_AS].as_str();
+        emulated.and_then(|version| version.parse().ok()).or_else(|| self.version())
+    }
+
+    /// Takes the image with that tag, and makes it emulate the present version.
+    pub fn begin_trial(&mut self, tag: &str) -> Result<()> {
+        let image = self.images().next().filter(|image| !image.contains('@'));
+        let name = image.and_then(|image| Some(image.rsplit_once(':')?.0.to_owned()));
+        let (name, version) =
+            name.zip(self.version()).context("a patch sets its image by a digest or without a version")?;
+        self.set_image(&format!("{name}:{tag}"));
+        self.set_flag("emulated-version", Some(&format!("{}.{}", version.major, version.minor)));
+        self.0["metadata"]["annotations"][RUNS_AS] = version.to_string().into();
+        Ok(())
+    }
+
+    /// The program's arguments.
+    pub fn arguments(&self) -> Vec<String> {
+        self.words().skip(1).map(String::from).collect()
+    }
+
+    fn words(&self) -> impl Iterator<Item = &str> {
+        let lists = ["command", "args"].into_iter().filter_map(|key| self.main()[key].as_array());
+        lists.flatten().filter_map(Value::as_str)
+    }
+
     pub fn set_image(&mut self, image: &str) {
         if let Some(slot) = self.0.pointer_mut("/spec/containers/0/image") {
             *slot = image.into();
@@ -69,12 +100,16 @@ impl StaticPod {
 
     /// The value of `--name=value` or `--name value`; the last one counts, as it does for the program.
     pub fn flag(&self, name: &str) -> Option<&str> {
-        let words = ["command", "args"].into_iter().flat_map(|key| self.main()[key].as_array().into_iter().flatten());
-        let words = Vec::from_iter(words.filter_map(Value::as_str));
+        let words = Vec::from_iter(self.words());
         words.iter().enumerate().rev().find_map(|(index, word)| match word.strip_prefix("--")?.strip_prefix(name)? {
             "" => words.get(index + 1).copied().filter(|next| !next.starts_with('-')),
             rest => rest.strip_prefix('='),
         })
+    }
+
+    /// What an API server's keys begin with in etcd, without a slash at its end.
+    pub fn etcd_prefix(&self) -> String {
+        format!("/{}", self.flag("etcd-prefix").unwrap_or("registry").trim_matches('/')).trim_end_matches('/').into()
     }
 
     /// Sets or removes a flag, keeping kubeadm's alphabetical order.

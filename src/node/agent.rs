@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures::future::LocalBoxFuture;
 
-use super::{identity, running, state::HostState};
+use super::{identity, risks::Risk, running, state::HostState};
 use crate::{
     base::{Refusal, Usage, refuse_unless},
     config::{Config, Identity, Role, Settings, Version, paths},
@@ -29,6 +29,7 @@ pub struct Options {
     pub dry_run: bool,
     pub yes: bool,
     pub skip_addons: bool,
+    pub accepted_risks: Vec<Risk>,
     pub prints_json: bool,
     /// `up` has chosen the operation, and nobody has asked for it by name.
     pub is_chosen_by_up: bool,
@@ -130,6 +131,10 @@ impl Agent {
         let lock = lock.ok_or_else(|| Refusal::new("another agent is running on this host; wait for it to end"))??;
         self.run.host_lock.get_or_init(|| lock);
         Ok(())
+    }
+
+    pub fn accepts(&self, risk: Risk) -> bool {
+        self.options.accepted_risks.contains(&risk)
     }
 
     pub fn holds_host(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The writes in this host's audit log. etcd does not record who has made a change, and the API server does.
 
 mod acts;
+pub mod callers;
 
 use std::{
     collections::VecDeque,

@@ -23,6 +23,7 @@ pub mod maintenance;
 pub mod parts;
 pub mod rehearsal;
 pub mod repairs;
+pub mod risks;
 pub mod rollback;
 pub mod running;
 pub mod state;

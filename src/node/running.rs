@@ -36,14 +36,20 @@ pub async fn kubelet_version(host: &Host) -> Result<Version> {
     process::version(host.command("kubelet")?.arg("--version")).await
 }
 
-/// Of this host's API server, or if that has lost its manifest, of what runs beside it.
+/// Of this host's API server, or if that has lost its manifest, of what runs beside it. During a trial
+/// it is the emulated one.
 pub fn version(host: &Host) -> Result<Option<Version>> {
     for name in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
         if let Some(pod) = pod(host, name)? {
-            return Ok(pod.version());
+            return Ok(pod.runs_as());
         }
     }
     Ok(None)
+}
+
+/// The version of the API server's program, if it runs as an older one.
+pub fn trial_programs(host: &Host) -> Result<Option<Version>> {
+    Ok(pod(host, API_SERVER)?.filter(|pod| pod.version() != pod.runs_as()).and_then(|pod| pod.version()))
 }
 
 /// These settings with the folders that a manifest of etcd really uses.

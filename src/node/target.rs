@@ -15,7 +15,7 @@ use super::{
 use crate::{
     backup,
     base::{Refusal, clock, events, refuse, refuse_unless, task},
-    config::{Component, List, PullPolicy, Role, Settings, paths, values},
+    config::{Component, List, PullPolicy, Role, Settings, Trial, paths, values},
     host::{File, FileSet, Host, Permissions, Staging, links, network},
     kubeadm::{
         Input, Kubeadm, flag_history, minor, render, spelling,
@@ -97,6 +97,7 @@ impl Target {
         agent.host.keep_modes(files.iter_mut().chain(&mut material).filter(has_no_set_mode))?;
         let mut target = Self { kubeadm, input, files, material, components, permissions: BTreeMap::new() };
         if settings.node.role == Role::ControlPlane {
+            settings.trial.iter().try_for_each(|trial| target.begin_trial(trial))?;
             require_known_folders(&target.pod(ETCD)?, settings, &agent.host)?;
             if let Some(installed) = running::pod(&agent.host, ETCD)? {
                 target
@@ -104,6 +105,23 @@ impl Target {
             }
         }
         Ok(target)
+    }
+
+    /// kubeadm has made the manifests of the old minor, and all but these three programs stay so.
+    fn begin_trial(&mut self, Trial { programs, tag }: &Trial) -> Result<()> {
+        refuse_unless!(
+            *programs >= minor::OLDEST_FOR_TRIAL,
+            "Kubernetes {programs} cannot run a trial, which needs {} or later; remove `trial` from the config",
+            minor::OLDEST_FOR_TRIAL
+        );
+        for name in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
+            let mut pod = self.pod(name)?;
+            pod.begin_trial(tag).map_err(|why| {
+                Refusal::new(format!("{name} cannot run a trial, since {why}; remove that patch, or `trial`"))
+            })?;
+            self.files.insert(paths::manifest(name).into(), pod.to_file()?);
+        }
+        Ok(())
     }
 
     /// The host keeps the config that it was brought to, for its timers and its backups.

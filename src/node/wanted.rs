@@ -54,7 +54,7 @@ impl Wanted {
     }
 
     /// These keys are applied in place of the operator's, whose own file stays as it is.
-    pub(super) fn adjusted(self, keys: &serde_json::Value) -> Result<Self> {
+    pub fn adjusted(self, keys: &serde_json::Value) -> Result<Self> {
         Ok(self.replaced_by(self.config.overlaid(keys)?))
     }
 

@@ -3,7 +3,10 @@
 //! A namespace belongs to a thread. So the work gets a thread and a runtime of its own, and every socket, thread and
 //! child that it makes is inside. The namespace ends with the last of them.
 
-use std::thread::{self, JoinHandle};
+use std::{
+    net::IpAddr,
+    thread::{self, JoinHandle},
+};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, unshare};
@@ -40,6 +43,17 @@ fn run_inside<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         netlink.link().set(up).execute().await.context("cannot bring loopback up in the network namespace")?;
         work.await
     })
+}
+
+/// Inside: lets programs listen on, and reach, addresses that the host has outside.
+pub async fn add_addresses(addresses: &[IpAddr]) -> Result<()> {
+    let (connection, netlink, _) = rtnetlink::new_connection()?;
+    tokio::spawn(connection);
+    for address in addresses.iter().filter(|address| !address.is_loopback()) {
+        let request = netlink.address().add(LOOPBACK, *address, if address.is_ipv4() { 32 } else { 128 });
+        request.replace().execute().await.with_context(|| format!("cannot add {address} in the network namespace"))?;
+    }
+    Ok(())
 }
 
 struct Running<T> {

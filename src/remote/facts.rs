@@ -10,7 +10,8 @@ use super::{Remote, input};
 use crate::{
     base::{clock, versioned::Unreadable},
     config::{Settings, Version, paths},
-    kubeadm::static_pod::{API_SERVER, ETCD},
+    host::File,
+    kubeadm::static_pod::{API_SERVER, ETCD, StaticPod},
     node::{
         journal::{Journal, Outcome},
         state,
@@ -44,6 +45,9 @@ pub struct Facts {
     pub receipts: BTreeMap<Package, String>,
     /// Their paths by name.
     pub programs: BTreeMap<String, String>,
+    /// Of its control plane. During a trial it is the emulated one.
+    pub kubernetes: Option<Version>,
+    pub etcd: Option<Version>,
     pub kubelet: Option<Version>,
     pub kubeadm: Option<Version>,
     /// SHA-256 by path.
@@ -90,6 +94,15 @@ impl Facts {
         }
     }
 
+    /// The API server's comes first.
+    fn note_manifest(&mut self, content: Vec<u8>) {
+        match StaticPod::parse(&File::private(content)) {
+            Ok(pod) if pod.0["metadata"]["name"] == ETCD => self.etcd = pod.version(),
+            Ok(pod) => self.kubernetes = self.kubernetes.or(pod.runs_as()),
+            Err(_) => {}
+        }
+    }
+
     /// `between` are this machine's times before and after the look.
     fn parse(printed: &str, data: &str, between: [i64; 2]) -> Result<Self> {
         let mut facts = Self::default();
@@ -109,6 +122,7 @@ impl Facts {
                 "ca" => facts.ca = Some(file()?),
                 "journal" => facts.unfinished = unfinished(&file()?)?,
                 "receipts" => facts.receipts = super::parcel::Receipts::parse(&file()?)?.packages,
+                "manifest" => facts.note_manifest(file()?),
                 "program" => facts.programs.extend(pair().filter(|(name, _)| !facts.programs.contains_key(name))),
                 "kubelet" => facts.kubelet = version(),
                 "kubeadm" => facts.kubeadm = version(),

@@ -12,6 +12,10 @@ file applied /etc/kubernetes/agent/applied.yaml
 file ca /etc/kubernetes/pki/ca.crt
 file journal $state/journal.json
 file receipts $state/packages.json
+for name in etcd kube-apiserver kube-controller-manager kube-scheduler; do
+  file manifest /etc/kubernetes/manifests.stopped/$name.yaml
+  file manifest /etc/kubernetes/manifests/$name.yaml
+done
 for name in containerd ctr runc crun kubeadm kubelet kubectl restic etcdutl helm; do
   path=$(command -v $name) && echo "program $name $path"
 done

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Remote, input, parcel::OWN_SCRATCH};
-use crate::node::inspection::{Installation, Purpose};
+use crate::{
+    config::Version,
+    node::inspection::{Installation, Purpose},
+};
 
 /// Of a blank host. The answer is a list of objections.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +71,8 @@ pub struct ReviewHost {
 /// What the host gets before its upgrade.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Delivery {
+    /// The cluster's afterwards. During a trial that is not the config's.
+    pub version: Version,
     pub has_kubelet: bool,
     pub has_images: bool,
 }
@@ -99,6 +104,20 @@ pub struct Preview {
     /// By hand. The upgrade asks before it replaces them.
     pub edited: Vec<PathBuf>,
     pub outage: Option<String>,
+    /// If it is the first host of the rollout.
+    pub rehearses: bool,
+    /// Why not, although one is due.
+    pub cannot_rehearse: Option<String>,
+}
+
+/// Of the rehearsal of an upgrade.
+#[derive(Serialize, Deserialize)]
+pub struct Verdict {
+    pub summary: String,
+    /// Each with its remedy.
+    pub findings: Vec<String>,
+    /// As `upgrade --rehearse` prints it.
+    pub report: Value,
 }
 
 /// Why an upgrade would not begin.

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// `--limit` and `--skip`: names of entries, or the words for a role.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     pub limit: Vec<String>,
     pub skip: Vec<String>,

@@ -89,6 +89,11 @@ async fn answer(agent: &Agent, notifier: &Notifier, path: &str) -> Result<Option
         peers::LOG => {
             Some(json!({"version": peers::FORMAT, "entries": history::read(&agent.host, LOG_ENTRIES)?}).to_string())
         }
+        _ if let Some(query) = path.strip_prefix(peers::CALLERS) => {
+            let (host, query) = (agent.host.clone(), serde_json::from_slice(&hex::decode(query)?)?);
+            let callers = task::blocking(move || audit::callers::find(&host, &query)).await??;
+            Some(json!({"version": peers::FORMAT, "callers": callers}).to_string())
+        }
         _ => {
             let Some(query) = path.strip_prefix(peers::WRITES) else { return Ok(None) };
             let (host, query) = (agent.host.clone(), serde_json::from_slice(&hex::decode(query)?)?);

@@ -61,7 +61,9 @@ impl World {
         body: Option<&Value>,
     ) -> (StatusCode, Value) {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
-        let version = self.machines[machine].pods.get(API_SERVER).and_then(|pod| pod.manifest.version());
+        let manifest = self.machines[machine].pods.get(API_SERVER).map(|pod| &pod.manifest);
+        let version = manifest.and_then(|it| it.version());
+        let emulated = manifest.and_then(|it| it.flag("emulated-version")?.strip_prefix("1.")).map(String::from);
         if let Err(alarm) = self.admit_change(machine, method, path, query) {
             return (StatusCode::INTERNAL_SERVER_ERROR, json!({"message": alarm.to_string()}));
         }
@@ -70,7 +72,7 @@ impl World {
             (2381, _) if self.serving(machine).is_some_and(|it| !self.clusters[&it].committed.is_corrupt()) => {
                 Some(Value::Null)
             }
-            (6443, _) if path == "/version" => Some(json!({"gitVersion": version})),
+            (6443, _) if path == "/version" => Some(json!({"gitVersion": version, "emulationMinor": emulated})),
             (6443, Some(_)) if method == Method::PATCH && path.starts_with(SECRETS) => {
                 self.store_secret(machine, &path[SECRETS.len()..]);
                 Some(Value::Null)

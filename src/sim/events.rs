@@ -121,6 +121,9 @@ impl World {
             "statusPort": "off",
             "recovery": {"patience": "5s"},
         });
+        if has(Edit::NextMinor) {
+            (config["kubernetesVersion"], config["trial"]) = ("v1.34.3".into(), has(Edit::Trial).into());
+        }
         if has(Edit::Flags) {
             config["etcd"]["extraArgs"] = json!({"max-wals": "9"});
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::world::{Machine, World};
+use super::world::{Edit, Machine, World};
 use crate::{
     cluster::records::CLUSTER_INFO,
     config::{ETCD_CLIENT_PORT, ETCD_PEER_PORT, Endpoint, paths, yaml},
@@ -75,6 +75,9 @@ impl World {
     pub fn kubeadm(&mut self, index: usize, words: &[String], out: Option<&Path>) -> Result<String> {
         let machine = &self.machines[index];
         match (words.get(2).map_or("", String::as_str), out) {
+            ("", _) if self.edits.contains(&Edit::NextMinor) && !self.edits.contains(&Edit::Trial) => {
+                return Ok("v1.34.3".into());
+            }
             ("", _) => return Ok("v1.33.4".into()),
             ("control-plane", Some(out)) => {
                 let [init, cluster] = config(machine, words)?;

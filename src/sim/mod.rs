@@ -32,6 +32,7 @@ mod restorable;
 mod rotation;
 mod stream_edge;
 mod streaming;
+mod trials;
 mod watch;
 mod world;
 

@@ -26,6 +26,15 @@ impl Edge {
         Ok(Checked::default())
     }
 
+    pub fn rehearse_upgrade(self) -> Result<crate::rehearsal::upgrade::Seen> {
+        Ok(Default::default())
+    }
+
+    /// The fake API server has no discovery, and stores each kind in one version.
+    pub fn nothing_found<T: Default>(self) -> Result<T> {
+        Ok(T::default())
+    }
+
     pub fn serve_rehearsal(self) -> Result<Infallible> {
         bail!("the simulator has no shell")
     }

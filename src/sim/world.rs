@@ -250,6 +250,8 @@ pub enum Happening {
 pub enum Edit {
     Flags,
     Version,
+    NextMinor,
+    Trial,
     Continuous,
     ShortRetention,
     /// These three can never be applied to a running cluster.

@@ -136,7 +136,7 @@ async fn capture(
             .filter(|uid| *uid != ca_pin),
         ca_pin,
         etcd_cluster_id: format!("{:x}", cluster.id),
-        kubernetes_version: api_server.and_then(|pod| pod.version()).unwrap_or(settings.kubernetes_version),
+        kubernetes_version: api_server.and_then(|pod| pod.runs_as()).unwrap_or(settings.kubernetes_version),
         etcd_version: status.version,
         etcd_image: etcd.and_then(|pod| pod.images().next().map(String::from)),
         revision: snapshot::revision(dir.join(SNAPSHOT_FILE))?,

@@ -11,6 +11,7 @@ use crate::{
     cluster::{Api, is_blocked, objects::PUBLISHED, records::Progress},
     config::{Version, paths},
     driver::{Recovery, Step, Work},
+    etcd::records::{CLUSTER, TrialRecord},
     fleet::{Rollout, Session},
     kubeadm::render,
     pki,
@@ -213,6 +214,21 @@ pub fn progress(reached: Version, finished: bool) -> Step {
         let (api, target) = (session.api().await?, session.settings.kubernetes_version);
         retry("the API server to accept the record", async || api.publish_progress(Progress { reached, target }).await)
             .await?;
+        retry("etcd to accept the record", async || record_trial(session, finished).await).await?;
         Rollout::update(session, |rollout| (rollout.published, rollout.finished) = (true, finished)).await
     })
+}
+
+/// A trial begins with its first host, and ends with its last.
+async fn record_trial(session: &Session, is_last_host: bool) -> Result<()> {
+    let (store, runs_as) = (session.store().await?, session.settings.kubernetes_version);
+    let known = store.get::<TrialRecord>(CLUSTER).await?;
+    match (&session.settings.trial, known) {
+        (Some(trial), known) => {
+            let since = known.filter(|known| known.runs_as.minor == runs_as.minor).map_or(clock::now(), |it| it.since);
+            store.put(CLUSTER, &TrialRecord { programs: trial.programs, runs_as, since }).await
+        }
+        (None, Some(_)) if is_last_host => store.delete::<TrialRecord>(CLUSTER).await,
+        (None, _) => Ok(()),
+    }
 }

@@ -50,7 +50,7 @@ async fn await_pod(session: &Session, runtime: &Runtime, name: &str) -> Result<(
         match (name, pod.probe()) {
             (API_SERVER, _) => {
                 api.ready().await?;
-                let version = api.version().await?;
+                let (version, _) = api.versions().await?;
                 ensure!(pod.version().is_none_or(|wanted| wanted == version), "it serves {version}");
                 Ok(())
             }

@@ -7,6 +7,7 @@ pub mod config_files;
 mod images;
 mod packages;
 pub mod registry;
+pub mod route;
 pub mod versions;
 
 pub use blob::{Blob, append};

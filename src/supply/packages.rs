@@ -119,14 +119,18 @@ pub fn agent_for(arch: Arch) -> Result<Blob> {
 }
 
 /// `etcd recover` needs an etcd of the cluster's own minor.
-fn etcd_for(settings: &Settings) -> Version {
+pub(super) fn etcd_for(settings: &Settings) -> Version {
     let own = settings.etcd.image_tag.as_ref().and_then(|tag| Version::of_image(&format!("etcd:{tag}")));
-    let usual = match settings.kubernetes_version.minor {
+    own.unwrap_or(usual_etcd(settings.kubernetes_version))
+}
+
+/// It has the minor of kubeadm's default.
+pub(super) fn usual_etcd(kubernetes: Version) -> Version {
+    match kubernetes.minor {
         ..=33 => Version::new(3, 5, 32),
         34..=36 => Version::new(3, 6, 11),
         _ => Version::new(3, 7, 0),
-    };
-    own.unwrap_or(usual)
+    }
 }
 
 impl fmt::Display for Release {

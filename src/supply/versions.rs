@@ -18,6 +18,8 @@ pub struct Programs {
 
 struct Row {
     minor: u32,
+    /// Of the release that is tested.
+    patch: u32,
     /// The oldest series that containerd's RELEASES.md pairs with this minor.
     oldest_containerd: Series,
     programs: Programs,
@@ -36,13 +38,13 @@ const CURRENT: Programs = Programs {
 };
 
 const TABLE: [Row; 7] = [
-    Row { minor: 31, oldest_containerd: (1, 6), programs: CURRENT },
-    Row { minor: 32, oldest_containerd: (1, 6), programs: CURRENT },
-    Row { minor: 33, oldest_containerd: (1, 6), programs: CURRENT },
-    Row { minor: 34, oldest_containerd: (1, 6), programs: CURRENT },
-    Row { minor: 35, oldest_containerd: (1, 7), programs: CURRENT },
-    Row { minor: 36, oldest_containerd: (2, 2), programs: CURRENT },
-    Row { minor: 37, oldest_containerd: (2, 3), programs: CURRENT },
+    Row { minor: 31, patch: 4, oldest_containerd: (1, 6), programs: CURRENT },
+    Row { minor: 32, patch: 3, oldest_containerd: (1, 6), programs: CURRENT },
+    Row { minor: 33, patch: 4, oldest_containerd: (1, 6), programs: CURRENT },
+    Row { minor: 34, patch: 3, oldest_containerd: (1, 6), programs: CURRENT },
+    Row { minor: 35, patch: 4, oldest_containerd: (1, 7), programs: CURRENT },
+    Row { minor: 36, patch: 3, oldest_containerd: (2, 2), programs: CURRENT },
+    Row { minor: 37, patch: 2, oldest_containerd: (2, 3), programs: CURRENT },
 ];
 
 /// The last day of support, by containerd's RELEASES.md. The first entry also stands for all older series.
@@ -58,6 +60,11 @@ const CONTAINERD_SUPPORT: [(Series, Date); 6] = [
 /// A minor that the table lacks gets the nearest row.
 fn row(minor: u32) -> &'static Row {
     TABLE.iter().rfind(|row| row.minor <= minor).unwrap_or(&TABLE[0])
+}
+
+/// The release by which `apply` passes through a minor.
+pub fn release_for(minor: u32) -> Version {
+    Version::new(1, minor, TABLE.iter().find(|row| row.minor == minor).map_or(0, |row| row.patch))
 }
 
 pub fn programs_for(kubernetes: Version) -> Programs {

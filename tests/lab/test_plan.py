@@ -31,7 +31,7 @@ CP1, W6 = {"address": "10.77.0.11"}, {"address": "10.77.0.16", "role": "worker",
 
 # Each with the words of its refusal.
 REFUSED_EDITS = {
-    "one minor at a time": {"kubernetesVersion": "1.37.1"},
+    "needs etcd 3.6": {"kubernetesVersion": "1.37.1"},
     "cannot go back": {"kubernetesVersion": "1.32.3"},
     "cannot download": {"kubernetesVersion": "1.33.99"},
     "networking.serviceSubnet is": {"networking": {"serviceSubnet": "10.112.0.0/16"}},

@@ -4,10 +4,8 @@ The tests share it, and run in order.
 """
 
 import base64
-import re
 
 import pytest
-import yaml
 from workloads import assert_reaches, dns_nodes, image_tag, serve
 
 from harness import together
@@ -45,23 +43,10 @@ def etcd_versions(host):
     return [member["version"][1:] for member in host.agent("etcd", "members", "-o", "json").json()]
 
 
-def pass_etcd_stop(cluster):
-    """Follows the refusal up to where it says to remove the line again."""
-    follow(cluster, cluster[0].agent("upgrade", code=3).stderr)
-
-
-def follow(cluster, refusal):
-    configure(cluster, yaml.safe_load(re.search("First upgrade every host with `(.*?)`", refusal)[1]))
+def hold_etcd(cluster, version):
+    configure(cluster, {"etcd": {"imageTag": f"{version}-0"}})
     upgrade(cluster)
     configure(cluster, {"etcd": None})
-
-
-def clear_log_of_etcd_3_5(cluster):
-    """Needed unless every member has taken a raft snapshot since, which depends on the number of writes."""
-    plans = [host.agent("upgrade", "--dry-run", code=None) for host in cluster[:3]]
-    if refused := [plan.stderr for plan in plans if plan.code != 0]:
-        assert "entries of etcd 3.5" in refused[0]
-        follow(cluster, refused[0])
 
 
 def fail_on_the_way_to_etcd_3_6(cluster):
@@ -99,12 +84,9 @@ def test_each_minor_in_turn_under_writes(module_lab, cluster):
             ("1.37.2", "3.7.0", "v1.14.6"),
         ]:
             together(cluster, lambda host, version=version: host.configure_version(version))
-            if etcd in ("3.6.5", "3.7.0"):
-                pass_etcd_stop(cluster)
             if etcd == "3.6.5":
+                hold_etcd(cluster, "3.5.32")
                 fail_on_the_way_to_etcd_3_6(cluster)
-            if etcd == "3.7.0":
-                clear_log_of_etcd_3_5(cluster)
             for result in upgrade(cluster):
                 assert ("lacks the CRI call RuntimeConfig" in result.stderr) == (version >= "1.35")
 

@@ -38,7 +38,7 @@ def test_with_nothing_to_change_nothing_happens(cp1):
         ({"kubernetesVersion": "v1.35.0"}, "kubernetesVersion: v1.34.0"),
         ({"kubernetesVersion": "v1.32.3"}, "cannot go back"),
         ({"kubernetesVersion": "v1.34.3"}, "--kubeadm"),
-        ({"etcd": {"imageTag": "3.6.5-0"}}, "etcd: {imageTag: 3.5.32-0}"),
+        ({"etcd": {"imageTag": "3.6.5-0"}}, "etcd:3.5.32-0"),
         ({"etcd": {"extraArgs": {"feature-gates": "InitialCorruptCheck=true"}}}, "has no --feature-gates"),
         ({"etcd": {"imageTag": "3.6.5-0", "extraArgs": {"enable-v2": "true"}}}, "has no --enable-v2"),
         ({"etcd": {"extraArgs": {"compaction-batch-limit": "500"}}}, "`experimental-compaction-batch-limit`"),

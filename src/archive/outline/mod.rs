@@ -9,11 +9,10 @@ use serde_json::Value;
 
 use super::{Id, encoding::Encoding};
 use crate::{
+    cluster::stored::{PROTOBUF, Type},
     etcd::snapshot::keys::KeyValue,
     host::{FileSet, Host},
 };
-
-const PROTOBUF: &[u8] = b"k8s\0";
 
 /// Kubernetes' `runtime.Unknown`.
 #[derive(Message)]
@@ -26,14 +25,6 @@ struct Envelope {
     content_encoding: String,
     #[prost(string, tag = "4")]
     content_type: String,
-}
-
-#[derive(Clone, PartialEq, Message)]
-struct Type {
-    #[prost(string, tag = "1")]
-    api_version: String,
-    #[prost(string, tag = "2")]
-    kind: String,
 }
 
 /// Opens the keys and values of one cluster.

@@ -25,11 +25,12 @@ impl Host {
         staging: &Staging,
         dir: &Path,
     ) -> Result<PathBuf> {
-        let (archive, program) = (staging.path().join("image.tar"), dir.join(name));
+        let file = format!("{name}.tar");
+        let (archive, program) = (staging.path().join(&file), dir.join(name));
         simulated!(program_of_image(program));
         let mut ctr = self.command("ctr")?;
         ctr.arg("--address").arg(socket).args(["-n", "k8s.io", "images", "export"]);
-        ctr.arg(staging.host_path()?.join("image.tar")).arg(image).run(Duration::from_secs(300)).await?;
+        ctr.arg(staging.host_path()?.join(file)).arg(image).run(Duration::from_secs(300)).await?;
         task::blocking(move || {
             let found = extract(&archive, name, &program);
             fs::remove_file(archive)?;

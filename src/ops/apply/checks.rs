@@ -139,7 +139,7 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
     let Some(applied) = &host.applied else { return Ok(()) };
     let (own, wanted) = (applied.cluster_name(), config.cluster_name());
     refuse_unless!(own == wanted, "it is in the cluster `{own}`, and this config is of `{wanted}`");
-    match applied.kubernetes_version().filter(|_| host.is_control_plane()) {
+    match facts.kubernetes.or(applied.kubernetes_version()).filter(|_| host.is_control_plane()) {
         Some(own) => fixed::check_step(own, host.settings.kubernetes_version, host.facts.unfinished.is_some()),
         None => Ok(()),
     }

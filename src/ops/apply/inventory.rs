@@ -13,6 +13,7 @@ use crate::{
     base::{events, refuse_unless, wait_for},
     config::{Config, ListedNode, Role, Version},
     remote::{Facts, PARALLEL, Remote, Selection, Standing},
+    supply::route::Position,
 };
 
 const OTHER_RUN: Duration = Duration::from_secs(3600);
@@ -43,6 +44,17 @@ impl Inventory {
     pub fn is_serving(&self, host: &Machine) -> bool {
         host.facts.standing == Standing::ControlPlane
             && self.view.member(&host.settings.node.etcd_name).is_some_and(|member| member.serving)
+    }
+
+    pub fn position(&self) -> Position {
+        let members = self.control_planes().filter(|host| !host.is_new());
+        let workers = self.selected().filter(|host| !host.is_control_plane() && !host.is_new());
+        Position {
+            kubernetes: members.clone().filter_map(Machine::runs).collect(),
+            etcd: members.clone().filter_map(|host| host.facts.etcd).collect(),
+            workers: workers.filter_map(Machine::runs).collect(),
+            is_interrupted: members.clone().any(|host| host.is_interrupted_in("upgrade")),
+        }
     }
 
     /// The Nodes and members that the config lacks.
@@ -140,10 +152,10 @@ pub fn compare_configs(hosts: &mut [Machine], config: &Config, version: Version)
     let mut known = HashMap::new();
     for host in hosts.iter_mut().filter(|host| !host.is_blank()) {
         let Some(text) = host.facts.applied.take() else { continue };
-        let compare = |text: &Vec<u8>| {
+        let compare = |(text, runs): &(Vec<u8>, _)| {
             let applied = Config::parse("", text).ok().map(Rc::new);
-            (Drift::between(applied.as_deref(), config, version), applied)
+            (Drift::between(applied.as_deref(), *runs, config, version), applied)
         };
-        (host.drift, host.applied) = known.entry(text).or_insert_with_key(compare).clone();
+        (host.drift, host.applied) = known.entry((text, host.runs())).or_insert_with_key(compare).clone();
     }
 }

@@ -62,9 +62,10 @@ pub enum Drift {
 }
 
 impl Drift {
-    pub fn between(applied: Option<&Config>, config: &Config, version: Version) -> Self {
+    /// `runs` is the host's version, which during a trial is not that of its config.
+    pub fn between(applied: Option<&Config>, runs: Option<Version>, config: &Config, version: Version) -> Self {
         let Some(applied) = applied else { return Self::Settings };
-        let own = applied.kubernetes_version();
+        let own = applied.kubernetes_version().map(|stated| applied.version_after(runs.unwrap_or(stated)));
         // The digest does not tell a count of 0 under `keep` from one that is left out.
         let has_settings = || applied.digest(version) == config.digest(version) && applied.backup() == config.backup();
         match () {
@@ -117,6 +118,11 @@ impl Machine {
             || self.is_interrupted_in("upgrade")
             || is_stale("kubelet", self.facts.kubelet)
             || is_stale("kubeadm", self.facts.kubeadm)
+    }
+
+    /// Of its control plane, or on a worker of its kubelet.
+    pub fn runs(&self) -> Option<Version> {
+        if self.is_control_plane() { self.facts.kubernetes } else { self.facts.kubelet }
     }
 
     pub fn preview(&self) -> Option<&Preview> {

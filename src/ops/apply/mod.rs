@@ -5,7 +5,9 @@
 
 mod checks;
 mod faults;
+mod inquiry;
 mod inventory;
+mod journey;
 mod kubeconfig;
 mod machine;
 mod needs;
@@ -20,7 +22,6 @@ mod stock;
 mod task;
 #[cfg(test)]
 mod tests;
-mod trial;
 mod view;
 mod witnesses;
 
@@ -29,13 +30,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::Serialize;
 
-use self::{
-    inventory::Looker,
-    run::Run,
-    secrets::Secrets,
-    stock::Stock,
-    trial::{Scratch, Trial},
-};
+use self::{inquiry::Scratch, inventory::IfBusy, journey::Journey, secrets::Secrets, stock::Stock};
 pub use self::{outline::SharedDiff, plan::Choices};
 use crate::{
     addons,
@@ -55,6 +50,14 @@ pub enum Mode {
     DryRun,
     /// It fails if there is anything to do.
     Check,
+    /// One host rehearses the next upgrade.
+    Rehearse,
+}
+
+impl Mode {
+    fn if_busy(self) -> IfBusy {
+        if self == Self::Apply { IfBusy::Wait } else { IfBusy::Refuse }
+    }
 }
 
 pub struct Request {
@@ -86,6 +89,29 @@ pub struct Outcome {
     /// The report of the dry run of a restore on a living cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restore: Option<serde_json::Value>,
+    /// The report of `--rehearse`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rehearsal: Option<serde_json::Value>,
+}
+
+impl From<Report> for Outcome {
+    fn from(report: Report) -> Self {
+        let (diffs, warnings, problems) = Default::default();
+        Self { report, diffs, warnings, problems, restore: None, rehearsal: None }
+    }
+}
+
+impl Outcome {
+    /// With what the rollouts before it have done.
+    fn after(mut self, earlier: Option<Self>) -> Self {
+        let Some(Self { report, diffs, warnings, .. }) = earlier else { return self };
+        self.report.changed |= report.changed;
+        self.report.steps.splice(..0, report.steps);
+        self.diffs.splice(..0, diffs);
+        self.warnings.retain(|warning| !warnings.contains(warning));
+        self.warnings.splice(..0, warnings);
+        self
+    }
 }
 
 pub async fn run(agent: &Agent, request: &Request) -> Result<Outcome> {
@@ -103,20 +129,17 @@ pub async fn run(agent: &Agent, request: &Request) -> Result<Outcome> {
         );
     }
     let (stock, scratch) = (Stock::new(&config, bundle.as_ref()), Scratch::default());
-    let run = Run {
+    let journey = Journey {
         agent,
         request,
-        looker: Looker {
-            config: &config,
-            version,
-            ssh_config: agent.options.ssh_config.as_deref(),
-            selection: &request.selection,
-        },
-        trial: Trial { config: &config, stock: &stock, scratch: &scratch },
+        config: &config,
+        version,
+        stock: &stock,
+        scratch: &scratch,
         given_secrets: Secrets::read(&request.secrets, &config, version)?,
         config_files: read_config_files(agent, &config, version)?,
     };
-    let outcome = Box::pin(run.until_done()).await;
+    let outcome = Box::pin(journey.go()).await;
     scratch.clear().await;
     outcome
 }

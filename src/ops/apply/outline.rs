@@ -79,6 +79,9 @@ impl Outline {
         }
         let mut edits = Remarks::default();
         for (host, task) in stages.iter().flat_map(|stage| &stage.tasks) {
+            if matches!(task, Task::Upgrade { .. }) && !outline.steps.iter().any(|step| step.name == task.name()) {
+                outline.add_rehearsal(host);
+            }
             outline.steps.push(PlannedStep { name: task.name(), description: task.describe(host) });
             match task {
                 Task::Upgrade { .. } => outline.add_upgrade(host, warnings, &mut edits),
@@ -101,6 +104,14 @@ impl Outline {
             }
         }
         Self { edits: edits.lines(), ..outline }
+    }
+
+    fn add_rehearsal(&mut self, first: &Machine) {
+        let Some(preview) = first.preview() else { return };
+        let description = format!("{}: rehearse the upgrade on a copy of the data", first.name());
+        self.steps.extend(preview.rehearses.then_some(PlannedStep { name: "rehearse", description }));
+        let loss = |why| format!("there is no rehearsal, since no host can hold one (on {} {why})", first.name());
+        self.losses.extend(preview.cannot_rehearse.as_ref().map(loss));
     }
 
     fn add_upgrade(&mut self, host: &Machine, warnings: &mut Remarks, edits: &mut Remarks) {

@@ -229,7 +229,9 @@ impl<'a> Planner<'a> {
         let those =
             |is_meant: &dyn Fn(&Machine) -> bool| Vec::from_iter(members.iter().copied().filter(|it| is_meant(it)));
         let starting = those(&|host| !self.is_down(host) && self.needs_start(host));
-        let upgrading = those(&|host| self.needs_upgrade(host) && !host.is_interrupted_in("upgrade"));
+        let mut upgrading = those(&|host| self.needs_upgrade(host) && !host.is_interrupted_in("upgrade"));
+        // The first one holds the rehearsal.
+        upgrading.sort_by_key(|host| host.preview().is_some_and(|preview| preview.cannot_rehearse.is_some()));
         self.add(starting, 1, Task::Up);
         // Before Kubernetes, whose next minor may need it.
         self.add(those(&needs_runtime), 1, Task::Runtime);

@@ -12,12 +12,12 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use super::{
+    inquiry::Inquiry,
     inventory::Inventory,
     machine::{Machine, agent_path},
     outline::Delivery,
     packing::{CONFIG, Packer},
     task::{Stage, Task},
-    trial::Trial,
 };
 use crate::{
     base::events,
@@ -31,7 +31,7 @@ use crate::{
 
 pub struct Rollout<'a> {
     pub inventory: &'a Inventory,
-    pub trial: &'a Trial<'a>,
+    pub inquiry: &'a Inquiry<'a>,
     pub packer: Packer<'a>,
     pub ssh_config: Option<&'a Path>,
     /// By `--yes` or at the question. The plan has shown what the hosts would ask.
@@ -107,7 +107,7 @@ impl<'a> Rollout<'a> {
         let steps = deliveries.into_iter().map(|delivery| (Delivery::STEP, delivery.description.clone(), delivery));
         run_steps(steps, PARALLEL / 2, async |&Delivery { host, applies_config, .. }| {
             if host.needs.agent {
-                self.trial.install_agent(host).await?;
+                self.inquiry.install_agent(host).await?;
             }
             host.remote.send(host.program(), self.packer.parcel(host, applies_config)?).await?;
             remaining.count_down(host).await
@@ -151,7 +151,10 @@ impl<'a> Rollout<'a> {
         words.extend(task.changes_host().then(|| format!("--config={}", delivered::path(CONFIG))));
         match task {
             Task::Runtime => return ["remote", "upgrade-runtime"].map(String::from).into(),
-            Task::Upgrade { drains: true } => words.push("--drain".into()),
+            Task::Upgrade { drains } => {
+                words.extend(drains.then(|| "--drain".into()));
+                words.extend(self.inquiry.accepted_risks.iter().map(|risk| risk.option()));
+            }
             Task::Stop => words.push("--lose-quorum".into()),
             Task::Restore(point) => {
                 words.extend(match point {

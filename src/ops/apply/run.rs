@@ -1,4 +1,4 @@
-//! The course of one `apply`: look, plan, ask, run, and look again.
+//! The course of one rollout: look, plan, ask, run, and look again.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::{
     Mode, Outcome, Request,
     checks::{self, Remarks},
     faults::Faults,
+    inquiry::Inquiry,
     inventory::{IfBusy, Inventory, Looker},
     kubeconfig,
     machine::{Machine, Needs},
@@ -19,7 +20,6 @@ use super::{
     rollout::Rollout,
     secrets::Secrets,
     task::{Stage, Task},
-    trial::Trial,
     witnesses,
 };
 use crate::{
@@ -29,7 +29,7 @@ use crate::{
     node::Agent,
     remote::{
         Turn,
-        questions::{IfMissing, WantedBackups},
+        questions::{IfMissing, Verdict, WantedBackups},
     },
     supply::config_files,
 };
@@ -43,9 +43,13 @@ pub struct Run<'a> {
     pub agent: &'a Agent,
     pub request: &'a Request,
     pub looker: Looker<'a>,
-    pub trial: Trial<'a>,
-    pub given_secrets: Secrets,
-    pub config_files: FileSet,
+    pub inquiry: Inquiry<'a>,
+    pub given_secrets: &'a Secrets,
+    pub config_files: &'a FileSet,
+    /// The rollouts that follow this one.
+    pub ahead: Vec<PlannedStep>,
+    /// The plan of an earlier rollout has shown this one.
+    pub is_announced: bool,
 }
 
 /// What one look has led to.
@@ -101,11 +105,15 @@ impl Progress {
 }
 
 impl Run<'_> {
-    pub async fn until_done(&self) -> Result<Outcome> {
+    /// `seen` spares the first look.
+    pub async fn until_done(&self, mut seen: Option<Inventory>) -> Result<Outcome> {
         let mut progress = Progress::default();
         loop {
             let mut remarks = Remarks::default();
-            let inventory = Box::pin(self.observe(&progress, &mut remarks)).await?;
+            let inventory = Box::pin(self.observe(seen.take(), &progress, &mut remarks)).await?;
+            if self.request.mode == Mode::Rehearse {
+                return Box::pin(self.rehearse(&inventory)).await;
+            }
             let choices = self.choices(&progress);
             let proposal = Box::pin(self.propose(&inventory, &choices, &progress, remarks)).await?;
             if let Some(seen) = Faults::of(&inventory).standing.pop().filter(|_| proposal.outline.steps.is_empty())
@@ -127,28 +135,31 @@ impl Run<'_> {
         }
     }
 
-    async fn observe(&self, progress: &Progress, warnings: &mut Remarks) -> Result<Inventory> {
-        let if_busy = match (self.request.mode, &progress.turn) {
-            (Mode::Apply, Some(_)) => IfBusy::WaitForJobs,
-            (Mode::Apply, None) => IfBusy::Wait,
-            _ => IfBusy::Refuse,
+    async fn observe(&self, seen: Option<Inventory>, progress: &Progress, warnings: &mut Remarks) -> Result<Inventory> {
+        let if_busy = if progress.turn.is_some() { IfBusy::WaitForJobs } else { self.request.mode.if_busy() };
+        let (config, stock) = (self.inquiry.config, self.inquiry.stock);
+        let mut inventory = match seen {
+            Some(inventory) => inventory,
+            None => self.looker.look(if_busy).await?,
         };
-        let (config, stock) = (self.trial.config, self.trial.stock);
-        let mut inventory = self.looker.look(if_busy).await?;
         checks::check(&inventory.hosts, config, warnings)?;
         for host in &mut inventory.hosts {
             let needs = Needs::of(host, config, &stock.agent(host)?.sha256, stock.bundle);
             host.needs = Needs { secrets: self.given_secrets.due_on(host, config), ..needs };
         }
         let hosts = &inventory.hosts;
-        let (views, reviews) = tokio::try_join!(witnesses::ask_all(hosts), self.trial.ask_all(hosts, warnings))?;
-        let digest = config_files::digest(&self.config_files);
+        let (views, reviews) = tokio::try_join!(witnesses::ask_all(hosts), self.inquiry.ask_all(hosts, warnings))?;
+        let digest = config_files::digest(self.config_files);
         for ((host, view), review) in inventory.hosts.iter_mut().zip(views).zip(reviews) {
             host.needs.files = host.is_selected && host.is_control_plane() && review.files_digest != digest;
             (host.view, host.review) = (view, review);
         }
         inventory.view = witnesses::best(&inventory.hosts);
         Ok(inventory)
+    }
+
+    fn is_rotation_due(&self, progress: &Progress) -> bool {
+        !self.request.rotation.is_empty() && progress.rotation.is_none() && self.ahead.is_empty()
     }
 
     fn choices(&self, progress: &Progress) -> Choices {
@@ -163,13 +174,13 @@ impl Run<'_> {
         progress: &Progress,
         mut remarks: Remarks,
     ) -> Result<Proposal<'a>> {
-        let config = self.trial.config;
+        let config = self.inquiry.config;
         let stages = plan::plan(inventory, config, choices)?;
         let secrets = self.given_secrets.completed(&inventory.hosts, config).await?;
-        self.trial.try_logins(inventory, &secrets, &mut remarks).await?;
+        self.inquiry.try_logins(inventory, &secrets, &mut remarks).await?;
         let deliveries = Delivery::all(inventory, &stages, config);
         let mut outline = Outline::of(&deliveries, &stages, config, &mut remarks);
-        if !self.request.rotation.is_empty() && progress.rotation.is_none() {
+        if self.is_rotation_due(progress) {
             let description = format!("every host: agent rotate {}", self.request.rotation.join(" "));
             outline.steps.push(PlannedStep { name: "rotate", description });
         }
@@ -190,33 +201,46 @@ impl Run<'_> {
             Some((host, _)) if host.is_blank() => WantedBackups::None,
             _ => WantedBackups::Any,
         };
-        self.trial.try_repository(proposal.inventory, &proposal.secrets, if_missing, backups).await
+        self.inquiry.try_repository(proposal.inventory, &proposal.secrets, if_missing, backups).await
     }
 
     /// A living cluster is stopped for its restore, so that must be known to work.
     async fn preview_restore(&self, proposal: &Proposal<'_>) -> Result<Option<Value>> {
         match proposal.find_task(|task| matches!(task, Task::Restore(_))) {
             Some((host, Task::Restore(point))) if host.has_data() && !host.is_interrupted_in("restore") => {
-                let report = self.trial.preview_restore(host, point, &self.request.keep).await;
+                let report = self.inquiry.preview_restore(host, point, &self.request.keep).await;
                 report.map(Some).map_err(|error| Refusal::new(format!("{}: {error:#}", checks::UNCHANGED)).into())
             }
             _ => Ok(None),
         }
     }
 
+    /// `--rehearse`, on the first host that can hold one.
+    async fn rehearse(&self, inventory: &Inventory) -> Result<Outcome> {
+        let hosts = inventory.control_planes().filter(|host| host.is_selected && inventory.is_serving(host));
+        let host = hosts.min_by_key(|host| host.preview().is_none_or(|preview| preview.cannot_rehearse.is_some()));
+        let host =
+            host.ok_or(Refusal::new("a rehearsal needs a control-plane host that serves; see `agent status`"))?;
+        let Verdict { summary, findings, report } = self.inquiry.rehearse(host).await?;
+        let later = self.ahead.iter().map(|step| format!("\nNot rehearsed yet: {}", step.description));
+        let summary = summary + &String::from_iter(later);
+        Ok(Outcome { problems: findings, rehearsal: Some(report), ..Report::idle("apply", summary).into() })
+    }
+
     /// `--dry-run` and `--check`.
     async fn review(&self, proposal: Proposal<'_>, mut progress: Progress) -> Result<Outcome> {
         progress.warn_once(proposal.warnings.clone());
         if self.request.mode == Mode::DryRun {
-            self.trial.stock.locate(proposal.inventory.selected()).await?;
+            self.inquiry.stock.locate(proposal.inventory.selected()).await?;
             self.try_repository(&proposal, IfMissing::Pass).await?;
             progress.restore = self.preview_restore(&proposal).await?;
             if !proposal.outline.edits.is_empty() && !self.request.can_ask && !self.agent.options.yes {
-                show(&proposal.outline);
+                self.show(&proposal.outline);
                 self.agent.ask(&question(&proposal.outline)).await?;
             }
         }
-        let Proposal { inventory, outline, .. } = proposal;
+        let Proposal { inventory, mut outline, .. } = proposal;
+        outline.steps.extend(self.ahead.clone());
         let count = outline.steps.len();
         let mut outcome = self.conclude(inventory, Progress { done: outline, ..progress }, count == 0);
         if self.request.mode == Mode::Check && count > 0 {
@@ -234,12 +258,12 @@ impl Run<'_> {
         }
         if !progress.consent.covers(&terms) {
             let needs_yes = !outline.edits.is_empty() || !outline.losses.is_empty();
-            let asks = !self.agent.options.yes && (self.request.can_ask || needs_yes);
+            let asks = !self.agent.options.yes && ((self.request.can_ask && !self.is_announced) || needs_yes);
             if asks {
-                self.trial.stock.locate(proposal.inventory.selected()).await?;
+                self.inquiry.stock.locate(proposal.inventory.selected()).await?;
                 self.try_repository(proposal, IfMissing::Pass).await?;
             }
-            show(outline);
+            self.show(outline);
             progress.restore = self.preview_restore(proposal).await?.or(progress.restore.take());
             // Also those that were said before, since they belong to the question.
             progress.warnings.retain(|said| !asks || !proposal.warnings.contains(said));
@@ -257,11 +281,11 @@ impl Run<'_> {
     }
 
     fn rollout<'a>(&'a self, proposal: &'a Proposal<'a>, is_agreed: bool) -> Result<Rollout<'a>> {
-        let (config, stock) = (self.trial.config, self.trial.stock);
+        let (config, stock) = (self.inquiry.config, self.inquiry.stock);
         Ok(Rollout {
             inventory: proposal.inventory,
-            trial: &self.trial,
-            packer: Packer { config, stock, secrets: &proposal.secrets, config_files: &self.config_files },
+            inquiry: &self.inquiry,
+            packer: Packer { config, stock, secrets: &proposal.secrets, config_files: self.config_files },
             ssh_config: self.looker.ssh_config,
             is_agreed,
             keep: &self.request.keep,
@@ -275,20 +299,20 @@ impl Run<'_> {
         let has_answered = progress.consent.covers(&proposal.outline.terms());
         let rollout = self.rollout(&proposal, self.agent.options.yes || has_answered || is_restore)?;
         if proposal.changes_hosts() {
-            self.trial.stock.gather(proposal.inventory.selected()).await?;
+            self.inquiry.stock.gather(proposal.inventory.selected()).await?;
             self.try_repository(&proposal, IfMissing::Create).await?;
             self.agent.note_change();
             Box::pin(rollout.run(&proposal.deliveries, &proposal.stages)).await?;
             progress.rounds += 1;
         }
-        if !self.request.rotation.is_empty() && progress.rotation.is_none() {
+        if self.is_rotation_due(progress) {
             let rollout = Rollout { is_agreed: self.agent.options.yes, ..rollout };
             let report = Box::pin(rollout.rotate(&self.request.rotation)).await?;
             self.agent.note_change();
             progress.rotation = Some(report["summary"].as_str().unwrap_or_default().into());
         }
         // The next look must find the programs that are installed now.
-        self.trial.scratch.clear().await;
+        self.inquiry.scratch.clear().await;
         progress.last_change = Some(Instant::now());
         progress.done.steps.extend(proposal.outline.steps);
         progress.done.diffs.extend(proposal.outline.diffs);
@@ -297,7 +321,7 @@ impl Run<'_> {
 
     async fn finish(&self, proposal: Proposal<'_>, mut progress: Progress) -> Result<Outcome> {
         progress.warn_once(proposal.warnings.clone());
-        if let Some(path) = &self.request.kubeconfig {
+        if let Some(path) = self.request.kubeconfig.as_ref().filter(|_| self.ahead.is_empty()) {
             kubeconfig::refresh(path, &self.rollout(&proposal, false)?).await?;
         }
         Ok(self.conclude(proposal.inventory, progress, true))
@@ -317,7 +341,7 @@ impl Run<'_> {
         if !problems.is_empty() && have_config {
             report.summary = "The hosts that were reached have the config, but not all is well:".into();
         }
-        Outcome { report, diffs, warnings: progress.warnings, problems, restore: progress.restore }
+        Outcome { report, diffs, warnings: progress.warnings, problems, restore: progress.restore, rehearsal: None }
     }
 
     fn summary(&self, inventory: &Inventory) -> String {
@@ -332,11 +356,12 @@ impl Run<'_> {
     fn idle_summary(&self) -> &'static str {
         if self.request.selection.is_all() { "Every host is up to date." } else { "The chosen hosts are up to date." }
     }
-}
 
-fn show(outline: &Outline) {
-    outline.diffs.iter().for_each(|diff| events::note(diff.to_string().trim_end()));
-    outline.steps.iter().zip(1..).for_each(|(step, number)| events::note(format!("{number:>2}. {}", step.description)));
+    fn show(&self, outline: &Outline) {
+        outline.diffs.iter().for_each(|diff| events::note(diff.to_string().trim_end()));
+        let steps = outline.steps.iter().chain(&self.ahead);
+        steps.zip(1..).for_each(|(step, number)| events::note(format!("{number:>2}. {}", step.description)));
+    }
 }
 
 fn question(outline: &Outline) -> String {

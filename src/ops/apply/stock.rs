@@ -97,11 +97,18 @@ impl<'a> Stock<'a> {
         if self.bundle.is_some() {
             return self.gather(hosts).await;
         }
+        self.locate_releases(releases_of(hosts)).await
+    }
+
+    pub async fn locate_releases<'h>(&self, wanted: impl Iterator<Item = (&'h Machine, &'h Release)>) -> Result<()> {
+        if self.bundle.is_some() {
+            return self.fetch(wanted).await;
+        }
         let locate = async |(release, host): (&Release, &str)| {
             let (own, mirror) = (release.clone(), self.config.downloads().mirror.clone());
             task::blocking(move || own.locate(mirror.as_ref())).await?.map_err(|error| lacking(host, release, error))
         };
-        try_join_all(distinct(releases_of(hosts)).into_iter().map(locate)).await.map(drop)
+        try_join_all(distinct(wanted).into_iter().map(locate)).await.map(drop)
     }
 
     pub fn programs(&self, release: &Release) -> Result<Vec<(String, Blob)>> {
@@ -117,7 +124,10 @@ fn take_programs(bundle: &Bundle, release: &Release) -> Result<Vec<(String, Blob
     let folder = bundle::programs(release);
     let programs = bundle.list(&folder).map(|name| Ok((name.to_owned(), bundle.take(&format!("{folder}{name}"))?)));
     let programs: Vec<_> = programs.collect::<Result<_>>()?;
-    let remedy = format!("make one from this config with `agent bundle --arch {}`", release.arch);
+    let remedy = format!(
+        "make one from this config with `agent bundle --arch {}`, for an upgrade with `--from` and the cluster's version",
+        release.arch
+    );
     anyhow::ensure!(!programs.is_empty(), "the bundle lacks it; {remedy}");
     Ok(programs)
 }

@@ -58,6 +58,7 @@ impl Fleet {
                 standing: if node.name.starts_with("cp") { Standing::ControlPlane } else { Standing::Worker },
                 arch: Some(Arch::OWN),
                 applied: Some(text("1.33.4", "").into()),
+                kubernetes: old.filter(|_| node.role == Role::ControlPlane),
                 kubelet: old,
                 kubeadm: old,
                 paths: ["/run/systemd/system", crate::node::state::PATH].map(String::from).into(),

@@ -5,7 +5,7 @@ mod programs;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -16,15 +16,16 @@ use self::{addons::Renderer, programs::Programs};
 use crate::{
     addons::Facts,
     base::{Refusal, events, refuse_unless, task},
-    config::{Config, Role, Settings, Source, addons::Action, paths, sha256, yaml},
+    config::{Config, Role, Settings, Source, Version, addons::Action, paths, sha256, yaml},
     driver::Report,
     host::{Host, download},
     kubeadm::render,
-    node::{Agent, Wanted},
+    node::{Agent, Wanted, fixed},
     supply::{
-        self, Arch, Blob, Cache, Package,
+        self, Arch, Blob, Cache, Package, Release,
         bundle::{self, Bundle},
         registry::{self, Servers},
+        route::{Position, Route},
     },
 };
 
@@ -32,6 +33,8 @@ const PULLS_AT_ONCE: usize = 4;
 
 pub struct Request {
     pub out: Option<PathBuf>,
+    /// The version of a cluster that is to be upgraded.
+    pub from: Option<Version>,
     pub architectures: Vec<Arch>,
     /// Local files, by the paths that the config names.
     pub secrets: Vec<(String, PathBuf)>,
@@ -64,7 +67,10 @@ pub async fn run(agent: &Agent, request: Request) -> Result<Report> {
     let packages = BTreeSet::from_iter(all.iter().flat_map(supply::packages_of));
     for arch in &request.architectures {
         packing.files.insert(bundle::agent(*arch), supply::agent_for(*arch)?);
-        packing.add_programs(&packages, *arch).await?;
+        packing.add_programs(&packages, &config, settings, *arch).await?;
+    }
+    if let Some(from) = request.from {
+        packing.add_route(from, &request.architectures, scratch.path()).await?;
     }
     let programs = Programs::new(settings, config.downloads(), &packing.files, scratch.path());
     packing.name_own_images(&all, &programs).await?;
@@ -107,17 +113,48 @@ fn images_in(document: &Value, found: &mut BTreeSet<String>) {
 }
 
 impl Packing<'_> {
-    async fn add_programs(&mut self, packages: &BTreeSet<Package>, arch: Arch) -> Result<()> {
-        let download = async |package: &Package| {
-            let (release, mirror) =
-                (package.release(self.settings, self.config.downloads(), arch), self.config.downloads().mirror.clone());
+    async fn add_programs(
+        &mut self,
+        packages: &BTreeSet<Package>,
+        config: &Config,
+        settings: &Settings,
+        arch: Arch,
+    ) -> Result<()> {
+        let releases = packages.iter().map(|package| package.release(settings, config.downloads(), arch));
+        let is_packed =
+            |release: &Release| self.files.contains_key(&(bundle::programs(release) + release.package.program()));
+        let download = async |release: Release| {
+            let mirror = config.downloads().mirror.clone();
             events::note(format!("downloading {release} for {arch}"));
             let folder = bundle::programs(&release);
             let programs = task::blocking(move || release.download(mirror.as_ref())).await??;
             anyhow::Ok(programs.into_iter().map(move |(name, blob)| (format!("{folder}{name}"), blob)))
         };
-        let programs = try_join_all(packages.iter().map(download)).await?;
+        let programs = try_join_all(releases.filter(|release| !is_packed(release)).map(download)).await?;
         self.files.extend(programs.into_iter().flatten());
+        Ok(())
+    }
+
+    /// What each rollout before the last needs, and what a trial keeps of the old minor.
+    async fn add_route(&mut self, from: Version, architectures: &[Arch], scratch: &Path) -> Result<()> {
+        let stated = self.settings.kubernetes_version;
+        fixed::check_step(from, stated.min(from), false)?;
+        let route = Route::find(self.config, stated, &Position::assumed(from))?;
+        let legs = route.legs.iter().map(|leg| Ok((route.config_of(leg, self.config)?, leg.kubernetes)));
+        let trial = (route.end != stated).then(|| anyhow::Ok((self.config.clone(), route.end)));
+        for rollout in Vec::from_iter(legs.chain(trial)) {
+            let (config, version) = rollout?;
+            let node = config.nodes().iter().find(|node| node.role == Role::ControlPlane);
+            let settings = config.settings_of(node.context("`nodes` has no control-plane host")?, version)?;
+            for arch in architectures {
+                self.add_programs(&supply::packages_of(&settings).into_iter().collect(), &config, &settings, *arch)
+                    .await?;
+            }
+            let own = tempfile::tempdir_in(scratch)?;
+            let kubeadm =
+                Programs::new(&settings, config.downloads(), &self.files, own.path()).command(Package::Kubeadm).await?;
+            self.images.extend(supply::kubeadm_images(kubeadm, &settings, own.path()).await?);
+        }
         Ok(())
     }
 

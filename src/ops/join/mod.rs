@@ -129,7 +129,7 @@ async fn propose_member(
         config = as_stored::without_encryption(agent, config)?;
     }
     let running = api.version().await?;
-    session.settings = agent.settings(&config, config.kubernetes_version().unwrap_or(running))?;
+    session.settings = agent.settings(&config, config.version_after(running))?;
     check_version(&session, cluster, running).await?;
     let mut target =
         Target::prepare(agent, &staging, &session.settings, &session.credentials, pki::Scope::Unfit).await?;

@@ -55,7 +55,7 @@ pub async fn join(agent: &Agent, own_config: Option<Wanted>, ticket: &Ticket) ->
     let (_, api) = ticket.verify().await?;
     check_clock(&api).await?;
     let running = api.version().await?;
-    session.settings = settings(config.kubernetes_version().unwrap_or(running))?;
+    session.settings = settings(config.version_after(running))?;
     let own = session.settings.kubernetes_version;
     refuse_unless!(own.minor == running.minor, refusals::other_kubernetes(running, own));
 

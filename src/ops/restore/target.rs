@@ -21,7 +21,10 @@ use crate::{
 pub async fn session(agent: &Agent, config: &Config, download: &Download) -> Result<Session> {
     let (Download { entry, contents, .. }, today) = (download, download.keys.of_today());
     pki::check_authorities(today.unwrap_or(&contents.files), clock::now())?;
-    let wanted = if entry.legacy { agent.founding_version(config).await.ok() } else { config.kubernetes_version() };
+    let wanted = match entry.legacy {
+        true => agent.founding_version(config).await.ok(),
+        false => entry.kubernetes_version.map(|own| config.version_after(own)).or(config.kubernetes_version()),
+    };
     let settings = agent.settings(config, source::version(wanted, entry)?)?;
     refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("restore"));
     let mut credentials = inherit(agent, &contents.files)?;

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::manifests;
 use crate::{
     archive::Id,
-    base::{Hopeless, events, first_line, retry},
-    cluster::{Api, answered, is_blocked},
+    base::{events, first_line},
+    cluster::Api,
     driver::{Recovery, Step},
     fleet::{Session, rotation::Progress},
     kubeadm::static_pod::API_SERVER,
@@ -24,9 +24,7 @@ const AT_ONCE: usize = 32;
 pub async fn outdated(session: &Session) -> Result<Vec<String>> {
     let Some(outdated) = Lineage::among(&pki::read(session.host())?)?.outdated()? else { return Ok(Vec::new()) };
     // A scan under a guessed prefix could find nothing, and a key that is in use would then be dropped.
-    let api_server = manifests::pod(session, API_SERVER)?;
-    let prefix = api_server.flag("etcd-prefix").unwrap_or("registry");
-    let prefix = format!("/{}", prefix.trim_matches('/')).trim_end_matches('/').to_owned();
+    let prefix = manifests::pod(session, API_SERVER)?.etcd_prefix();
     let folders =
         outdated.folders.as_ref().map(|all| Vec::from_iter(all.iter().map(|folder| format!("{prefix}/{folder}"))));
     let (store, mut found) = (session.store().await?, Vec::new());
@@ -64,7 +62,7 @@ pub async fn rewrite(session: &Session) -> Result<Vec<String>> {
         events::note(format!("writing {} objects again", ids.len()));
     }
     let paths = ids.iter().filter_map(|id| Some(id.path(versions.get(&id.folder)?.as_ref()?)));
-    let results = stream::iter(paths).map(|path| rewrite_one(&api, path)).buffer_unordered(AT_ONCE);
+    let results = stream::iter(paths).map(|path| api.store_again(path)).buffer_unordered(AT_ONCE);
     // The scan names all that are left.
     if let Some(error) = results.fold(None, async |first, result| first.or(result.err())).await {
         events::warn(format!("not every object could be written again: {}", first_line(&error)));
@@ -75,23 +73,6 @@ pub async fn rewrite(session: &Session) -> Result<Vec<String>> {
         Progress::update(session, |progress| progress.rewritten_at = Some(revision)).await?;
     }
     Ok(left)
-}
-
-/// The API server stores an object again if it was not under the first key, also with no change. It retries conflicts.
-async fn rewrite_one(api: &Api, path: String) -> Result<()> {
-    retry(&path, async || match api.merge(&path, &json!({})).await {
-        Err(error) if is_blocked(&error) || is_rejected(&error) => Err(Hopeless(first_line(&error)).into()),
-        Err(_) if api.get::<Value>(&path).await?.is_none() => Ok(()),
-        other => other.map(drop),
-    })
-    .await
-}
-
-fn is_rejected(error: &anyhow::Error) -> bool {
-    use http::StatusCode as Code;
-    [Code::BAD_REQUEST, Code::FORBIDDEN, Code::METHOD_NOT_ALLOWED, Code::UNPROCESSABLE_ENTITY]
-        .into_iter()
-        .any(|code| answered(error, code))
 }
 
 /// The best version that serves this kind.

@@ -1,58 +1,126 @@
 //! `upgrade`: take this host to the config's version and settings, one host at a time.
 
+mod course;
 mod encryption;
+mod etcd_stop;
+mod gate;
 mod network;
 mod objects;
 mod own_steps;
 mod plan;
 mod preview;
+mod rehearsal;
+mod stored_versions;
 mod worker;
 
-use std::time::Duration;
+use std::{
+    cell::{Cell, RefCell},
+    path::Path,
+    rc::Rc,
+    time::Duration,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 
-pub use self::preview::preview;
 use self::{
+    course::Course,
     encryption::Note,
+    etcd_stop::Stop,
     objects::Objects,
-    plan::{Facts, Peers},
+    plan::{Facts, Peers, Rehearsal},
 };
+pub use self::{preview::preview, rehearsal::Rehearsed};
 use crate::{
     base::{Refusal, clock, events, refuse, refuse_unless, within},
     cluster::objects::ADMINS,
     config::{Role, Version, paths},
-    driver::{Proposal, Report, Work, drive},
+    driver::{Plan, Proposal, Recovery, Report, Step, Work, drive},
     etcd::{Cluster, records::Failure, v2store},
     fleet::{Quorum, Rollout, Session, refusals},
     host::Staging,
-    kubeadm::static_pod::{API_SERVER, CORE, ETCD},
+    kubeadm::static_pod::{API_SERVER, CORE, ETCD, StaticPod},
     node::{
         Admission, Agent, Command, Intent, Wanted, adopted, changes::Changes, fixed, identity, kubelet, require_room,
-        rollback, running, state::HostState, target::Target,
+        risks::Risk, rollback, running, state::HostState, target::Target,
     },
     pki, steps,
 };
 
 const BOOT: Duration = Duration::from_secs(60);
 
+/// Each of etcd's stops takes a round of its own.
 pub async fn run(agent: &Agent, drain: bool) -> Result<Report> {
-    drive(agent, Command::Upgrade, async |admission| {
+    let (mut report, mut stop) = round(agent, drain).await?;
+    while let Some(reached) = stop.filter(|_| !agent.options.dry_run) {
+        reached.await_members(agent).await?;
+        let (next, next_stop) = round(agent, drain).await?;
+        ensure!(next_stop != stop, "etcd cannot go on from {}; see `agent etcd members`", reached.version);
+        (report, stop) = (Report { summary: next.summary.clone(), ..report }.followed_by(next), next_stop);
+    }
+    Ok(report)
+}
+
+async fn round(agent: &Agent, drain: bool) -> Result<(Report, Option<Stop>)> {
+    let stop = Cell::new(None);
+    let report = drive(agent, Command::Upgrade, async |admission| {
         let config = Wanted::to_apply(agent, admission)?.ok_or_else(Wanted::missing)?;
-        match agent.current_settings(&config)?.node.role {
-            Role::Worker => worker::propose(agent, &config, drain, admission == Admission::Resume).await,
-            Role::ControlPlane => propose(agent, &config, drain).await,
+        if agent.current_settings(&config)?.node.role == Role::Worker {
+            return worker::propose(agent, &config, drain, admission == Admission::Resume).await;
         }
-    })
-    .await
+        let round = Box::pin(Round::next(agent, &config, drain)).await?;
+        stop.set(round.stop);
+        propose(round)
+    });
+    Ok((report.await?, stop.get()))
+}
+
+/// `upgrade --rehearse`. A dry run has only the report.
+pub async fn rehearse(agent: &Agent) -> Result<(Report, Option<Rehearsed>)> {
+    let result = Rc::new(RefCell::new(None));
+    let report = drive(agent, Command::Unjournalled, async |_| {
+        let Round { work, facts, .. } = Box::pin(Round::next(agent, &Wanted::read(agent)?, false)).await?;
+        agent.unlock_cluster().await;
+        if let Some(why) = rehearsal::obstacle(&work.session, facts.quorum.held()?).await? {
+            refuse!("this host cannot hold a rehearsal, since {why}; try another control-plane host");
+        }
+        let result = result.clone();
+        let step = Step::new("rehearse", rehearsal::DESCRIPTION, Recovery::Check, async move |work| {
+            result.replace(Some(rehearsal::rehearse(work).await?));
+            Ok(())
+        });
+        Ok(Proposal::unjournalled(Plan::new("rehearse-upgrade").then([step]), work).saying("", ""))
+    });
+    Ok((report.await?, result.take()))
+}
+
+/// What a control-plane host does next on its way to the config.
+struct Round {
+    /// The operator's, or that with etcd held at the stop.
+    config: Wanted,
+    stop: Option<Stop>,
+    work: Work,
+    facts: Facts,
+}
+
+impl Round {
+    async fn next(agent: &Agent, config: &Wanted, drain: bool) -> Result<Self> {
+        let (work, facts) = Box::pin(examine(agent, config, drain)).await?;
+        let Some(stop) = Stop::next(&facts) else {
+            return Ok(Self { config: config.clone(), stop: None, work, facts });
+        };
+        drop(work);
+        let config = config.clone().adjusted(&stop.keys())?;
+        let (work, facts) = Box::pin(examine(agent, &config, drain)).await?;
+        Ok(Self { config, stop: Some(stop), work, facts })
+    }
 }
 
 /// All that a control-plane host looks at, and checks, before it plans.
 async fn examine(agent: &Agent, config: &Wanted, drain: bool) -> Result<(Work, Facts)> {
     let host = &agent.host;
     let installed = running::version(host)?.ok_or_else(refusals::not_installed)?;
-    let wanted = config.kubernetes_version().unwrap_or(installed);
+    let wanted = config.version_after(installed);
     let mut session = Session::new(agent, agent.settings(config, wanted)?, pki::read(host)?)?;
     session.require_control_plane("upgrade")?;
     session.settings.api_server.awaits_encryption = fixed::awaits_encryption(host, &session.credentials)?;
@@ -66,7 +134,7 @@ async fn examine(agent: &Agent, config: &Wanted, drain: bool) -> Result<(Work, F
         "this cluster was not made by the agent; run `agent adopt` first"
     );
     refuse_unless!(!local.parked, "this host's control plane is stopped; start it with `agent up` first");
-    fixed::check_step(installed, wanted, resuming)?;
+    fixed::check_step(installed, config.kubernetes_version().unwrap_or(installed), resuming)?;
     identity::require_name(host, &session.settings)?;
     local.require_data_in_sight()?;
     if local.intent() == Some(&Intent::Upgrade { is_swapping: false }) {
@@ -102,19 +170,25 @@ async fn examine(agent: &Agent, config: &Wanted, drain: bool) -> Result<(Work, F
     Ok((work, facts))
 }
 
-async fn propose(agent: &Agent, config: &Wanted, drain: bool) -> Result<Proposal> {
-    let (work, facts) = Box::pin(examine(agent, config, drain)).await?;
-    let (details, question) = facts.changes.question(&facts.changes.edited).unzip();
+fn propose(Round { config, stop, work, facts }: Round) -> Result<Proposal> {
+    let (details, mut question) = facts.changes.question(&facts.changes.edited).unzip();
     let plan = plan::plan(&facts)?;
-    let etcd = facts.etcd.map(|(from, to)| format!(", etcd {from} to {to}")).unwrap_or_default();
-    events::note(format!("Kubernetes {} to {}{etcd}", facts.installed, facts.wanted));
+    events::note(facts.headline());
+    if let Some(Stop { version, goal }) = stop {
+        events::note(format!("etcd goes on to {goal} once every member runs {version}"));
+    }
+    if let Rehearsal::Impossible(why) = &facts.rehearsal {
+        events::warn(format!("this host cannot rehearse the upgrade, since {why}"));
+        let own = "Without a rehearsal here, it is safer to upgrade another control-plane host first.";
+        question = Some(question.map_or(own.into(), |other| format!("{other} {own}")));
+    }
     facts.outage().into_iter().for_each(events::warn);
     if facts.peers.as_ref().is_some_and(|peers| peers.has_api && !peers.objects.has_admins) && !plan.is_empty() {
         events::warn(format!(
             "{ADMINS} has been deleted, and is not created again; admin.conf has no rights without it, so use super-admin.conf"
         ));
     }
-    let change = Proposal::journalled(plan, work).applying(config).asking(question, details);
+    let change = Proposal::journalled(plan, work).applying(&config).asking(question, details);
     Ok(change.concluding(async move |work, result| conclude(work, &facts, result).await))
 }
 
@@ -161,7 +235,9 @@ async fn conclude(work: &Work, facts: &Facts, result: Result<Report>) -> Result<
     }
     worker::say_if_kubelet_is_due(session).await;
     let diff = if report.dry_run { facts.changes.diff() } else { String::new() };
-    let done = format!("{} runs Kubernetes {} with the config's settings.", session.settings.node.name, facts.wanted);
+    let trial = facts.trial.map(|programs| format!("{programs} as ")).unwrap_or_default();
+    let done =
+        format!("{} runs Kubernetes {trial}{} with the config's settings.", session.settings.node.name, facts.wanted);
     Ok(Report { diff, ..report.saying(done, "This host is up to date already.") })
 }
 
@@ -175,7 +251,13 @@ async fn observe(
 ) -> Result<Facts> {
     let (session, target, local) = (&work.session, work.target()?, work.session.local()?);
     let resuming = local.intent() == Some(&Intent::Upgrade { is_swapping: true });
-    let repairs = installed == session.settings.kubernetes_version && repairs(session, &quorum, &changes).await;
+    let (running_api, running_etcd) = (running::pod(session.host(), API_SERVER)?, running::pod(session.host(), ETCD)?);
+    let course =
+        Course::between([running_api.as_ref(), running_etcd.as_ref()], [&target.pod(API_SERVER)?, &target.pod(ETCD)?]);
+    // The trial itself may be why the API server is down.
+    let ends_failed_trial = course == Course::Back && quorum.held().is_ok() && !session.is_api_ready().await;
+    let repairs = ends_failed_trial
+        || (installed == session.settings.kubernetes_version && repairs(session, &quorum, &changes).await);
     let peers = match quorum.held() {
         Ok(cluster) => Some(observe_peers(session, cluster, target, resuming || repairs).await?),
         Err(_) => None,
@@ -183,10 +265,23 @@ async fn observe(
     if repairs && !resuming && peers.as_ref().is_none_or(|peers| !peers.has_api) {
         check_against_own_record(session, target)?;
     }
-    let running_etcd = running::pod(session.host(), ETCD)?.and_then(|pod| pod.version());
-    let etcd = running_etcd.zip(target.pod(ETCD)?.version());
+    let etcd = running_etcd.and_then(|pod| pod.version()).zip(target.pod(ETCD)?.version());
+    // An interrupted run has passed these checks.
+    let is_new = !resuming && !session.agent.options.is_chosen_by_up;
+    let is_first_host = peers.as_ref().is_some_and(|peers| !peers.rollout.is_under_way());
+    let wants_rehearsal = course != Course::SameMinors && is_new && is_first_host;
     let leaves = |minor| etcd.is_some_and(|(from, to)| from.minor == minor && to.minor > minor);
     Ok(Facts {
+        course,
+        trial: session.settings.trial.as_ref().map(|trial| trial.programs),
+        rehearsal: match quorum.held() {
+            Ok(cluster) if wants_rehearsal && !session.agent.accepts(Risk::NoRehearsal) => {
+                rehearsal::obstacle(session, cluster).await?.map_or(Rehearsal::Due, Rehearsal::Impossible)
+            }
+            _ => Rehearsal::NotDue,
+        },
+        checks_promises: course == Course::Forward && is_new && !repairs && !session.agent.accepts(Risk::Faults),
+        etcd_before_swap: if resuming { etcd_before_swap(session)? } else { None },
         has_v2_data: leaves(5) && v2store::has_data(session.host(), (&session.settings.etcd).into())?,
         has_v2_requests: leaves(6) && v2store::has_requests(session.host(), (&session.settings.etcd).into())?,
         missing_image: target
@@ -215,6 +310,11 @@ async fn observe(
         has_virtual_ip: session.settings.virtual_ip.is_some(),
         addons: steps::addon_names(session),
     })
+}
+
+fn etcd_before_swap(session: &Session) -> Result<Option<Version>> {
+    let saved = rollback::read(session.host())?.files.remove(Path::new(&paths::manifest(ETCD))).flatten();
+    Ok(saved.and_then(|file| StaticPod::parse(&file).ok()?.version()))
 }
 
 /// Whether etcd or the API server is down here, with a manifest that is not the agent's.

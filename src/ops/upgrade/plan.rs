@@ -5,9 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::{
+    course::Course,
     encryption::{self, Note},
+    gate,
     objects::Objects,
-    own_steps,
+    own_steps, rehearsal, stored_versions,
 };
 use crate::{
     backup::Reason,
@@ -31,8 +33,15 @@ pub struct Facts {
     pub peers: Option<Peers>,
     pub installed: Version,
     pub wanted: Version,
+    /// The programs that are to run as `wanted`.
+    pub trial: Option<Version>,
+    pub course: Course,
+    pub rehearsal: Rehearsal,
+    pub checks_promises: bool,
     /// This host's, now and as wanted, where the images' tags tell.
     pub etcd: Option<(Version, Version)>,
+    /// If a swap was interrupted, the new one may never have run.
+    pub etcd_before_swap: Option<Version>,
     /// The oldest that starts on its data.
     pub etcd_floor: Option<Version>,
     /// Looked for only on the way from 3.5 to 3.6.
@@ -55,6 +64,14 @@ pub struct Facts {
     pub addons: Vec<String>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rehearsal {
+    NotDue,
+    Due,
+    /// With the reason.
+    Impossible(String),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Peers {
     pub rollout: Rollout,
@@ -67,6 +84,15 @@ pub struct Peers {
 }
 
 impl Facts {
+    pub fn headline(&self) -> String {
+        let etcd = self.etcd.map(|(from, to)| format!(", etcd {from} to {to}")).unwrap_or_default();
+        match (self.trial, self.course) {
+            (Some(programs), _) => format!("a trial: Kubernetes {programs} runs as {}{etcd}", self.wanted),
+            (None, Course::Back) => format!("back from the trial to Kubernetes {}{etcd}", self.wanted),
+            (None, _) => format!("Kubernetes {} to {}{etcd}", self.installed, self.wanted),
+        }
+    }
+
     pub fn finishes_rollout(&self) -> bool {
         self.peers.as_ref().is_some_and(|peers| peers.rollout.is_done_elsewhere)
     }
@@ -91,6 +117,12 @@ pub fn check(facts: &Facts) -> Result<(), Refusal> {
     if let Some(((from, to), floor)) = facts.etcd.zip(facts.etcd_floor) {
         refuse_unless!(to >= floor, refusals::other_etcd(from, to, from.max(floor)));
     }
+    if let Some((from, to)) = facts.etcd.filter(|(from, to)| facts.trial.is_some() && from.minor != to.minor) {
+        refuse!(
+            "etcd stays on its minor during a trial, and would go from {from} to {to}; set `{}`",
+            versions::config_line(from)
+        );
+    }
     let (cluster, peers) = match (facts.quorum.held(), &facts.peers) {
         (Ok(cluster), Some(peers)) => (cluster, peers),
         (Err(refusal), _) if !facts.may_be_down() => return Err(refusal),
@@ -108,6 +140,14 @@ pub fn check(facts: &Facts) -> Result<(), Refusal> {
     if let Some(&oldest) = peers.versions.iter().min() {
         check_step(oldest.min(facts.wanted), facts.wanted, false)?;
     }
+    if let Some(newer) =
+        peers.versions.iter().find(|it| it.minor > facts.wanted.minor && facts.course != Course::SameMinors)
+    {
+        refuse!(
+            "another host has finished its upgrade to {newer}, so there is no trial and no way back any more; set \
+             `kubernetesVersion: {newer}`, without `trial`"
+        );
+    }
     if let Some((node, kubelet)) = peers.kubelets.iter().find(|(_, kubelet)| kubelet.minor + 3 < facts.wanted.minor) {
         refuse!(
             "the kubelet {kubelet} of {node} does not fit an API server {}: it may be three minors older, and never newer",
@@ -116,29 +156,20 @@ pub fn check(facts: &Facts) -> Result<(), Refusal> {
     }
     let Some((from, to)) = facts.etcd else { return Ok(()) };
     refuse_unless!(to >= from || facts.resuming, refusals::other_etcd(from, to, from));
-    let oldest = cluster.statuses().map(|it| it.version).min().unwrap_or(from);
-    if let Some(stop) = versions::stop_between(oldest, to) {
-        refuse!(
-            "etcd cannot go from {oldest} straight to {to}. First upgrade every host with `{}`; kubernetesVersion can \
-             rise in that same round. Then remove that line, and upgrade every host again",
-            versions::config_line(stop)
-        );
-    }
     refuse_unless!(
         !facts.has_v2_data,
         "etcd's v2 store on this host has data, and etcd 3.6 does not start with that. Copy out what you need and \
          delete those keys through the v2 API, then upgrade every host once with `etcd: {{extraArgs: \
          {{snapshot-count: 1}}}}` on etcd 3.5, and remove that flag again"
     );
-    refuse_unless!(
-        !facts.has_v2_requests,
-        "etcd's log on this host still has entries of etcd 3.5, and etcd 3.7 does not start with those. First upgrade \
-         every host with `etcd: {{imageTag: {}.{}.{}-0, extraArgs: {{snapshot-count: 1}}}}`, except any that runs etcd \
-         3.7 already. Then remove that line, and upgrade every host again",
-        from.major,
-        from.minor,
-        from.patch
-    );
+    // A round takes etcd's next stop, unless a role or a node sets its own image.
+    let oldest = cluster.statuses().map(|it| it.version).min().unwrap_or(from);
+    if let Some(stop) = versions::stop_between(oldest, to).or(facts.has_v2_requests.then_some(from)) {
+        refuse!(
+            "etcd cannot go from {oldest} to {to} before every member has run {stop}; set etcd.imageTag only at the top \
+             of the config, and upgrade the other hosts first"
+        );
+    }
     Ok(())
 }
 
@@ -178,6 +209,7 @@ pub fn plan(facts: &Facts) -> Result<Plan, Refusal> {
             &facts.addons,
             false,
         )
+        .then(facts.trial.is_none().then(stored_versions::migrate))
         .then(facts.has_repository.then(|| steps::take_backup(Reason::AfterUpgrade)))
         .then([steps::progress(reached, true)]);
     } else if rollout.is_done_elsewhere {
@@ -199,7 +231,12 @@ fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
     let binds = !facts.resuming && changes.files.contains_key(Path::new(pki::KUBELET_CLIENT_OF_API_SERVER));
     let disruption = if facts.may_be_down() { Disruption::Repair } else { Disruption::Restart };
     let restarted = facts.pods.iter().filter(|pod| changes.restarts(pod) || facts.resuming);
-    plan.then([steps::pull_images(), steps::apply_sysctls()].into_iter().chain(backs_up.then_some(backup)))
+    let checks = [
+        facts.checks_promises.then(|| gate::check_promises(backs_up)),
+        (facts.rehearsal == Rehearsal::Due).then(rehearsal::step),
+    ];
+    plan.then(checks.into_iter().flatten())
+        .then([steps::pull_images(), steps::apply_sysctls()].into_iter().chain(backs_up.then_some(backup)))
         .then(binds.then(|| steps::bind_kubelet_client(true)))
         .then(backs_up.then(own_steps::note_backed_up))
         .then((facts.drain && changes.restarts(KUBELET)).then(steps::drain))
@@ -216,7 +253,7 @@ fn swap(plan: Plan, facts: &Facts, rollout: &Rollout) -> Plan {
 mod tests {
     use jiff::Timestamp;
 
-    use super::*;
+    use super::{super::etcd_stop::Stop, *};
     use crate::{
         etcd::{Cluster, records::RolloutRecord},
         host::File,
@@ -240,6 +277,11 @@ mod tests {
             missing_image: None,
             installed: v("1.33.4"),
             wanted: v("1.34.3"),
+            trial: None,
+            course: Course::Forward,
+            rehearsal: Rehearsal::Due,
+            checks_promises: true,
+            etcd_before_swap: None,
             etcd: Some((v("3.5.16"), v("3.5.16"))),
             etcd_floor: Some(v("3.5.0")),
             has_v2_data: false,
@@ -278,7 +320,9 @@ mod tests {
             ),
             (with_peers(|peers| peers.versions.push(v("1.32.3"))), "`kubernetesVersion: v1.33.0`"),
             (with_peers(|peers| peers.kubelets.push(("w6".into(), v("1.30.0")))), "kubelet v1.30.0 of w6"),
-            (etcd("3.6.5"), "`etcd: {imageTag: 3.5.32-0}`"),
+            (etcd("3.6.5"), "before every member has run v3.5.32"),
+            (Facts { trial: Some(v("1.35.4")), ..etcd("3.6.5") }, "etcd stays on its minor"),
+            (Facts { course: Course::Back, ..with_peers(|it| it.versions.push(v("1.35.4"))) }, "no way back"),
             (
                 Facts {
                     resuming: true,
@@ -289,13 +333,31 @@ mod tests {
                 "3.6.5-0",
             ),
             (Facts { has_v2_data: true, ..facts("Lss") }, "v2 store"),
-            (Facts { has_v2_requests: true, ..facts("Lss") }, "entries of etcd 3.5"),
+            (Facts { has_v2_requests: true, ..facts("Lss") }, "before every member has run"),
             (etcd("3.5.15"), "`etcd: {imageTag: 3.5.16-0}`"),
         ] {
             let said = plan(&facts).unwrap_err().to_string();
             assert!(said.contains(refusal), "{said}");
         }
         assert!(check_step(v("1.33.4"), v("1.33.3"), false).is_err());
+    }
+
+    #[test]
+    fn a_round_holds_etcd_at_its_next_stop() {
+        // The sketch's members run 3.5.16.
+        let alone = |own, goal| Facts { etcd: Some((v(own), v(goal))), quorum: Quorum::sketch("d"), ..facts("d") };
+        for (facts, stop) in [
+            (facts("Lss"), None),
+            (Facts { etcd: Some((v("3.5.16"), v("3.7.0"))), ..facts("Lss") }, Some("3.5.32")),
+            (Facts { etcd: Some((v("3.5.33"), v("3.6.5"))), ..facts("Lss") }, Some("3.5.33")),
+            (alone("3.5.32", "3.6.5"), None),
+            (Facts { etcd_before_swap: Some(v("3.5.16")), ..alone("3.5.32", "3.6.5") }, Some("3.5.32")),
+            (alone("3.5.32", "3.7.0"), Some("3.6.11")),
+            (Facts { has_v2_requests: true, ..alone("3.6.12", "3.7.0") }, Some("3.6.12")),
+            (Facts { has_v2_data: true, ..alone("3.5.16", "3.6.5") }, None),
+        ] {
+            assert_eq!(Stop::next(&facts).map(|it| it.version), stop.map(v), "{:?}", facts.etcd);
+        }
     }
 
     #[test]

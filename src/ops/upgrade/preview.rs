@@ -2,9 +2,13 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{examine, plan, worker};
+use super::{
+    Round,
+    plan::{self, Rehearsal},
+    worker,
+};
 use crate::{
     config::{Role, Version, paths},
     fleet::{Session, outage},
@@ -17,7 +21,7 @@ use crate::{
 
 /// It refuses as the upgrade would. `agent` is that of a dry run.
 pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Result<Preview> {
-    let version = config.kubernetes_version().context("the config has no kubernetesVersion")?;
+    let version = delivery.version;
     let settings = agent.settings(config, version)?;
     if settings.node.role == Role::Worker {
         let session = Session::new(agent, settings, pki::read(&agent.host)?)?;
@@ -31,7 +35,7 @@ pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Resu
         }
         return Ok(describe(&changes, worker::edited(&changes), None));
     }
-    let (work, mut facts) = Box::pin(examine(agent, config, false)).await?;
+    let Round { work, mut facts, .. } = Box::pin(Round::next(agent, config, false)).await?;
     if delivery.has_kubelet {
         add_kubelet(&agent.host, work.target()?, &mut facts.changes, version)?;
     }
@@ -39,7 +43,11 @@ pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Resu
     facts.missing_image.filter(|_| !delivery.has_images).map_or(Ok(()), Err)?;
     let changes = &facts.changes;
     let outage = facts.quorum.cluster().and_then(|it| outage(it, changes.restarts(ETCD), changes.restarts(API_SERVER)));
-    Ok(describe(changes, changes.edited.clone(), outage))
+    Ok(Preview {
+        rehearses: facts.rehearsal == Rehearsal::Due,
+        cannot_rehearse: if let Rehearsal::Impossible(why) = &facts.rehearsal { Some(why.clone()) } else { None },
+        ..describe(changes, changes.edited.clone(), outage)
+    })
 }
 
 fn add_kubelet(host: &Host, target: &Target, changes: &mut Changes, version: Version) -> Result<()> {
@@ -57,5 +65,6 @@ fn describe(changes: &Changes, edited: Vec<PathBuf>, outage: Option<&str>) -> Pr
         outage: outage.map(String::from),
         diffs,
         edited,
+        ..Preview::default()
     }
 }

@@ -24,7 +24,7 @@ pub async fn propose(agent: &Agent, config: &Wanted, drain: bool, resumes: bool)
     let mut session = Session::new(agent, agent.current_settings(config)?, pki::read(&agent.host)?)?;
     refuse_unless!(agent.host.exists(paths::KUBELET_CONF)?, refusals::not_installed());
     let running = session.api().await?.version().await.context("cannot reach the cluster")?;
-    let wanted = config.kubernetes_version().unwrap_or(running);
+    let wanted = config.version_after(running);
     session.settings = agent.settings(config, wanted)?;
     check_version(&session, resumes).await?;
     await_control_plane(&session, running).await?;

@@ -18,12 +18,16 @@ use super::{
 use crate::{
     base::{Refusal, events},
     config::{Config, Endpoint},
-    node::inspection::{self, Installation, Objection, Purpose},
+    node::{
+        inspection::{self, Installation, Objection, Purpose},
+        risks::Risk,
+    },
     remote::{
         PARALLEL, Remote, Standing, input,
         parcel::OWN_SCRATCH,
         questions::{
-            Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TryRepository, WantedBackups,
+            Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TryRepository, Verdict,
+            WantedBackups,
         },
     },
     supply::{self, Arch, Cache, Package, Release, registry},
@@ -54,13 +58,14 @@ impl Scratch {
     }
 }
 
-pub struct Trial<'a> {
+pub struct Inquiry<'a> {
     pub config: &'a Config,
     pub stock: &'a Stock<'a>,
     pub scratch: &'a Scratch,
+    pub accepted_risks: &'a [Risk],
 }
 
-impl Trial<'_> {
+impl Inquiry<'_> {
     fn config_text(&self) -> String {
         String::from_utf8_lossy(self.config.text()).into()
     }
@@ -118,12 +123,20 @@ impl Trial<'_> {
             self.lend(host, kubeadm).await?;
         }
         let delivery = Delivery {
+            version: host.settings.kubernetes_version,
             has_kubelet: host.needs.release(Package::Kubelet).is_some(),
             has_images: !host.needs.images.is_empty(),
         };
         let request =
             ReviewHost { config: self.config_text(), is_upgrade_due: host.is_behind(), delivery, compares_addons };
-        host.remote.consult(&self.agent_on(host).await?, "review", &request).await
+        let mut consulted: Consulted<Review> =
+            host.remote.consult(&self.agent_on(host).await?, "review", &request).await?;
+        if let Some(Ok(preview)) = &mut consulted.answer.upgrade
+            && self.accepted_risks.contains(&Risk::NoRehearsal)
+        {
+            (preview.rehearses, preview.cannot_rehearse) = (false, None);
+        }
+        Ok(consulted)
     }
 
     /// A blank host is inspected, and any other is reviewed. The refusal has every host's findings.
@@ -237,6 +250,26 @@ impl Trial<'_> {
         Ok(())
     }
 
+    /// Returns its path on the host.
+    async fn lend_config(&self, host: &Machine) -> Result<String> {
+        let config = format!("{}/agent.yaml", *OWN_SCRATCH);
+        let put = async {
+            let script = r#"mkdir -p "${1%/*}" && cat >"$1""#;
+            host.remote.run(script, &[&config], || input(self.config.text())).await.map(drop)
+        };
+        self.scratch.fill(host, "agent.yaml", put).await?;
+        Ok(config)
+    }
+
+    /// After the host's review, which has lent it the config's kubeadm.
+    pub async fn rehearse(&self, host: &Machine) -> Result<Verdict> {
+        let (agent, config) = (self.agent_on(host).await?, self.lend_config(host).await?);
+        let kubeadm = self.scratch.has(host, "kubeadm").then(|| format!("--kubeadm={}/kubeadm", *OWN_SCRATCH));
+        let words = [&agent, "remote", "rehearse", "--node", host.name(), "--config", &config];
+        let answer = host.remote.perform(&Vec::from_iter(words.into_iter().chain(kubeadm.as_deref())), b"").await?;
+        Ok(serde_json::from_value(answer)?)
+    }
+
     /// The host's own dry run, which says what the restore would undo. Returns its report.
     pub async fn preview_restore(
         &self,
@@ -244,12 +277,7 @@ impl Trial<'_> {
         point: &RestorePoint,
         keep: &[String],
     ) -> Result<serde_json::Value> {
-        let config = format!("{}/agent.yaml", *OWN_SCRATCH);
-        let put = async {
-            let script = r#"mkdir -p "${1%/*}" && cat >"$1""#;
-            host.remote.run(script, &[&config], || input(self.config.text())).await.map(drop)
-        };
-        self.scratch.fill(host, "agent.yaml", put).await?;
+        let config = self.lend_config(host).await?;
         let (agent, point) = (self.agent_on(host).await?, serde_json::to_string(point)?);
         events::note(format!("{}: finding out what the restore would undo", host.name()));
         let words =

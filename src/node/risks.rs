@@ -1,0 +1,23 @@
+//! What the operator lets an upgrade go on with, although a check has found it.
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Risk {
+    /// Clients still call an API that is going
+    Callers,
+    /// The starting API server needs a webhook
+    Webhooks,
+    /// etcd has objects that the new version cannot read
+    UnreadObjects,
+    /// `status` has a fault of the workloads, the backups or the keys
+    Faults,
+    /// There is no rehearsal
+    NoRehearsal,
+}
+
+impl Risk {
+    pub fn option(self) -> String {
+        format!("--accept={}", self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default())
+    }
+}

@@ -1,0 +1,168 @@
+//! Takes the cluster along its route: a rollout for each leg, and then one for the config as it is.
+
+use anyhow::{Result, ensure};
+
+use super::{
+    Mode, Outcome, Request,
+    checks::{UNCHANGED, list},
+    inquiry::{Inquiry, Scratch},
+    inventory::{Inventory, Looker},
+    machine::Machine,
+    run::Run,
+    secrets::Secrets,
+    stock::Stock,
+};
+use crate::{
+    base::{events, refuse_unless},
+    config::{Config, Role, Version},
+    driver::PlannedStep,
+    host::FileSet,
+    node::{Agent, risks::Risk},
+    remote::Selection,
+    supply::{
+        Arch, Package,
+        route::{self, Leg, Route},
+    },
+};
+
+pub struct Journey<'a> {
+    pub agent: &'a Agent,
+    pub request: &'a Request,
+    pub config: &'a Config,
+    pub version: Version,
+    pub stock: &'a Stock<'a>,
+    pub scratch: &'a Scratch,
+    pub given_secrets: Secrets,
+    pub config_files: FileSet,
+}
+
+impl Journey<'_> {
+    /// The route is found again after each leg, so a second run goes on as the first would have.
+    pub async fn go(&self) -> Result<Outcome> {
+        let (mut done, mut last_leg) = (None::<Outcome>, None);
+        loop {
+            let looker = self.looker(self.config, self.version, &self.request.selection);
+            let inventory = looker.look(self.request.mode.if_busy()).await?;
+            let route = self.route(&inventory)?;
+            let Some(&leg) = route.legs.first() else {
+                let looker = Looker { version: route.end, ..looker };
+                let run = self.run(looker, Vec::new(), done.is_some());
+                let outcome = Box::pin(run.until_done((route.end == self.version).then_some(inventory))).await?;
+                return Ok(outcome.after(done));
+            };
+            ensure!(
+                last_leg.replace(leg) != Some(leg),
+                "the cluster does not get past {}; see `agent status`",
+                name(&leg)
+            );
+            if done.is_none() {
+                self.check(&route, &inventory).await?;
+            }
+            let mut outcome = Box::pin(self.take_first_leg(&route, &inventory, done.is_some())).await?.after(done);
+            if self.request.mode != Mode::Apply {
+                return Ok(outcome);
+            }
+            if !outcome.problems.is_empty() && !self.agent.accepts(Risk::Faults) {
+                outcome.report.summary = format!("The upgrade has stopped at {}, since not all is well:", name(&leg));
+                return Ok(outcome);
+            }
+            done = Some(outcome);
+        }
+    }
+
+    fn looker<'a>(&'a self, config: &'a Config, version: Version, selection: &'a Selection) -> Looker<'a> {
+        Looker { config, version, ssh_config: self.agent.options.ssh_config.as_deref(), selection }
+    }
+
+    fn run<'a>(&'a self, looker: Looker<'a>, ahead: Vec<PlannedStep>, is_announced: bool) -> Run<'a> {
+        let Self { agent, request, stock, scratch, given_secrets, config_files, .. } = self;
+        let inquiry = Inquiry { config: looker.config, stock, scratch, accepted_risks: &agent.options.accepted_risks };
+        Run { agent, request, looker, inquiry, given_secrets, config_files, ahead, is_announced }
+    }
+
+    /// A restore takes no leg.
+    fn route(&self, inventory: &Inventory) -> Result<Route> {
+        let position = inventory.position();
+        let mut route = Route::find(self.config, self.version, &position)?;
+        if self.request.choices.restore.is_some() {
+            route.legs.clear();
+            if position.kubernetes.is_empty() {
+                route.end = route::version_to_restore(self.config, self.version);
+            }
+        }
+        Ok(route)
+    }
+
+    /// What would stop a later leg is refused before the first.
+    async fn check(&self, route: &Route, inventory: &Inventory) -> Result<()> {
+        let control_planes = self.config.nodes().iter().filter(|node| node.role == Role::ControlPlane);
+        refuse_unless!(
+            self.request.mode == Mode::Rehearse || control_planes.clone().all(|node| self.request.selection.has(node)),
+            "{UNCHANGED}: the way to {} leads through {}, which every control-plane host must reach; leave none out",
+            route.end,
+            name(&route.legs[0])
+        );
+        let mut wanted = Vec::new();
+        for (config, version) in self.configs_along(route)? {
+            for (node, host) in control_planes.clone().zip(inventory.control_planes()) {
+                let (settings, arch) = (config.settings_of(node, version)?, host.facts.arch.unwrap_or(Arch::OWN));
+                let moves = host.runs() != Some(version);
+                let packages = [Package::Etcd]
+                    .into_iter()
+                    .chain([Package::Kubeadm, Package::Kubelet].into_iter().filter(|_| moves));
+                let packages = packages.filter(|package| crate::supply::packages_of(&settings).contains(package));
+                wanted.extend(packages.map(|package| (host, package.release(&settings, config.downloads(), arch))));
+            }
+        }
+        // The owner's own etcd tools stay.
+        wanted.retain(|(host, release)| {
+            release.package != Package::Etcd || host.facts.receipts.contains_key(&Package::Etcd)
+        });
+        self.stock.locate_releases(wanted.iter().map(|(host, release)| (*host, release))).await
+    }
+
+    fn configs_along(&self, route: &Route) -> Result<Vec<(Config, Version)>> {
+        let legs = route.legs.iter().map(|leg| Ok((route.config_of(leg, self.config)?, leg.kubernetes)));
+        legs.chain([Ok((self.config.clone(), route.end))]).collect()
+    }
+
+    async fn take_first_leg(&self, route: &Route, inventory: &Inventory, is_announced: bool) -> Result<Outcome> {
+        let leg = &route.legs[0];
+        events::note(format!("on the way to {}: {}", self.version, name(leg)));
+        // New hosts join at the end.
+        let stays = |host: &&Machine| host.is_new() || (!host.is_control_plane() && !moves(host, leg));
+        let staying = inventory.hosts.iter().filter(stays).map(|host| host.name().into());
+        let mut selection = self.request.selection.clone();
+        selection.skip.extend(staying.chain(inventory.unseen.iter().map(|host| host.name.clone())));
+        let config = route.config_of(leg, self.config)?;
+        let run =
+            self.run(self.looker(&config, leg.kubernetes, &selection), self.ahead(route, inventory), is_announced);
+        Box::pin(run.until_done(None)).await
+    }
+
+    /// One step for each rollout after the first.
+    fn ahead(&self, route: &Route, inventory: &Inventory) -> Vec<PlannedStep> {
+        let workers = inventory.selected().filter(|host| !host.is_control_plane() && !host.is_new());
+        let mut workers = Vec::from_iter(workers.filter_map(|host| Some((host.name().to_owned(), host.runs()?.minor))));
+        let mut descriptions = Vec::new();
+        for leg in &route.legs {
+            let mut hosts = vec!["the control planes".to_owned()];
+            for (name, minor) in workers.iter_mut().filter(|(_, minor)| *minor < leg.oldest_worker) {
+                hosts.push(name.clone());
+                *minor = leg.kubernetes.minor;
+            }
+            descriptions.push(format!("then {}: upgrade to {}", list(&hosts), name(leg)));
+        }
+        let trial = if route.end == self.version { "" } else { "a trial of " };
+        descriptions.push(format!("then every host: upgrade to this config, with {trial}{}", self.version));
+        descriptions.into_iter().skip(1).map(|description| PlannedStep { name: "upgrade", description }).collect()
+    }
+}
+
+fn moves(worker: &Machine, leg: &Leg) -> bool {
+    worker.runs().is_some_and(|own| own.minor < leg.oldest_worker)
+}
+
+fn name(leg: &Leg) -> String {
+    format!("Kubernetes {}{}", leg.kubernetes, leg.etcd.map(|etcd| format!(" with etcd {etcd}")).unwrap_or_default())
+}
