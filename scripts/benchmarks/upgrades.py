@@ -13,8 +13,8 @@ def rehearsal(lab: Lab, runs: int) -> None:
     quota = {"etcd": {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}}
     host = lab.one_host(version=OLD, images=[f"kubernetes-{NEW}"], config=quota)
     host.configure({"kubernetesVersion": f"v{NEW}"})
-    for grow in (lambda: fill.with_config_maps(host, CONFIG_MAPS), lambda: fill.with_large_config_maps(host, 2048)):
-        grow()
+    for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_large_config_maps, 2048)):
+        grow(host, amount)
         results = [
             host.agent("upgrade", "--rehearse", "--kubeadm", NEW_KUBEADM, "-o=json", timeout=900) for _ in range(runs)
         ]

@@ -1,22 +1,26 @@
 //! The objects that tell nodes and pods which keys the cluster has, and the credentials that are stored in it.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::StatusCode;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::{
+    core::v1::{Node, Secret},
+    discovery::v1::EndpointSlice,
+};
 use serde_json::{Value, json};
 
 use super::{Api, answered, nodes, records};
 use crate::{
     base::{Hopeless, clock, versioned, wait_for},
-    config::{paths, yaml},
+    config::{Endpoint, paths, yaml},
     pki::{self, NodeTrust, Renewal},
 };
 
 const SYSTEM: &str = "/api/v1/namespaces/kube-system";
+const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const TRUST: &str = "controlplane-agent-trust";
 /// Aggregated API servers read their CAs from it. The API servers add to it, and never take away.
 const AUTHENTICATION: &str = "extension-apiserver-authentication";
@@ -116,6 +120,40 @@ impl Api {
             ensure!(pki::ca_pins(bundle)?.iter().all(|pin| published.contains(pin)), "the ConfigMap {name} lacks a CA");
         }
         Ok(())
+    }
+
+    /// The pods behind the APIServices, by name, each with its address.
+    pub async fn aggregated_servers(&self) -> Result<BTreeMap<String, Endpoint>> {
+        let mut servers = BTreeMap::new();
+        for api in self.list::<Value>("/apis/apiregistration.k8s.io/v1/apiservices").await? {
+            let service = &api["spec"]["service"];
+            let Some((namespace, name)) = service["namespace"].as_str().zip(service["name"].as_str()) else { continue };
+            let ports = self
+                .get::<Value>(&format!("/api/v1/namespaces/{namespace}/services/{name}"))
+                .await?
+                .unwrap_or_default();
+            let mut ports = ports["spec"]["ports"].as_array().into_iter().flatten();
+            let Some(served) = ports.find(|it| it["port"] == service["port"]) else { continue };
+            let slices = self
+                .list::<EndpointSlice>(&format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"))
+                .await?;
+            let is_own = |slice: &EndpointSlice| {
+                slice.metadata.labels.iter().flatten().any(|(key, value)| key == SERVICE_NAME && value == name)
+            };
+            for slice in slices.into_iter().filter(is_own) {
+                let port =
+                    slice.ports.iter().flatten().find(|it| {
+                        it.name.as_deref().unwrap_or_default() == served["name"].as_str().unwrap_or_default()
+                    });
+                let Some(port) = port.and_then(|it| u16::try_from(it.port?).ok()) else { continue };
+                servers.extend(slice.endpoints.iter().filter_map(|it| {
+                    let address = it.addresses.first()?;
+                    let pod = it.target_ref.as_ref().and_then(|pod| pod.name.as_ref()).unwrap_or(address);
+                    Some((format!("{namespace}/{pod}"), Endpoint::new(address, port)))
+                }));
+            }
+        }
+        Ok(servers)
     }
 
     /// Aggregated API servers trust only these CAs from now on.

@@ -108,6 +108,8 @@ impl Watch {
 /// What a check has found of the credentials that the last rotation has ended.
 #[derive(Debug, Default)]
 pub struct OldCredentials {
+    /// An aggregated API server has yet to drop a CA, which it does by itself.
+    pub has_pod_behind: bool,
     pub working: Vec<Finding>,
     /// Servers that may take one, and that gave no answer.
     pub unproven: Vec<Finding>,

@@ -48,6 +48,8 @@ enum Server {
     EtcdPeers,
     StatusPort,
     Kubelet,
+    /// With its port.
+    Aggregated(u16),
 }
 
 impl Server {
@@ -58,6 +60,7 @@ impl Server {
             Self::EtcdPeers => "etcd's peer port",
             Self::StatusPort => "the status port",
             Self::Kubelet => "the kubelet",
+            Self::Aggregated(_) => "an aggregated API server",
         }
     }
 }
@@ -115,6 +118,7 @@ impl Dropped {
                 Server::EtcdPeers => ETCD_PEER_PORT,
                 Server::StatusPort => session.settings.status_port?,
                 Server::Kubelet => KUBELET_PORT,
+                Server::Aggregated(port) => port,
             },
         );
         if key == Key::ServiceAccount {
@@ -135,7 +139,7 @@ impl Dropped {
             }
             let api = Api::new(&at, &Credentials::Probe(identity)).await?;
             let api = api.with_headers(if key == Key::FrontProxyCa { AS_PROXY } else { &[] });
-            is_accepted(api.text(if server == Server::Api { "/api" } else { "/healthz" }).await)
+            is_accepted(api.text(if server == Server::Kubelet { "/healthz" } else { "/apis" }).await)
         };
         Some(within(self.patience, Box::pin(exchange)).await)
     }
@@ -174,6 +178,20 @@ impl Dropped {
             main.into_iter().chain(others)
         };
         join_all(cluster.members.iter().map(of_member)).await.into_iter().flatten().collect()
+    }
+
+    /// They read the front proxy's CA from the cluster, each at its own pace.
+    async fn try_aggregated(&self, session: &Session, progress: &Progress) -> Result<Vec<Trial>> {
+        if !self.certificates.contains_key(&Key::FrontProxyCa) || !progress.is_settled {
+            return Ok(Vec::new());
+        }
+        let one = async |(pod, at): (String, Endpoint)| {
+            let (key, server) = (Key::FrontProxyCa, Server::Aggregated(at.port));
+            let is_accepted = self.send(session, key, server, &at.host).await?;
+            Some(Trial { key, server, node: format!("the pod {pod}"), has_followed: true, is_accepted })
+        };
+        let servers = session.any_api().await?.aggregated_servers().await?;
+        Ok(join_all(servers.into_iter().map(one)).await.into_iter().flatten().collect())
     }
 
     async fn try_kubelets(&self, session: &Session, progress: &Progress, depth: Depth) -> Result<Vec<Trial>> {
@@ -216,12 +234,16 @@ impl OldCredentials {
             return Ok(found);
         };
         let dropped = Dropped::new(&progress, store.get(NAME).await?.as_ref(), depth);
-        let (members, kubelets, left) = tokio::join!(
+        let (members, kubelets, aggregated, left) = tokio::join!(
             Box::pin(dropped.try_members(session, cluster, &progress)),
             Box::pin(dropped.try_kubelets(session, &progress, depth)),
+            Box::pin(dropped.try_aggregated(session, &progress)),
             Box::pin(left_in_cluster(session, cluster, &progress)),
         );
-        members.into_iter().chain(found.noting("the kubelets", kubelets)).for_each(|trial| found.add(trial));
+        let (kubelets, aggregated) =
+            (found.noting("the kubelets", kubelets), found.noting("the aggregated API servers", aggregated));
+        found.has_pod_behind = aggregated.iter().any(|trial| matches!(trial.is_accepted, Ok(true)));
+        members.into_iter().chain(kubelets).chain(aggregated).for_each(|trial| found.add(trial));
         let left = found.noting("the bootstrap tokens and the stream's key", left);
         found.working.extend(left);
         Ok(found)
@@ -237,6 +259,7 @@ impl OldCredentials {
     fn add(&mut self, Trial { key, server, node, has_followed, is_accepted }: Trial) {
         let place = format!("{} on {node}", server.name());
         let remedy = match (server, has_followed) {
+            (Server::Aggregated(_), _) => format!("restart {node}, or remove that CA from its flags"),
             (Server::Kubelet, false) => {
                 format!(
                     "on {node}: run `agent rotate`. If it is gone or locked out, delete its Node, and reset it before it is used again"

@@ -116,7 +116,7 @@ impl World {
         match path {
             "/readyz" | "/livez" | "/api" | "/api/v1/namespaces/kube-system" => Some(Value::Null),
             "/api/v1" | "/apis/rbac.authorization.k8s.io/v1" => Some(json!({"resources": KINDS.map(resource)})),
-            NODES | "/api/v1/pods" => {
+            NODES | "/api/v1/pods" | "/apis/apiregistration.k8s.io/v1/apiservices" => {
                 let label = query.split('&').find_map(|part| part.strip_prefix("labelSelector="));
                 let keys = self.clusters[&cluster].committed.keys.keys().filter(|key| key.starts_with(path));
                 let items = keys.filter_map(|key| self.object(cluster, key));

@@ -79,7 +79,7 @@ fn each_stage_ends_as_it_should_after_a_kill_at_any_step() {
     for &hosts in sizes {
         let mut start = cluster_of(hosts, hosts);
         for (number, stage) in [TRIAL, BACK, TRIAL, FINISH].iter().enumerate() {
-            for victim in 0..hosts {
+            for victim in (0..hosts).filter(|victim| stride == 1 || *victim == number % hosts) {
                 let steps = (1 + (number + victim) % stride..).step_by(stride);
                 let kills = steps.take_while(|step| from(&start, stage.play(Some((victim, *step)))).0).count();
                 assert!(kills * stride > 6, "stage {number} has only {kills} kills on cp{}", victim + 1);

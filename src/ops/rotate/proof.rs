@@ -1,6 +1,9 @@
 //! The ends of a rotation that show that the dropped keys are refused: on this host, and in the whole cluster.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
+use tokio::time::Instant;
 
 use super::dependents;
 use crate::{
@@ -14,6 +17,11 @@ use crate::{
     health::{Depth, Dropped, OldCredentials},
     pki::Lineage,
 };
+
+/// For a server that is just starting.
+const STARTING: Duration = Duration::from_secs(3);
+/// For a pod to get a new token, and for its watch to come back.
+const PODS: Duration = Duration::from_secs(180);
 
 pub fn prove(lineage: Lineage, progress: Progress, own: Member) -> Step {
     let description = "check that credentials of the dropped keys are refused";
@@ -44,9 +52,9 @@ pub async fn require_dead(session: &Session) -> Result<()> {
     let cluster = session.held_cluster().await?;
     let Some(progress) = Progress::read(session, &cluster).await? else { return Ok(()) };
     let mut found = OldCredentials::check(session, &cluster, Depth::Full).await?;
-    if !found.are_dead() {
-        // A server may be just starting.
-        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    let began = Instant::now();
+    while !found.are_dead() && began.elapsed() < if found.has_pod_behind { PODS } else { STARTING } {
+        tokio::time::sleep(STARTING).await;
         found = OldCredentials::check(session, &cluster, Depth::Full).await?;
     }
     if !progress.has_ended() {
