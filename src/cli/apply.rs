@@ -32,7 +32,7 @@ pub struct Apply {
     #[arg(long, conflicts_with_all = ["restore", "rotate", "leaked"])]
     check: bool,
     /// Only start the next upgrade's programs on a copy of the data, and report what would break
-    #[arg(long, conflicts_with_all = ["check", "restore", "rotate", "leaked", "prune", "accept"])]
+    #[arg(long, conflicts_with_all = ["check", "restore", "rotate", "leaked", "prune"])]
     rehearse: bool,
     /// Go on although a check before a new minor finds this
     #[arg(long, value_name = "RISK", value_delimiter = ',')]

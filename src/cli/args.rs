@@ -174,7 +174,7 @@ pub enum Command {
         #[arg(long)]
         drain: bool,
         /// Only start the config's programs on a copy of the data, and report what would break
-        #[arg(long, conflicts_with_all = ["drain", "accept"])]
+        #[arg(long, conflicts_with = "drain")]
         rehearse: bool,
         /// Go on although a check before a new minor finds this
         #[arg(long, value_name = "RISK", value_delimiter = ',')]

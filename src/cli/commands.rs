@@ -243,8 +243,9 @@ async fn rehearse_upgrade(agent: &Agent) -> Result<Shown> {
     let (report, rehearsed) = ops::upgrade::rehearse(agent).await?;
     let Some(rehearsed) = rehearsed else { return show::report(&report) };
     let verdict = rehearsed.verdict();
-    let text = [vec![verdict.summary], verdict.findings].concat().join("\n");
-    Ok(Shown::new(&rehearsed, text)?.failing_if(!rehearsed.findings.is_empty()))
+    let standing = verdict.standing(&agent.options.accepted_risks);
+    let text = verdict.summary + &String::from_iter(standing.iter().map(|finding| format!("\nFound: {finding}")));
+    Ok(Shown::new(&rehearsed, text)?.failing_if(!standing.is_empty()))
 }
 
 async fn upgrade(agent: &Agent, drain: bool) -> Result<Report> {

@@ -76,6 +76,7 @@ impl StaticPod {
         let name = image.and_then(|image| Some(image.rsplit_once(':')?.0.to_owned()));
         let (name, version) =
             name.zip(self.version()).context("a patch sets its image by a digest or without a version")?;
+        anyhow::ensure!(self.flag("emulated-version").is_none(), "the config gives it --emulated-version");
         self.set_image(&format!("{name}:{tag}"));
         self.set_flag("emulated-version", Some(&format!("{}.{}", version.major, version.minor)));
         self.0["metadata"]["annotations"][RUNS_AS] = version.to_string().into();

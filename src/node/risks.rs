@@ -1,8 +1,9 @@
 //! What the operator lets an upgrade go on with, although a check has found it.
 
 use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Risk {
     /// Clients still call an API that is going
     Callers,

@@ -117,7 +117,7 @@ impl Target {
         for name in [API_SERVER, CONTROLLER_MANAGER, SCHEDULER] {
             let mut pod = self.pod(name)?;
             pod.begin_trial(tag).map_err(|why| {
-                Refusal::new(format!("{name} cannot run a trial, since {why}; remove that patch, or `trial`"))
+                Refusal::new(format!("{name} cannot run a trial, since {why}; remove that, or `trial`"))
             })?;
             self.files.insert(paths::manifest(name).into(), pod.to_file()?);
         }

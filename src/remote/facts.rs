@@ -47,6 +47,7 @@ pub struct Facts {
     pub programs: BTreeMap<String, String>,
     /// Of its control plane. During a trial it is the emulated one.
     pub kubernetes: Option<Version>,
+    pub is_in_trial: bool,
     pub etcd: Option<Version>,
     pub kubelet: Option<Version>,
     pub kubeadm: Option<Version>,
@@ -98,8 +99,10 @@ impl Facts {
     fn note_manifest(&mut self, content: Vec<u8>) {
         match StaticPod::parse(&File::private(content)) {
             Ok(pod) if pod.0["metadata"]["name"] == ETCD => self.etcd = pod.version(),
-            Ok(pod) => self.kubernetes = self.kubernetes.or(pod.runs_as()),
-            Err(_) => {}
+            Ok(pod) if self.kubernetes.is_none() => {
+                (self.kubernetes, self.is_in_trial) = (pod.runs_as(), pod.runs_as() != pod.version());
+            }
+            _ => {}
         }
     }
 

@@ -12,8 +12,12 @@ use serde_json::Value;
 
 use super::{Remote, input, parcel::OWN_SCRATCH};
 use crate::{
+    base::{Refusal, events, refuse_unless},
     config::Version,
-    node::inspection::{Installation, Purpose},
+    node::{
+        inspection::{Installation, Purpose},
+        risks::Risk,
+    },
 };
 
 /// Of a blank host. The answer is a list of objections.
@@ -24,7 +28,9 @@ pub struct Inspect {
     pub installation: Installation,
 }
 
-/// The answer is why the repository cannot be used, or null.
+/// The version of Kubernetes in the backup that is to be restored, or why the repository cannot be used.
+pub type TriedRepository = Result<Option<Version>, String>;
+
 #[derive(Serialize, Deserialize)]
 pub struct TryRepository {
     pub config: String,
@@ -73,6 +79,8 @@ pub struct ReviewHost {
 pub struct Delivery {
     /// The cluster's afterwards. During a trial that is not the config's.
     pub version: Version,
+    /// That of the last rollout of this `apply`.
+    pub last_version: Version,
     pub has_kubelet: bool,
     pub has_images: bool,
 }
@@ -114,10 +122,27 @@ pub struct Preview {
 #[derive(Serialize, Deserialize)]
 pub struct Verdict {
     pub summary: String,
-    /// Each with its remedy.
-    pub findings: Vec<String>,
+    /// Each with its remedy, and the risk by which it can be accepted.
+    pub findings: Vec<(String, Option<Risk>)>,
     /// As `upgrade --rehearse` prints it.
     pub report: Value,
+}
+
+impl Verdict {
+    /// The findings that stand. The others become warnings.
+    pub fn standing(&self, accepted: &[Risk]) -> Vec<String> {
+        let is_accepted = |(_, risk): &&(String, Option<Risk>)| risk.is_some_and(|risk| accepted.contains(&risk));
+        let (passed, standing): (Vec<_>, Vec<_>) = self.findings.iter().partition(is_accepted);
+        passed.iter().for_each(|(text, _)| events::warn(format!("accepted: {}", text)));
+        standing.into_iter().map(|(text, _)| text.clone()).collect()
+    }
+
+    pub fn allow_upgrade(&self, accepted: &[Risk]) -> Result<(), Refusal> {
+        self.summary.lines().for_each(events::note);
+        let standing = self.standing(accepted);
+        refuse_unless!(standing.is_empty(), "the rehearsal has found:\n  {}", standing.join("\n  "));
+        Ok(())
+    }
 }
 
 /// Why an upgrade would not begin.

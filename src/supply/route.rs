@@ -69,11 +69,6 @@ pub fn release_on_the_way(config: &Config, minor: u32) -> Version {
     named.find(|own| own.minor == minor).unwrap_or_else(|| release_for(minor))
 }
 
-/// With `trial`, a cluster that is lost has been at the minor before the config's.
-pub fn version_to_restore(config: &Config, stated: Version) -> Version {
-    if config.asks_for_trial() { release_on_the_way(config, stated.minor.saturating_sub(1)) } else { stated }
-}
-
 impl Route {
     pub fn find(config: &Config, stated: Version, from: &Position) -> Result<Self> {
         let start = from.kubernetes.iter().map(|own| own.minor).min().unwrap_or(stated.minor);

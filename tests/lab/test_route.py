@@ -19,6 +19,7 @@ BACKUP = {"repository": "/lab/share/repo", "passwordFile": "/etc/kubernetes/back
 def laptop(lab):
     laptop = Laptop(lab, ["cp1", "cp2", "cp3", "w6", "w7"], PARTS)
     laptop.configure({"etcd": None, "localBalancer": True, "backup": BACKUP})
+    laptop.configure({"kubelet": {"config": {"failCgroupV1": False}}})
     laptop.server = laptop.serve_mirror()
     laptop.agent("apply", f"--secret={BACKUP['passwordFile']}={SHARE}/password")
     laptop.configure({"kubernetesVersion": MINORS[-1]})

@@ -19,7 +19,7 @@ TRIAL = {"kubernetesVersion": NEW, "trial": True}
 @pytest.fixture(scope="module")
 def laptop(module_lab):
     laptop = Laptop(module_lab, ["cp1", "cp2", "cp3", "w6"], PARTS)
-    laptop.configure({"etcd": None, "backup": BACKUP})
+    laptop.configure({"etcd": None, "backup": BACKUP, "kubelet": {"config": {"failCgroupV1": False}}})
     laptop.serve_mirror()
     laptop.agent("apply", SECRET)
     return laptop
@@ -54,6 +54,14 @@ def stages(laptop):
     return {it["metadata"]["name"] for it in laptop.hosts[0].get("deployments")["items"]}
 
 
+def test_a_finding_of_the_rehearsal_changes_no_host(laptop):
+    laptop.configure(TRIAL | {"apiServer": {"extraArgs": {"enable-admission-plugins": "NodeRestrictoin"}}})
+    before = [host.digest() for host in laptop.hosts]
+    assert "NodeRestrictoin" in laptop.agent("apply", code=3).stderr
+    assert [host.digest() for host in laptop.hosts] == before
+    laptop.configure({"apiServer": None})
+
+
 def test_the_new_programs_run_as_the_old_minor(laptop):
     write_stage(laptop, "before")
     assert "the rehearsal has read" in go(laptop, TRIAL)
@@ -83,7 +91,7 @@ def test_in_a_trial_certificates_are_renewed_and_a_lost_cluster_is_restored(lapt
 
 
 def test_removing_the_key_finishes_and_there_is_no_way_back_then(laptop):
-    go(laptop, {"trial": None})
+    assert "no way back" in go(laptop, {"trial": None})
     assert_runs(laptop, NEW, NEW, "3.7.0")
     assert stages(laptop) == {"before", "in-trial", "after-going-back", "in-second-trial"}
     laptop.configure({"kubernetesVersion": OLD})

@@ -73,6 +73,21 @@ def test_a_host_without_the_memory_refuses_a_rehearsal_and_asks_before_an_upgrad
         cp1.sh("umount /proc/meminfo")
 
 
+def test_an_object_that_cannot_be_decoded_is_named_and_one_of_a_kind_that_is_long_gone_is_not(cp1):
+    keys = {
+        "/registry/podtemplates/default/odd": {"apiVersion": "v9", "kind": "PodTemplate"},
+        "/registry/podsecuritypolicy/old": {"apiVersion": "policy/v1beta1", "kind": "PodSecurityPolicy"},
+    }
+    for key, value in keys.items():
+        cp1.etcdctl("put", key, json.dumps(value))
+    try:
+        findings = cp1.agent("upgrade", "--rehearse", "-o=json", code=1).json()["findings"]
+    finally:
+        for key in keys:
+            cp1.etcdctl("del", key)
+    assert [(it["concern"], "podtemplates" in it["text"]) for it in findings] == [("unread-objects", True)]
+
+
 def test_each_finding_is_named_before_anything_changes(cp1):
     flags = {"feature-gates": "AnyVolumeDataSource=true,GenericWorkload=true", "runtime-config": f"{ALPHA}=true"}
     cp1.configure_version("1.36.3")

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     base::{Refusal, events},
-    config::{Config, Endpoint},
+    config::{Config, Endpoint, Version},
     node::{
         inspection::{self, Installation, Objection, Purpose},
         risks::Risk,
@@ -26,8 +26,8 @@ use crate::{
         PARALLEL, Remote, Standing, input,
         parcel::OWN_SCRATCH,
         questions::{
-            Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TryRepository, Verdict,
-            WantedBackups,
+            Consulted, Delivery, IfMissing, Inspect, RestorePoint, Review, ReviewHost, TriedRepository, TryRepository,
+            Verdict, WantedBackups,
         },
     },
     supply::{self, Arch, Cache, Package, Release, registry},
@@ -62,6 +62,8 @@ pub struct Inquiry<'a> {
     pub config: &'a Config,
     pub stock: &'a Stock<'a>,
     pub scratch: &'a Scratch,
+    /// The cluster's after the last rollout.
+    pub last_version: Version,
     pub accepted_risks: &'a [Risk],
 }
 
@@ -124,6 +126,7 @@ impl Inquiry<'_> {
         }
         let delivery = Delivery {
             version: host.settings.kubernetes_version,
+            last_version: self.last_version,
             has_kubelet: host.needs.release(Package::Kubelet).is_some(),
             has_images: !host.needs.images.is_empty(),
         };
@@ -171,14 +174,14 @@ impl Inquiry<'_> {
     }
 
     /// Each control-plane host that is new to the repository, or gets new secrets for it, opens it. `if_missing` counts
-    /// only for a repository that no host uses yet.
+    /// only for a repository that no host uses yet. Returns the version of Kubernetes in the backup that is wanted.
     pub async fn try_repository(
         &self,
         inventory: &Inventory,
         secrets: &Secrets,
         if_missing: IfMissing,
         backups: WantedBackups,
-    ) -> Result<()> {
+    ) -> Result<Option<Version>> {
         let location = |config: &Config| config.backup().map(|backup| backup.repository);
         let is_new_to_it = |host: &Machine| host.applied.as_deref().and_then(location) != location(self.config);
         let gets_secret =
@@ -190,6 +193,7 @@ impl Inquiry<'_> {
         // A folder may be each host's own, and then its first backup creates it.
         let (creator, others) = hosts.split_at(usize::from(if_missing == IfMissing::Create).min(hosts.len()));
         let of_others = if hosts.iter().all(|host| is_new_to_it(host)) { IfMissing::Pass } else { if_missing };
+        let mut version = None;
         for (group, if_missing) in [(creator, if_missing), (others, of_others)] {
             let request = |host| TryRepository {
                 config: self.config_text(),
@@ -199,21 +203,24 @@ impl Inquiry<'_> {
             };
             let answers = join_all(group.iter().map(|host| self.open_repository(host, request(host)))).await;
             let mut problems = Remarks::default();
-            for (host, error) in group.iter().zip(answers).filter_map(|(host, answer)| Some((host, answer.err()?))) {
-                problems.add(host.name(), format!("{error:#}"));
+            for (host, answer) in group.iter().zip(answers) {
+                match answer {
+                    Ok(found) => version = version.or(found),
+                    Err(error) => problems.add(host.name(), format!("{error:#}")),
+                }
             }
             problems.refuse_any("no host was changed, since the backup repository cannot be used")?;
         }
-        Ok(())
+        Ok(version)
     }
 
-    async fn open_repository(&self, host: &Machine, request: TryRepository) -> Result<()> {
+    async fn open_repository(&self, host: &Machine, request: TryRepository) -> Result<Option<Version>> {
         if let Some(restic) = host.needs.release(Package::Restic) {
             self.lend(host, restic).await?;
         }
-        let failure: Option<String> =
+        let tried: TriedRepository =
             host.remote.consult(&self.agent_on(host).await?, "try-repository", &request).await?.answer;
-        failure.map_or(Ok(()), |why| Err(anyhow::Error::msg(why)))
+        tried.map_err(anyhow::Error::msg)
     }
 
     /// A login replaces another only after the pause image was pulled with it, where its registry serves that image.

@@ -8,7 +8,7 @@ use super::{
     inquiry::{Inquiry, Scratch},
     inventory::{Inventory, Looker},
     machine::Machine,
-    run::Run,
+    run::{BackupOfTrial, Run},
     secrets::Secrets,
     stock::Stock,
 };
@@ -21,7 +21,7 @@ use crate::{
     remote::Selection,
     supply::{
         Arch, Package,
-        route::{self, Leg, Route},
+        route::{Leg, Route},
     },
 };
 
@@ -45,10 +45,7 @@ impl Journey<'_> {
             let inventory = looker.look(self.request.mode.if_busy()).await?;
             let route = self.route(&inventory)?;
             let Some(&leg) = route.legs.first() else {
-                let looker = Looker { version: route.end, ..looker };
-                let run = self.run(looker, Vec::new(), done.is_some());
-                let outcome = Box::pin(run.until_done((route.end == self.version).then_some(inventory))).await?;
-                return Ok(outcome.after(done));
+                return Ok(Box::pin(self.arrive(route.end, inventory, done.is_some())).await?.after(done));
             };
             ensure!(
                 last_leg.replace(leg) != Some(leg),
@@ -70,25 +67,48 @@ impl Journey<'_> {
         }
     }
 
+    /// The rollout of the config as it is.
+    async fn arrive(&self, version: Version, seen: Inventory, is_announced: bool) -> Result<Outcome> {
+        let run = |version| {
+            self.run(self.looker(self.config, version, &self.request.selection), version, Vec::new(), is_announced)
+        };
+        let outcome = Box::pin(run(version).until_done((version == self.version).then_some(seen))).await;
+        match outcome.as_ref().err().and_then(|error| error.downcast_ref()) {
+            Some(found @ BackupOfTrial(version)) => {
+                events::note(found.to_string());
+                Box::pin(run(*version).until_done(None)).await
+            }
+            None => outcome,
+        }
+    }
+
     fn looker<'a>(&'a self, config: &'a Config, version: Version, selection: &'a Selection) -> Looker<'a> {
         Looker { config, version, ssh_config: self.agent.options.ssh_config.as_deref(), selection }
     }
 
-    fn run<'a>(&'a self, looker: Looker<'a>, ahead: Vec<PlannedStep>, is_announced: bool) -> Run<'a> {
+    fn run<'a>(
+        &'a self,
+        looker: Looker<'a>,
+        last_version: Version,
+        ahead: Vec<PlannedStep>,
+        is_announced: bool,
+    ) -> Run<'a> {
         let Self { agent, request, stock, scratch, given_secrets, config_files, .. } = self;
-        let inquiry = Inquiry { config: looker.config, stock, scratch, accepted_risks: &agent.options.accepted_risks };
+        let inquiry = Inquiry {
+            config: looker.config,
+            stock,
+            scratch,
+            last_version,
+            accepted_risks: &agent.options.accepted_risks,
+        };
         Run { agent, request, looker, inquiry, given_secrets, config_files, ahead, is_announced }
     }
 
     /// A restore takes no leg.
     fn route(&self, inventory: &Inventory) -> Result<Route> {
-        let position = inventory.position();
-        let mut route = Route::find(self.config, self.version, &position)?;
+        let mut route = Route::find(self.config, self.version, &inventory.position())?;
         if self.request.choices.restore.is_some() {
             route.legs.clear();
-            if position.kubernetes.is_empty() {
-                route.end = route::version_to_restore(self.config, self.version);
-            }
         }
         Ok(route)
     }
@@ -135,8 +155,12 @@ impl Journey<'_> {
         let mut selection = self.request.selection.clone();
         selection.skip.extend(staying.chain(inventory.unseen.iter().map(|host| host.name.clone())));
         let config = route.config_of(leg, self.config)?;
-        let run =
-            self.run(self.looker(&config, leg.kubernetes, &selection), self.ahead(route, inventory), is_announced);
+        let run = self.run(
+            self.looker(&config, leg.kubernetes, &selection),
+            route.end,
+            self.ahead(route, inventory),
+            is_announced,
+        );
         Box::pin(run.until_done(None)).await
     }
 

@@ -125,6 +125,10 @@ impl Machine {
         if self.is_control_plane() { self.facts.kubernetes } else { self.facts.kubelet }
     }
 
+    pub fn finishes_trial(&self) -> bool {
+        self.facts.is_in_trial && self.runs().is_some_and(|own| own.minor < self.settings.kubernetes_version.minor)
+    }
+
     pub fn preview(&self) -> Option<&Preview> {
         self.review.upgrade.as_ref()?.as_ref().ok()
     }

@@ -115,6 +115,9 @@ impl Outline {
     }
 
     fn add_upgrade(&mut self, host: &Machine, warnings: &mut Remarks, edits: &mut Remarks) {
+        if host.finishes_trial() {
+            warnings.add(host.name(), "this finishes the trial, and there is no way back afterwards");
+        }
         let Some(preview) = host.preview() else {
             let why =
                 "its upgrade cannot be previewed before the steps that precede it, and the host may still refuse it";

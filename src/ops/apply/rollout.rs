@@ -23,7 +23,7 @@ use crate::{
     base::events,
     config::{Role, yaml},
     driver::report_step,
-    node::delivered,
+    node::{delivered, risks::Risk},
     pki,
     remote::{Facts, PARALLEL, Remote, Standing, questions::RestorePoint},
     supply::{self, Arch},
@@ -36,6 +36,7 @@ pub struct Rollout<'a> {
     pub ssh_config: Option<&'a Path>,
     /// By `--yes` or at the question. The plan has shown what the hosts would ask.
     pub is_agreed: bool,
+    pub is_rehearsed: bool,
     /// The restore's `--keep` options.
     pub keep: &'a [String],
     /// A control-plane host that serves.
@@ -154,6 +155,7 @@ impl<'a> Rollout<'a> {
             Task::Upgrade { drains } => {
                 words.extend(drains.then(|| "--drain".into()));
                 words.extend(self.inquiry.accepted_risks.iter().map(|risk| risk.option()));
+                words.extend(self.is_rehearsed.then(|| Risk::NoRehearsal.option()));
             }
             Task::Stop => words.push("--lose-quorum".into()),
             Task::Restore(point) => {

@@ -24,12 +24,13 @@ use super::{
 };
 use crate::{
     base::{Refusal, clock, events, operator},
+    config::Version,
     driver::{Consent, PlannedStep, Report},
     host::FileSet,
     node::Agent,
     remote::{
         Turn,
-        questions::{IfMissing, Verdict, WantedBackups},
+        questions::{IfMissing, WantedBackups},
     },
     supply::config_files,
 };
@@ -51,6 +52,11 @@ pub struct Run<'a> {
     /// The plan of an earlier rollout has shown this one.
     pub is_announced: bool,
 }
+
+/// Only the backup tells that the cluster was in a trial, at this version. The run must begin again with that.
+#[derive(Debug, thiserror::Error)]
+#[error("the backup is of a trial, at Kubernetes {0}")]
+pub struct BackupOfTrial(pub Version);
 
 /// What one look has led to.
 struct Proposal<'a> {
@@ -190,6 +196,10 @@ impl Run<'_> {
         for host in &inventory.unseen {
             host.failure.iter().for_each(|why| remarks.add(&host.name, format!("it is left as it is: {why}")));
         }
+        let is_idle = |host: &&Machine| config.asks_for_trial() && host.settings.trial.is_none();
+        for host in inventory.control_planes().filter(is_idle) {
+            remarks.add(host.name(), "`trial` has no effect, since kubernetesVersion is not a new minor");
+        }
         let warnings = [remarks.lines(), outline.edits.clone(), outline.losses.clone()].concat();
         Ok(Proposal { inventory, stages, deliveries, outline, secrets, warnings })
     }
@@ -201,7 +211,26 @@ impl Run<'_> {
             Some((host, _)) if host.is_blank() => WantedBackups::None,
             _ => WantedBackups::Any,
         };
-        self.inquiry.try_repository(proposal.inventory, &proposal.secrets, if_missing, backups).await
+        let backed_up = self.inquiry.try_repository(proposal.inventory, &proposal.secrets, if_missing, backups).await?;
+        match backed_up.map(|version| self.looker.config.version_after(version)) {
+            Some(version) if version != self.looker.version => Err(BackupOfTrial(version).into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Before anything is sent, if the host has all that it needs for that. Otherwise its upgrade holds the rehearsal.
+    async fn rehearse_first(&self, proposal: &Proposal<'_>) -> Result<bool> {
+        let first = proposal.find_task(|task| matches!(task, Task::Upgrade { .. })).map(|(host, _)| *host);
+        let is_due = |host: &&Machine| host.preview().is_some_and(|it| it.rehearses) && host.needs.images.is_empty();
+        let Some(host) = first.filter(is_due) else { return Ok(false) };
+        match self.inquiry.rehearse(host).await {
+            Ok(verdict) => verdict.allow_upgrade(self.inquiry.accepted_risks)?,
+            Err(error) => {
+                events::note(format!("{}: the rehearsal is put off until its upgrade: {error:#}", host.name()));
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// A living cluster is stopped for its restore, so that must be known to work.
@@ -221,10 +250,12 @@ impl Run<'_> {
         let host = hosts.min_by_key(|host| host.preview().is_none_or(|preview| preview.cannot_rehearse.is_some()));
         let host =
             host.ok_or(Refusal::new("a rehearsal needs a control-plane host that serves; see `agent status`"))?;
-        let Verdict { summary, findings, report } = self.inquiry.rehearse(host).await?;
+        let verdict = self.inquiry.rehearse(host).await?;
+        let standing = verdict.standing(self.inquiry.accepted_risks);
+        let problems = standing.iter().map(|finding| format!("Found: {finding}")).collect();
         let later = self.ahead.iter().map(|step| format!("\nNot rehearsed yet: {}", step.description));
-        let summary = summary + &String::from_iter(later);
-        Ok(Outcome { problems: findings, rehearsal: Some(report), ..Report::idle("apply", summary).into() })
+        let summary = verdict.summary + &String::from_iter(later);
+        Ok(Outcome { problems, rehearsal: Some(verdict.report), ..Report::idle("apply", summary).into() })
     }
 
     /// `--dry-run` and `--check`.
@@ -244,7 +275,8 @@ impl Run<'_> {
         let count = outline.steps.len();
         let mut outcome = self.conclude(inventory, Progress { done: outline, ..progress }, count == 0);
         if self.request.mode == Mode::Check && count > 0 {
-            outcome.problems.push(format!("The hosts differ from the config: `agent apply` has {count} steps to run."));
+            let steps = if count == 1 { "1 step".into() } else { format!("{count} steps") };
+            outcome.problems.push(format!("The hosts differ from the config: `agent apply` has {steps} to run."));
         }
         Ok(outcome)
     }
@@ -288,6 +320,7 @@ impl Run<'_> {
             packer: Packer { config, stock, secrets: &proposal.secrets, config_files: self.config_files },
             ssh_config: self.looker.ssh_config,
             is_agreed,
+            is_rehearsed: false,
             keep: &self.request.keep,
             helper: plan::helper(proposal.inventory).context("there is no control-plane host")?.into(),
             tickets: Default::default(),
@@ -297,9 +330,10 @@ impl Run<'_> {
     async fn carry_out(&self, proposal: Proposal<'_>, progress: &mut Progress) -> Result<()> {
         let is_restore = proposal.find_task(|task| matches!(task, Task::Restore(_))).is_some();
         let has_answered = progress.consent.covers(&proposal.outline.terms());
-        let rollout = self.rollout(&proposal, self.agent.options.yes || has_answered || is_restore)?;
+        let mut rollout = self.rollout(&proposal, self.agent.options.yes || has_answered || is_restore)?;
         if proposal.changes_hosts() {
             self.inquiry.stock.gather(proposal.inventory.selected()).await?;
+            rollout.is_rehearsed = self.rehearse_first(&proposal).await?;
             self.try_repository(&proposal, IfMissing::Create).await?;
             self.agent.note_change();
             Box::pin(rollout.run(&proposal.deliveries, &proposal.stages)).await?;

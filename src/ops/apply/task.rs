@@ -83,5 +83,12 @@ fn describe_upgrade(host: &Machine, drains: bool) -> String {
         names if names.is_empty() => "; nothing restarts".into(),
         names => format!("; this restarts {names}"),
     });
-    format!("{drain}upgrade to this config, with {}{}", host.settings.kubernetes_version, restarts.unwrap_or_default())
+    let version = host.settings.kubernetes_version;
+    let what = match host.settings.trial.as_ref().filter(|_| host.is_control_plane()) {
+        Some(trial) => format!("upgrade to this config, with a trial of {} as {version}", trial.programs),
+        None if host.finishes_trial() => format!("finish the trial, and upgrade to {version}"),
+        None if host.facts.is_in_trial => format!("go back from the trial to {version}"),
+        None => format!("upgrade to this config, with {version}"),
+    };
+    format!("{drain}{what}{}", restarts.unwrap_or_default())
 }

@@ -33,7 +33,7 @@ pub async fn prepare_rehearsal(
 ) -> Result<Loan> {
     let (config, name) = (hosts.config, &spare.name);
     let version = config.kubernetes_version().ok_or(Usage("the config needs a kubernetesVersion".into()))?;
-    let version = supply::route::version_to_restore(config, version);
+    let version = config.version_after(supply::route::release_on_the_way(config, version.minor - 1));
     let first = config.nodes().iter().find(|node| node.role == Role::ControlPlane);
     let settings = config.settings_of(first.ok_or(Usage("the config lists no control-plane host".into()))?, version)?;
     let facts = spare.look(&settings, &[]).await.map_err(|error| Refusal::new(format!("{name}: {error:#}")))?;

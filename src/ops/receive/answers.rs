@@ -6,14 +6,14 @@ use anyhow::{Context, Result, bail};
 
 use crate::{
     backup::{Choice, Repository},
-    config::{Config, Password, Settings},
+    config::{Config, Password, Settings, Version},
     fleet::{BackupState, Catalog, Session},
     host::FileSet,
     node::{
         Agent,
         inspection::{self, Objection},
     },
-    remote::questions::{IfMissing, Inspect, RestorePoint, TryRepository, WantedBackups},
+    remote::questions::{IfMissing, Inspect, RestorePoint, TriedRepository, TryRepository, WantedBackups},
 };
 
 /// As restic passes on S3's answer.
@@ -29,8 +29,7 @@ pub async fn inspect(agent: &Agent) -> Result<Vec<Objection>> {
     inspection::inspect(&agent.host, &settings(agent, &config)?, purpose, Some(&installation)).await
 }
 
-/// Returns why it cannot be used.
-pub async fn try_repository(agent: &Agent) -> Result<Option<String>> {
+pub async fn try_repository(agent: &Agent) -> Result<TriedRepository> {
     let request: TryRepository = serde_json::from_reader(std::io::stdin())?;
     let (mut settings, in_memory) = (settings(agent, &request.config)?, tempfile::tempdir_in("/run")?);
     let backup = settings.backup.as_mut().context("the config has no repository")?;
@@ -42,16 +41,21 @@ pub async fn try_repository(agent: &Agent) -> Result<Option<String>> {
         }
     }
     let session = Session::new(agent, settings, FileSet::new())?;
-    Ok(open(&session, &request).await.err().map(|error| format!("{error:#}")))
+    Ok(open(&session, &request).await.map_err(|error| format!("{error:#}")))
 }
 
-async fn open(session: &Session, request: &TryRepository) -> Result<()> {
+async fn open(session: &Session, request: &TryRepository) -> Result<Option<Version>> {
     let repository = Repository::open(session.host(), session.settings.backup.as_ref()).await?;
     let repository = repository.context("the config has no repository")?;
     let cluster = &session.settings.cluster_name;
-    if let WantedBackups::For(point) = &request.backups {
-        return check_point(Catalog::of_cluster(repository, cluster).await?, point).await;
+    match &request.backups {
+        WantedBackups::For(point) => check_point(Catalog::of_cluster(repository, cluster).await?, point).await,
+        _ => check_state(session, &repository, request).await.map(|()| None),
     }
+}
+
+async fn check_state(session: &Session, repository: &Repository, request: &TryRepository) -> Result<()> {
+    let cluster = &session.settings.cluster_name;
     let mut state = BackupState::read(session).await;
     if matches!(&state, BackupState::Unknown(why) if why.contains(NO_BUCKET)) {
         state = BackupState::NoRepository;
@@ -76,7 +80,7 @@ async fn open(session: &Session, request: &TryRepository) -> Result<()> {
 }
 
 /// The restore itself reads the stream, and may still refuse a moment.
-async fn check_point(mut catalog: Catalog, point: &RestorePoint) -> Result<()> {
+async fn check_point(mut catalog: Catalog, point: &RestorePoint) -> Result<Option<Version>> {
     let choice = match point {
         RestorePoint::Latest => Choice::Newest,
         RestorePoint::At(time) => Choice::Before(*time),
@@ -86,5 +90,5 @@ async fn check_point(mut catalog: Catalog, point: &RestorePoint) -> Result<()> {
         catalog.list_streams().await?;
         catalog.follow_one(None)?;
     }
-    catalog.choose(&choice).map(drop)
+    Ok(catalog.choose(&choice)?.first().and_then(|entry| entry.kubernetes_version))
 }

@@ -10,7 +10,7 @@ use super::{
     worker,
 };
 use crate::{
-    config::{Role, Version, paths},
+    config::{Role, paths},
     fleet::{Session, outage},
     host::{Host, services::KUBELET},
     kubeadm::static_pod::{API_SERVER, ETCD},
@@ -21,8 +21,7 @@ use crate::{
 
 /// It refuses as the upgrade would. `agent` is that of a dry run.
 pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Result<Preview> {
-    let version = delivery.version;
-    let settings = agent.settings(config, version)?;
+    let settings = agent.settings(config, delivery.version)?;
     if settings.node.role == Role::Worker {
         let session = Session::new(agent, settings, pki::read(&agent.host)?)?;
         worker::check_version(&session, Lifecycle::read(&agent.host)?.intent().is_some()).await?;
@@ -31,13 +30,13 @@ pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Resu
             target.require_images(&agent.host, &session.settings).await?;
         }
         if delivery.has_kubelet {
-            add_kubelet(&agent.host, &target, &mut changes, version)?;
+            add_kubelet(&agent.host, &target, &mut changes, delivery)?;
         }
         return Ok(describe(&changes, worker::edited(&changes), None));
     }
     let Round { work, mut facts, .. } = Box::pin(Round::next(agent, config, false)).await?;
     if delivery.has_kubelet {
-        add_kubelet(&agent.host, work.target()?, &mut facts.changes, version)?;
+        add_kubelet(&agent.host, work.target()?, &mut facts.changes, delivery)?;
     }
     plan::check(&facts)?;
     facts.missing_image.filter(|_| !delivery.has_images).map_or(Ok(()), Err)?;
@@ -50,9 +49,9 @@ pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Resu
     })
 }
 
-fn add_kubelet(host: &Host, target: &Target, changes: &mut Changes, version: Version) -> Result<()> {
+fn add_kubelet(host: &Host, target: &Target, changes: &mut Changes, delivery: Delivery) -> Result<()> {
     changes.restart.extend(target.pod_names().into_iter().chain([KUBELET.into()]));
-    kubelet::require_start(host, target, version)
+    [delivery.version, delivery.last_version].into_iter().try_for_each(|it| kubelet::require_start(host, target, it))
 }
 
 fn describe(changes: &Changes, edited: Vec<PathBuf>, outage: Option<&str>) -> Preview {

@@ -8,13 +8,14 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    base::{Refusal, clock, events, first_line, simulated, task},
+    base::{Refusal, clock, first_line, simulated, task},
     cluster::kinds::{self, Kind},
-    config::paths,
+    config::{Version, paths},
     driver::{Recovery, Step, Work},
     etcd::{Cluster, tools::Job},
     fleet::{Session, peers},
     host::memory,
+    kubeadm::static_pod::{API_SERVER, ETCD},
     node::{
         audit::callers::{self, Caller, Query, Resource},
         require_room,
@@ -34,6 +35,9 @@ const NEVER_SEEN: &str =
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rehearsed {
+    /// The tags of the API server's image and of etcd's.
+    pub kubernetes: Option<Version>,
+    pub etcd: Option<Version>,
     pub findings: Vec<Finding>,
     pub objects: usize,
     pub writes: Vec<String>,
@@ -62,13 +66,7 @@ pub fn step() -> Step {
     Step::new("rehearse", DESCRIPTION, Recovery::Check, async |work| {
         let cannot =
             |error| Refusal::new(format!("{error:#}\nTo go on without one, pass {}", Risk::NoRehearsal.option()));
-        let rehearsed = rehearse(work).await.map_err(cannot)?;
-        rehearsed.summary().into_iter().for_each(events::note);
-        let is_accepted = |finding: &&Finding| risk(finding.concern).is_some_and(|it| work.session.agent.accepts(it));
-        let (accepted, standing): (Vec<_>, Vec<_>) = rehearsed.findings.iter().partition(is_accepted);
-        accepted.iter().for_each(|finding| events::warn(&finding.text));
-        let lines = String::from_iter(standing.iter().map(|finding| format!("\n  {}", with_remedy(finding))));
-        if lines.is_empty() { Ok(()) } else { Err(Refusal::new(format!("the rehearsal has found:{lines}")).into()) }
+        Ok(rehearse(work).await.map_err(cannot)?.verdict().allow_upgrade(&work.session.agent.options.accepted_risks)?)
     })
 }
 
@@ -110,9 +108,15 @@ pub async fn rehearse(work: &Work) -> Result<Rehearsed> {
     let (callers, unread_logs) = callers_of(session, &cluster, &seen.going).await;
     let unconverted = seen.unread.iter().map(|name| format!("{name}, which need their conversion webhook"));
     Ok(Rehearsed {
+        kubernetes: work.target()?.pod(API_SERVER)?.version(),
+        etcd: work.target()?.pod(ETCD)?.version(),
         findings: seen.findings.into_iter().chain(callers.iter().map(describe)).collect(),
         objects: seen.objects,
-        not_seen: unconverted.chain(unread_logs).chain([NEVER_SEEN.into()]).collect(),
+        not_seen: unconverted
+            .chain(unread_logs)
+            .chain(seen.has_failed_lists.then(|| "the controller manager and the scheduler".into()))
+            .chain([NEVER_SEEN.into()])
+            .collect(),
         writes: seen.writes,
         seconds: began.elapsed().as_secs_f64(),
         peak_memory_bytes: seen.peak_memory,
@@ -160,10 +164,10 @@ fn describe(Caller { resource, user, program, last_call }: &Caller) -> Finding {
 impl Rehearsed {
     pub fn verdict(&self) -> Verdict {
         let all_is_well =
-            self.findings.is_empty().then(|| "The rehearsal has found nothing against the upgrade.".into());
+            self.findings.is_empty().then(|| "the rehearsal has found nothing against these versions".into());
         Verdict {
             summary: Vec::from_iter(self.summary().into_iter().chain(all_is_well)).join("\n"),
-            findings: self.findings.iter().map(|finding| format!("Found: {}", with_remedy(finding))).collect(),
+            findings: self.findings.iter().map(|finding| (with_remedy(finding), risk(finding.concern))).collect(),
             report: serde_json::json!(self),
         }
     }
@@ -171,7 +175,12 @@ impl Rehearsed {
     /// All but the findings.
     fn summary(&self) -> Vec<String> {
         let (objects, seconds, memory) = (self.objects, self.seconds, self.peak_memory_bytes >> 20);
-        let first = format!("the rehearsal has read {objects} objects in {seconds:.0} s, with {memory} MiB of memory");
+        let programs = [("Kubernetes", self.kubernetes), ("etcd", self.etcd)]
+            .map(|(name, version)| version.map_or(name.into(), |version| format!("{name} {version}")))
+            .join(" and ");
+        let first = format!(
+            "the rehearsal has read {objects} objects with {programs}, in {seconds:.0} s and {memory} MiB of memory"
+        );
         let writes = self.writes.iter().map(|write| format!("  on the copy: {write}"));
         [first].into_iter().chain(writes).chain(self.not_seen.iter().map(|it| format!("  not seen: {it}"))).collect()
     }

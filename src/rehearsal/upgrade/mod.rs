@@ -53,6 +53,8 @@ pub struct Seen {
     /// Of the kinds that the cluster serves today, the versions that the target does not.
     pub going: Vec<Kind>,
     pub peak_memory: u64,
+    /// Then the controller manager and the scheduler were not started.
+    pub has_failed_lists: bool,
 }
 
 /// What the rehearsal of a database of that size needs to find available. docs/figures.md has the measurements.
@@ -193,6 +195,10 @@ impl Stage {
             Err(_) if programs.complaint(API_SERVER).is_some() => Seen::default(),
             seen => seen?,
         };
+        // The controllers would wait for such objects too.
+        if seen.has_failed_lists {
+            return Ok(seen);
+        }
         match programs.wait(API_SERVER, async || api.text("/readyz").await.map(drop)).await {
             Ok(()) => self.run_controllers(programs, found).await?,
             Err(_) if programs.complaint(API_SERVER).is_some() => {}
@@ -210,7 +216,7 @@ impl Stage {
             found.add(Concern::UnreadObjects, format!("{name} cannot be read: {}", first_line(error)));
         }
         let ((served, aggregated), customs) = (kinds::in_every_version(&api.client()).await?, Custom::all(api).await?);
-        self.stored.unserved(&served).into_iter().for_each(|text| found.add(Concern::UnreadObjects, text));
+        self.stored.unserved(&served, &self.today).into_iter().for_each(|text| found.add(Concern::UnreadObjects, text));
         let stays = |kind: &Kind| {
             served.iter().any(|it| it.collection() == kind.collection())
                 || aggregated.contains(&kind.resource.api_version)
@@ -218,6 +224,7 @@ impl Stage {
         };
         Ok(Seen {
             objects: read.count,
+            has_failed_lists: !read.failures.is_empty(),
             unread: read.need_webhook.into_iter().map(|(name, _)| name).collect(),
             going: self.today.iter().filter(|kind| !stays(kind)).cloned().collect(),
             ..Seen::default()

@@ -33,12 +33,14 @@ impl Stored {
         Ok(stored)
     }
 
-    /// A line for each kind that is not among these.
-    pub fn unserved(&self, served: &[Kind]) -> Vec<String> {
-        let is_served = |of: &Type| of.kind == INTERNAL || served.iter().any(|kind| kind.is(of.group(), &of.kind));
+    /// A line for each kind that is not `served`. What the cluster does not serve `today` either is left over from long ago.
+    pub fn unserved(&self, served: &[Kind], today: &[Kind]) -> Vec<String> {
+        let is_among = |kinds: &[Kind], of: &Type| kinds.iter().any(|kind| kind.is(of.group(), &of.kind));
+        let is_lost =
+            |of: &Type| of.kind != INTERNAL && !is_among(served, of) && (today.is_empty() || is_among(today, of));
         let describe = |(of, Objects { count, example }): (&Type, &Objects)| {
             format!("{} of {} is no longer served, and etcd has {count}, such as {example}", of.kind, of.api_version)
         };
-        self.0.iter().filter(|(of, _)| !is_served(of)).map(describe).collect()
+        self.0.iter().filter(|(of, _)| is_lost(of)).map(describe).collect()
     }
 }
