@@ -92,6 +92,9 @@ def planning(lab: Lab, runs: int) -> None:
     laptop.configure({"nodes": entries})
     seconds = [laptop.agent("apply", "--dry-run").seconds for _ in range(runs)]
     print(f"plan: {len(laptop.config['nodes'])} hosts in {median(seconds):.1f} s (target 15)")
+    run = laptop.start("apply", "--dry-run")
+    print(f"plan: {run.peak_memory():.0f} MiB at the peak, without ssh (target 128)")
+    run.wait()
 
 
 def overhead(lab: Lab, runs: int) -> None:

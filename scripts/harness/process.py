@@ -92,6 +92,21 @@ class Process:
         """Also that of its process group."""
         return self._child.pid
 
+    @property
+    def _status(self) -> Path:
+        return Path(f"/proc/{self.process_id}/status")
+
+    def peak_memory(self, field: str = "VmHWM") -> float:
+        """Follow it to its end and give the peak of that field of its status in MiB, which leaves out its children."""
+        status, peak = self._status, 0
+        while self.running:
+            with suppress(OSError):
+                for line in status.read_text().splitlines():
+                    if line.startswith(f"{field}:"):
+                        peak = max(peak, int(line.split()[1]))
+            time.sleep(0.02)
+        return peak / 1024
+
     def lines(self, timeout: float = 300) -> Iterator[str]:
         """Its stderr from the first line, live, until it ends."""
         deadline, seen = time.monotonic() + timeout, 0
@@ -173,16 +188,9 @@ class AgentProcess(Process):
         with suppress(ProcessLookupError):
             os.killpg(self._child.pid, signal.SIGCONT)  # nsenter stops along with its child
 
-    def peak_memory(self, field: str = "VmHWM") -> float:
-        """Follow it to its end and give the peak of that field of its status in MiB, which leaves out its children."""
-        status, peak = self._host_proc / str(self.pid) / "status", 0
-        while self.running:
-            with suppress(OSError):
-                for line in status.read_text().splitlines():
-                    if line.startswith(f"{field}:"):
-                        peak = max(peak, int(line.split()[1]))
-            time.sleep(0.02)
-        return peak / 1024
+    @property
+    def _status(self) -> Path:
+        return self._host_proc / str(self.pid) / "status"
 
 
 def lab_command(*args: str, timeout: float = 7200) -> Result:

@@ -78,6 +78,19 @@ pub async fn check(host: &Host, settings: &Settings, target: &Target) -> Result<
 
 /// Refuses what would stop a kubelet of that version.
 pub fn require_start(host: &Host, target: &Target, version: Version) -> Result<()> {
+    require_cgroups(host, target, version)?;
+    let flags = flags(host, &target.files)?;
+    let Some(flag) = flags.iter().find(|flag| flag_history::lacks(KUBELET, version, &flag.name)) else {
+        return Ok(());
+    };
+    let remedy = match flag.file == Path::new(paths::KUBELET_FLAGS) {
+        true => "remove it from kubelet.extraArgs".into(),
+        false => format!("remove it from {}", flag.file.display()),
+    };
+    refuse!("{KUBELET} {version} has no --{} and would not start; {remedy}", flag.name)
+}
+
+pub fn require_cgroups(host: &Host, target: &Target, version: Version) -> Result<()> {
     let flags = flags(host, &target.files)?;
     let config: Value = match target.files.get(Path::new(paths::KUBELET_CONFIG)) {
         Some(file) => yaml::parse(&file.content)?,
@@ -91,14 +104,7 @@ pub fn require_start(host: &Host, target: &Target, version: Version) -> Result<(
          `kubelet: {{config: {{failCgroupV1: false}}}}`. The agent then skips kubeadm's check of this, as \
          `ignorePreflightErrors: [SystemVerification]` would"
     );
-    let Some(flag) = flags.iter().find(|flag| flag_history::lacks(KUBELET, version, &flag.name)) else {
-        return Ok(());
-    };
-    let remedy = match flag.file == Path::new(paths::KUBELET_FLAGS) {
-        true => "remove it from kubelet.extraArgs".into(),
-        false => format!("remove it from {}", flag.file.display()),
-    };
-    refuse!("{KUBELET} {version} has no --{} and would not start; {remedy}", flag.name)
+    Ok(())
 }
 
 /// kubeadm's preflight says this when it installs a host, and an upgrade runs none.

@@ -51,7 +51,8 @@ pub async fn preview(agent: &Agent, config: &Wanted, delivery: Delivery) -> Resu
 
 fn add_kubelet(host: &Host, target: &Target, changes: &mut Changes, delivery: Delivery) -> Result<()> {
     changes.restart.extend(target.pod_names().into_iter().chain([KUBELET.into()]));
-    [delivery.version, delivery.last_version].into_iter().try_for_each(|it| kubelet::require_start(host, target, it))
+    kubelet::require_cgroups(host, target, delivery.last_version)?;
+    kubelet::require_start(host, target, delivery.version)
 }
 
 fn describe(changes: &Changes, edited: Vec<PathBuf>, outage: Option<&str>) -> Preview {
