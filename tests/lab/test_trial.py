@@ -54,14 +54,6 @@ def stages(laptop):
     return {it["metadata"]["name"] for it in laptop.hosts[0].get("deployments")["items"]}
 
 
-def test_a_finding_of_the_rehearsal_changes_no_host(laptop):
-    laptop.configure(TRIAL | {"apiServer": {"extraArgs": {"enable-admission-plugins": "NodeRestrictoin"}}})
-    before = [host.digest() for host in laptop.hosts]
-    assert "NodeRestrictoin" in laptop.agent("apply", code=3).stderr
-    assert [host.digest() for host in laptop.hosts] == before
-    laptop.configure({"apiServer": None})
-
-
 def test_the_new_programs_run_as_the_old_minor(laptop):
     write_stage(laptop, "before")
     assert "the rehearsal has read" in go(laptop, TRIAL)

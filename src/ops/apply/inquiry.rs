@@ -73,7 +73,7 @@ impl Inquiry<'_> {
     }
 
     /// The path of this build on the host.
-    async fn agent_on(&self, host: &Machine) -> Result<String> {
+    pub async fn agent_on(&self, host: &Machine) -> Result<String> {
         if !host.needs.agent {
             return Ok(host.agent().into());
         }

@@ -7,7 +7,7 @@ use super::{
     checks::{UNCHANGED, list},
     inquiry::{Inquiry, Scratch},
     inventory::{Inventory, Looker},
-    machine::Machine,
+    machine::{Machine, Needs},
     run::{BackupOfTrial, Run},
     secrets::Secrets,
     stock::Stock,
@@ -42,7 +42,7 @@ impl Journey<'_> {
         let (mut done, mut last_leg) = (None::<Outcome>, None);
         loop {
             let looker = self.looker(self.config, self.version, &self.request.selection);
-            let inventory = looker.look(self.request.mode.if_busy()).await?;
+            let mut inventory = looker.look(self.request.mode.if_busy()).await?;
             let route = self.route(&inventory)?;
             let Some(&leg) = route.legs.first() else {
                 return Ok(Box::pin(self.arrive(route.end, inventory, done.is_some())).await?.after(done));
@@ -55,6 +55,7 @@ impl Journey<'_> {
             if done.is_none() {
                 self.check(&route, &inventory).await?;
             }
+            self.note_lacking_images(&mut inventory)?;
             let mut outcome = Box::pin(self.take_first_leg(&route, &inventory, done.is_some())).await?.after(done);
             if self.request.mode != Mode::Apply {
                 return Ok(outcome);
@@ -101,7 +102,17 @@ impl Journey<'_> {
             last_version,
             accepted_risks: &agent.options.accepted_risks,
         };
-        Run { agent, request, looker, inquiry, given_secrets, config_files, ahead, is_announced }
+        Run {
+            agent,
+            request,
+            looker,
+            inquiry,
+            given_secrets,
+            config_files,
+            ahead,
+            lacking_images: Vec::new(),
+            is_announced,
+        }
     }
 
     /// A restore takes no leg.
@@ -146,6 +157,15 @@ impl Journey<'_> {
         legs.chain([Ok((self.config.clone(), route.end))]).collect()
     }
 
+    fn note_lacking_images(&self, inventory: &mut Inventory) -> Result<()> {
+        for host in inventory.hosts.iter_mut().filter(|host| !host.is_control_plane() && !host.is_new()) {
+            let Needs { agent, images, pinned, .. } =
+                Needs::of(host, self.config, &self.stock.agent(host)?.sha256, self.stock.bundle);
+            host.needs = Needs { agent, images, pinned, ..Needs::default() };
+        }
+        Ok(())
+    }
+
     async fn take_first_leg(&self, route: &Route, inventory: &Inventory, is_announced: bool) -> Result<Outcome> {
         let leg = &route.legs[0];
         events::note(format!("on the way to {}: {}", self.version, name(leg)));
@@ -161,7 +181,8 @@ impl Journey<'_> {
             self.ahead(route, inventory),
             is_announced,
         );
-        Box::pin(run.until_done(None)).await
+        let lacking_images = inventory.selected().filter(stays).filter(|host| !host.needs.images.is_empty()).collect();
+        Box::pin(Run { lacking_images, ..run }.until_done(None)).await
     }
 
     /// One step for each rollout after the first.

@@ -32,6 +32,10 @@ impl<'a> Delivery<'a> {
         inventory.selected().filter_map(|host| Self::to(host, stages, config)).collect()
     }
 
+    pub fn of_images(host: &Machine) -> String {
+        format!("{}: send images ({})", host.name(), host.needs.images.len())
+    }
+
     fn to(host: &'a Machine, stages: &[Stage], config: &Config) -> Option<Self> {
         let tasks = stages.iter().flat_map(|stage| &stage.tasks).filter(|(own, _)| own.name() == host.name());
         let mut tasks = tasks.map(|(_, task)| task);

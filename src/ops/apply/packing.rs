@@ -67,7 +67,7 @@ impl Packer<'_> {
         Ok(parcel)
     }
 
-    fn add_bundled(&self, parcel: &mut Parcel, Machine { needs, settings, .. }: &Machine) -> Result<()> {
+    pub fn add_bundled(&self, parcel: &mut Parcel, Machine { needs, settings, .. }: &Machine) -> Result<()> {
         let socket = &settings.node.cri_socket;
         for name in &needs.images {
             parcel.add(Order::Import { socket: socket.clone() }, Some(self.stock.bundled(name)?));

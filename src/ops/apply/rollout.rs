@@ -25,7 +25,7 @@ use crate::{
     driver::report_step,
     node::{delivered, risks::Risk},
     pki,
-    remote::{Facts, PARALLEL, Remote, Standing, questions::RestorePoint},
+    remote::{Facts, PARALLEL, Remote, Standing, parcel::Parcel, questions::RestorePoint},
     supply::{self, Arch},
 };
 
@@ -112,6 +112,17 @@ impl<'a> Rollout<'a> {
             }
             host.remote.send(host.program(), self.packer.parcel(host, applies_config)?).await?;
             remaining.count_down(host).await
+        })
+        .await
+    }
+
+    /// And nothing else, so the hosts keep their config and their agent.
+    pub async fn send_images(&self, hosts: &[&Machine]) -> Result<()> {
+        let steps = hosts.iter().map(|host| (Delivery::STEP, Delivery::of_images(host), *host));
+        run_steps(steps, PARALLEL / 2, async |host| {
+            let mut parcel = Parcel::default();
+            self.packer.add_bundled(&mut parcel, host)?;
+            host.remote.send(&self.inquiry.agent_on(host).await?, parcel).await.map(drop)
         })
         .await
     }

@@ -49,6 +49,8 @@ pub struct Run<'a> {
     pub config_files: &'a FileSet,
     /// The rollouts that follow this one.
     pub ahead: Vec<PlannedStep>,
+    /// Workers that this rollout leaves as they are. They need the bundle's images for the new kube-proxy.
+    pub lacking_images: Vec<&'a Machine>,
     /// The plan of an earlier rollout has shown this one.
     pub is_announced: bool,
 }
@@ -186,6 +188,10 @@ impl Run<'_> {
         self.inquiry.try_logins(inventory, &secrets, &mut remarks).await?;
         let deliveries = Delivery::all(inventory, &stages, config);
         let mut outline = Outline::of(&deliveries, &stages, config, &mut remarks);
+        if progress.rounds == 0 && !outline.steps.is_empty() {
+            let step = |host: &&Machine| PlannedStep { name: Delivery::STEP, description: Delivery::of_images(host) };
+            outline.steps.splice(..0, self.lacking_images.iter().map(step));
+        }
         if self.is_rotation_due(progress) {
             let description = format!("every host: agent rotate {}", self.request.rotation.join(" "));
             outline.steps.push(PlannedStep { name: "rotate", description });
@@ -336,6 +342,10 @@ impl Run<'_> {
             rollout.is_rehearsed = self.rehearse_first(&proposal).await?;
             self.try_repository(&proposal, IfMissing::Create).await?;
             self.agent.note_change();
+            if progress.rounds == 0 {
+                self.inquiry.stock.gather(self.lacking_images.iter().copied()).await?;
+                rollout.send_images(&self.lacking_images).await?;
+            }
             Box::pin(rollout.run(&proposal.deliveries, &proposal.stages)).await?;
             progress.rounds += 1;
         }
