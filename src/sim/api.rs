@@ -114,7 +114,7 @@ impl World {
             return Some(json!({"metadata": {}, "status": {"containerStatuses": [{"name": name, "state": state}]}}));
         }
         match path {
-            "/readyz" | "/livez" | "/api" | "/api/v1/namespaces/kube-system" => Some(Value::Null),
+            "/readyz" | "/livez" | "/api" | "/apis" | "/api/v1/namespaces/kube-system" => Some(Value::Null),
             "/api/v1" | "/apis/rbac.authorization.k8s.io/v1" => Some(json!({"resources": KINDS.map(resource)})),
             NODES | "/api/v1/pods" | "/apis/apiregistration.k8s.io/v1/apiservices" => {
                 let label = query.split('&').find_map(|part| part.strip_prefix("labelSelector="));

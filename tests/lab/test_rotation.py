@@ -29,6 +29,7 @@ def join_workers(lab, cp1, *names, **options):
     return workers
 
 
+@pytest.mark.full
 @pytest.mark.minutes(2)
 def test_one_host_rotates_every_key_and_a_leak_does_not_wait_for_a_legacy_token(lab):
     cp1 = lab.one_host()

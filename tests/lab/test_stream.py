@@ -48,6 +48,7 @@ def faults(host):
     return " ".join(it["problem"] for it in host.agent("status", "--output", "json", code=None).json()["faults"])
 
 
+@pytest.mark.full
 def test_a_restore_goes_back_to_a_moment_and_then_forward_on_the_old_timeline(module_lab, cp1):
     write(cp1, "good")
     between = datetime.datetime.now(datetime.UTC).isoformat()
