@@ -78,7 +78,7 @@ def throughput(host: Host, runs: int) -> None:
 
 def memory(host: Host) -> str:
     """Each shared page counts once."""
-    pids = host.sh("systemctl show -P MainPID 'agent-*.service'").split()
+    pids = set(host.sh("systemctl show -P MainPID 'agent-*.service'").split()) - {"0"}
     kib = sum(int(host.sh(f"grep ^Pss: /proc/{pid}/smaps_rollup").split()[1]) for pid in pids)
     return f"{len(pids)} services have {kib / 1024:.0f} MiB (target 96)"
 

@@ -28,7 +28,10 @@ use crate::{
     base::{first_line, simulated, task},
     cluster::{Api, Credentials, kinds, kinds::Kind, probe},
     config::Endpoint,
-    etcd::snapshot::{self, Restore},
+    etcd::{
+        data,
+        snapshot::{self, Restore},
+    },
     fleet::Session,
     host::{FileSet, Staging, memory},
     kubeadm::static_pod::{API_SERVER, CONTROLLER_MANAGER, CORE, ETCD, SCHEDULER, StaticPod},
@@ -59,7 +62,7 @@ pub struct Seen {
 
 /// What the rehearsal of a database of that size needs to find available. docs/figures.md has the measurements.
 pub fn memory_needed(database: u64) -> u64 {
-    RESERVE + (512 << 20) + 3 * database
+    RESERVE + (512 << 20) + 5 * database
 }
 
 /// `today` are the kinds that the cluster serves, in every version.
@@ -171,8 +174,9 @@ impl Stage {
         let api = Api::new(&self.endpoint, &Credentials::Certificate(&self.identity)).await?;
         let api = api.with_limit(objects::PAGE_LIMIT);
         self.root.enter()?;
+        let database = std::fs::metadata(data::database(DATA.as_ref()))?.len();
         let (programs, found, peak, mut writes) =
-            (Programs::default(), Findings::default(), Cell::new(0), Writes::open()?);
+            (Programs::for_database(database), Findings::default(), Cell::new(0), Writes::open()?);
         let seen = tokio::select! {
             seen = Box::pin(self.start_and_read(&programs, &api, &found)) => seen,
             stopped = guard_memory(&programs, &peak) => stopped,

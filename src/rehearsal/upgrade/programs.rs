@@ -22,12 +22,17 @@ const LISTS: [&str; 5] =
     ["feature-gates", "enable-admission-plugins", "disable-admission-plugins", "runtime-config", "controllers"];
 
 /// Dropping it kills them.
-#[derive(Default)]
 pub struct Programs {
+    /// From this many bytes on, each collects its garbage early. Otherwise Go lets a heap grow to twice its content.
+    soft_limit: u64,
     running: RefCell<Vec<(String, Child)>>,
 }
 
 impl Programs {
+    pub fn for_database(size: u64) -> Self {
+        Self { soft_limit: (512 << 20) + size, running: RefCell::default() }
+    }
+
     /// Returns whether it has started. A name in its flags that it rejects is reported, and it is tried without that.
     pub async fn start(
         &self,
@@ -60,6 +65,7 @@ impl Programs {
         let mut command = process::command(format!("{OWN}/{name}"))?;
         let variables = pod.0["spec"]["containers"][0]["env"].as_array().into_iter().flatten();
         command.envs(variables.filter_map(|variable| variable["name"].as_str().zip(variable["value"].as_str())));
+        command.env("GOMEMLIMIT", self.soft_limit.to_string());
         // Ctrl-C at the terminal is not for it. Go's own resolver asks no daemon of the host to look a name up.
         command.process_group(0).env("GODEBUG", "netdns=go").stdout(log.try_clone()?).stderr(log);
         let child = command.args(pod.arguments()).spawn().with_context(|| format!("cannot run {name}"))?;
