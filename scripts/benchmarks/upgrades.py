@@ -15,6 +15,9 @@ def rehearsal(lab: Lab, runs: int) -> None:
     host.configure({"kubernetesVersion": f"v{NEW}"})
     for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_large_config_maps, 2048)):
         grow(host, amount)
+        # The living servers would keep the memory that the writes took.
+        host.agent("stop", "--lose-quorum", "--yes")
+        host.agent("up", timeout=600)
         results = [
             host.agent("upgrade", "--rehearse", "--kubeadm", NEW_KUBEADM, "-o=json", timeout=900) for _ in range(runs)
         ]
