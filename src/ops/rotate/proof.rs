@@ -65,7 +65,9 @@ pub async fn require_dead(session: &Session) -> Result<()> {
     }
     if !found.unreached.is_empty() {
         let names = dependents::first_few(&found.unreached);
-        events::warn(format!("these have dropped the old keys, but cannot be reached from here to try them: {names}"));
+        events::warn(format!(
+            "these cannot be reached from here to try them, so the old keys may still work there: {names}"
+        ));
     }
     Ok(())
 }
