@@ -18,7 +18,7 @@ use tokio::time::Instant;
 use tonic::transport::{Channel, Endpoint};
 
 use super::{Host, process::tail};
-use crate::base::simulated;
+use crate::base::{events, simulated};
 
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
@@ -247,7 +247,13 @@ impl Runtime {
             let stop = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
             unless_gone(self.client().stop_pod_sandbox(stop).await)?;
             let remove = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
-            unless_gone(self.client().remove_pod_sandbox(remove).await)
+            match unless_gone(self.client().remove_pod_sandbox(remove).await) {
+                Err(refusal) if self.has_only_unstarted_task(&refusal) => {
+                    events::note("containerd keeps a container that never started, until containerd restarts");
+                    Ok(())
+                }
+                removed => removed,
+            }
         };
         once_settled(remove).await
     }

@@ -1,12 +1,35 @@
 //! Processes of the control plane that the runtime has lost track of. They keep their ports, so no successor can start.
 
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use k8s_cri::v1 as cri;
 
 use super::{Runtime, failed};
 use crate::base::simulated;
+
+struct Process {
+    pid: u32,
+    words: Vec<String>,
+    /// The ID of its container.
+    container: Option<String>,
+}
+
+impl Process {
+    /// runc holds a container's place with this until the container starts.
+    fn is_placeholder(&self) -> bool {
+        matches!(&self.words[..], [program, verb] if program.ends_with("runc") && verb == "init")
+    }
+}
+
+/// Whether the runtime refuses to remove a container in which no program runs. containerd keeps the task of a container
+/// whose start was cancelled, as by a stopping kubelet, until it restarts (containerd#11037).
+fn is_unstarted_task(refusal: &str, processes: &[Process]) -> bool {
+    let Some((_, id)) = refusal.split_once("cannot delete running task ") else { return false };
+    let is_in_it = |process: &&Process| process.container.as_ref().is_some_and(|own| id.starts_with(own));
+    let sees_host = processes.iter().any(|process| process.pid == 1);
+    sees_host && processes.iter().filter(is_in_it).all(Process::is_placeholder)
+}
 
 /// The ID of the container that a process is in, from its `cgroup` file.
 fn container_of(cgroups: &str) -> Option<&str> {
@@ -19,34 +42,56 @@ impl Runtime {
     /// `is_ours` tells a static pod's command line from that of a workload with the same program.
     pub async fn lost_processes(&self, is_ours: impl Fn(&[String]) -> bool) -> Result<Vec<(String, u32)>> {
         simulated!(parts());
-        let read = |process: &Path, name| std::fs::read_to_string(process.join(name)).unwrap_or_default();
-        let mut candidates = Vec::new();
-        for entry in std::fs::read_dir(self.host.root().join("proc"))?.flatten() {
-            let Ok(pid) = entry.file_name().to_string_lossy().parse::<u32>() else { continue };
-            let words = Vec::from_iter(read(&entry.path(), "cmdline").split_terminator('\0').map(String::from));
-            if is_ours(&words) {
-                candidates.extend(
-                    container_of(&read(&entry.path(), "cgroup")).map(|id| (id.to_owned(), words[0].clone(), pid)),
-                );
-            }
-        }
+        let candidates = self.processes()?.into_iter().filter(|process| is_ours(&process.words));
         // Listed afterwards, so that one that has just started is not taken for lost.
         let list = self.client().list_containers(cri::ListContainersRequest::default()).await.map_err(failed)?;
         let is_known = |it: &cri::Container| {
             matches!(it.state(), cri::ContainerState::ContainerRunning | cri::ContainerState::ContainerCreated)
         };
         let known = BTreeSet::from_iter(list.into_inner().containers.into_iter().filter(is_known).map(|it| it.id));
-        Ok(candidates
-            .into_iter()
-            .filter(|(id, ..)| !known.contains(id))
-            .map(|(_, program, pid)| (program, pid))
-            .collect())
+        let lost = candidates.filter(|process| process.container.as_ref().is_some_and(|id| !known.contains(id)));
+        Ok(lost.map(|process| (process.words[0].clone(), process.pid)).collect())
+    }
+
+    pub(super) fn has_only_unstarted_task(&self, refusal: &anyhow::Error) -> bool {
+        self.processes().is_ok_and(|processes| is_unstarted_task(&refusal.to_string(), &processes))
+    }
+
+    fn processes(&self) -> Result<Vec<Process>> {
+        let process = |entry: std::fs::DirEntry| {
+            let read = |name| std::fs::read_to_string(entry.path().join(name)).unwrap_or_default();
+            Some(Process {
+                pid: entry.file_name().to_str()?.parse().ok()?,
+                words: read("cmdline").split_terminator('\0').map(String::from).collect(),
+                container: container_of(&read("cgroup")).map(String::from),
+            })
+        };
+        Ok(std::fs::read_dir(self.host.root().join("proc"))?.flatten().filter_map(process).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_task_is_left_behind_only_if_no_program_is_seen_to_run_in_it() {
+        let process = |pid, line: &str, container: Option<&str>| Process {
+            pid,
+            words: line.split(' ').map(String::from).collect(),
+            container: container.map(String::from),
+        };
+        let refusal = "failed to remove container: cannot delete running task 4a: failed precondition";
+        for (refusal, other, expected) in [
+            (refusal, process(7, "runc init", Some("4a")), true),
+            (refusal, process(7, "etcd --name=cp1", Some("5b")), true),
+            (refusal, process(7, "etcd --name=cp1", Some("4a")), false),
+            ("no space left on device", process(7, "runc init", Some("4a")), false),
+        ] {
+            assert_eq!(is_unstarted_task(refusal, &[process(1, "init", None), other]), expected, "{refusal}");
+        }
+        assert!(!is_unstarted_task(refusal, &[]));
+    }
 
     #[test]
     fn a_container_is_found_under_either_cgroup_driver() {
