@@ -156,6 +156,14 @@ impl Api {
         Ok(servers)
     }
 
+    /// Whether every container of a pod, given as NAMESPACE/NAME, has started since these servers' CAs last changed.
+    pub async fn has_started_with_current_cas(&self, pod: &str) -> Result<bool> {
+        let (namespace, name) = pod.split_once('/').unwrap_or_default();
+        let cas: Option<Value> = self.get(&format!("{SYSTEM}/configmaps/{AUTHENTICATION}")).await?;
+        let pod: Option<Value> = self.get(&format!("/api/v1/namespaces/{namespace}/pods/{name}")).await?;
+        Ok(has_started_since_change(&pod.unwrap_or_default(), &cas.unwrap_or_default()))
+    }
+
     /// Aggregated API servers trust only these CAs from now on.
     pub async fn narrow_authentication(&self, cluster_ca: &[u8], front_proxy_ca: &[u8]) -> Result<()> {
         let Some(mut data) = self.system_map(AUTHENTICATION).await? else { return Ok(()) };
@@ -256,5 +264,40 @@ impl Api {
             Ok(request["status"]["certificate"].as_str().context("it is approved, and not signed")?.to_owned())
         });
         Ok(BASE64_STANDARD.decode(issued.await?)?)
+    }
+}
+
+/// The last change of an object is the latest time among its managed fields.
+fn has_started_since_change(pod: &Value, object: &Value) -> bool {
+    let time = |value: &Value| value.as_str()?.parse::<Timestamp>().ok();
+    let changes = object["metadata"]["managedFields"].as_array().into_iter().flatten();
+    let Some(changed) = changes.filter_map(|fields| time(&fields["time"])).max() else { return false };
+    let containers = pod["status"]["containerStatuses"].as_array().into_iter().flatten();
+    let first_start = containers.map(|it| time(&it["state"]["running"]["startedAt"])).min().flatten();
+    first_start.is_some_and(|started| started > changed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_has_read_a_change_only_if_all_its_containers_started_after_it() {
+        let at = |minute: u8| format!("2027-01-01T12:{minute:02}:00Z");
+        let object = json!({"metadata": {"managedFields": [{"time": at(20)}, {"time": at(10)}]}});
+        let pod = |starts: &[Option<u8>]| {
+            let status = |start: &Option<u8>| json!({"state": {"running": {"startedAt": start.map(at)}}});
+            json!({"status": {"containerStatuses": Vec::from_iter(starts.iter().map(status))}})
+        };
+        for (starts, expected) in [
+            (&[Some(21), Some(30)][..], true),
+            (&[Some(21), Some(15)], false),
+            (&[Some(20)], false),
+            (&[Some(21), None], false),
+            (&[], false),
+        ] {
+            assert_eq!(has_started_since_change(&pod(starts), &object), expected, "{starts:?}");
+        }
+        assert!(!has_started_since_change(&pod(&[Some(21)]), &Value::Null));
     }
 }

@@ -185,12 +185,15 @@ impl Dropped {
         if !self.certificates.contains_key(&Key::FrontProxyCa) || !progress.is_settled {
             return Ok(Vec::new());
         }
+        let api = session.any_api().await?;
         let one = async |(pod, at): (String, Endpoint)| {
             let (key, server) = (Key::FrontProxyCa, Server::Aggregated(at.port));
             let is_accepted = self.send(session, key, server, &at.host).await?;
-            Some(Trial { key, server, node: format!("the pod {pod}"), has_followed: true, is_accepted })
+            // Behind Konnectivity or a NetworkPolicy, only a restart shows that it has read the new CA.
+            let has_followed = is_accepted.is_ok() || api.has_started_with_current_cas(&pod).await.unwrap_or(false);
+            Some(Trial { key, server, node: format!("the pod {pod}"), has_followed, is_accepted })
         };
-        let servers = session.any_api().await?.aggregated_servers().await?;
+        let servers = api.aggregated_servers().await?;
         Ok(join_all(servers.into_iter().map(one)).await.into_iter().flatten().collect())
     }
 
@@ -259,7 +262,8 @@ impl OldCredentials {
     fn add(&mut self, Trial { key, server, node, has_followed, is_accepted }: Trial) {
         let place = format!("{} on {node}", server.name());
         let remedy = match (server, has_followed) {
-            (Server::Aggregated(_), _) => format!("restart {node}, or remove that CA from its flags"),
+            (Server::Aggregated(_), false) => format!("restart {node}, or let this host reach it"),
+            (Server::Aggregated(_), true) => format!("restart {node}, or remove that CA from its flags"),
             (Server::Kubelet, false) => {
                 format!(
                     "on {node}: run `agent rotate`. If it is gone or locked out, delete its Node, and reset it before it is used again"
