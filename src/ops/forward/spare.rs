@@ -33,9 +33,9 @@ pub async fn prepare_rehearsal(
 ) -> Result<Loan> {
     let (config, name) = (hosts.config, &spare.name);
     let version = config.kubernetes_version().ok_or(Usage("the config needs a kubernetesVersion".into()))?;
-    let version = config.version_after(supply::route::release_on_the_way(config, version.minor - 1));
     let first = config.nodes().iter().find(|node| node.role == Role::ControlPlane);
-    let settings = config.settings_of(first.ok_or(Usage("the config lists no control-plane host".into()))?, version)?;
+    let first = first.ok_or(Usage("the config lists no control-plane host".into()))?;
+    let settings = config.settings_of(first, version_of_backups(hosts, version).await)?;
     let facts = spare.look(&settings, &[]).await.map_err(|error| Refusal::new(format!("{name}: {error:#}")))?;
     refuse_unless!(
         facts.standing == Standing::Blank && facts.ca.is_none(),
@@ -55,6 +55,23 @@ pub async fn prepare_rehearsal(
         Box::pin(installation.install(&releases, given)).await.with_context(|| format!("cannot prepare {name}"))?;
     }
     Ok(Loan { config: config.clone(), secrets })
+}
+
+/// The key `trial` alone does not show whether a trial runs, so a host is asked. If none answers, one is assumed.
+async fn version_of_backups(hosts: Hosts<'_>, stated: Version) -> Version {
+    let config = hosts.config;
+    if !config.asks_for_trial() {
+        return stated;
+    }
+    let ask = async |node| {
+        let facts = Remote::of(node, hosts.ssh_config).await?.look(&config.settings_of(node, stated)?, &[]).await?;
+        facts.kubernetes.context("it has no control plane")
+    };
+    let nodes = config.nodes().iter().filter(|node| node.role == Role::ControlPlane);
+    match select_ok(nodes.map(|node| Box::pin(ask(node)))).await {
+        Ok((running, _)) => config.version_after(running),
+        Err(_) => supply::route::release_on_the_way(config, stated.minor - 1),
+    }
 }
 
 impl Loan {
