@@ -9,7 +9,7 @@ mod heartbeat;
 mod notifier;
 mod pod_network;
 mod reboots;
-mod repairer;
+pub mod repairer;
 mod status_port;
 mod streamer;
 mod support;

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use tokio::{process::Command, time::Instant};
 
 use crate::{
-    base::{events, first_line},
+    base::{events, first_line, simulated},
     config::paths,
     host::process::{self, Run},
     node::{Agent, parts::PROGRAM},
@@ -40,6 +40,7 @@ pub fn agent_command(agent: &Agent, words: &[&str]) -> Result<Command> {
 /// For a command that restarts this very service. `agent log` and the journal of that unit have its result.
 pub async fn run_agent_outside(agent: &Agent, unit: &str, words: &[&str]) -> Result<()> {
     events::note(format!("running `agent {}`", words.join(" ")));
+    simulated!(run_agent(words).await);
     let prefix = agent.host.services()?.outside_own_service(unit);
     let Some((program, options)) = prefix.split_first() else { return run_agent(agent, words).await };
     let status =

@@ -7,17 +7,17 @@ use tokio::time::sleep;
 
 use super::{
     edge::{Edge, Killed},
-    history::process,
+    history::{parse, process},
     world::{Edit, World, with},
 };
-use crate::config::paths;
+use crate::{config::paths, host::Host, services::repairer};
 
 const RESTART: Duration = Duration::from_secs(5);
 /// More often than once within the bound of the continuous backup.
 const WRITE_EVERY: Duration = Duration::from_millis(900);
 
 /// As the host's init system runs it: until it is killed or the power goes, and then again.
-async fn service(machine: usize) -> Infallible {
+async fn service(machine: usize, serve: &impl AsyncFn(Edge, Host)) -> Infallible {
     loop {
         let own = with(|world| world.machines[machine].clone());
         if !own.is_on || !own.path(paths::APPLIED_CONFIG).exists() {
@@ -25,7 +25,7 @@ async fn service(machine: usize) -> Infallible {
             continue;
         }
         let edge = Edge(with(|world| world.begin_run(machine, "serve", None)));
-        let mut running = Box::pin(AssertUnwindSafe(edge.scope(process(edge, own.host, "serve"))).catch_unwind());
+        let mut running = Box::pin(AssertUnwindSafe(edge.scope(serve(edge, own.host))).catch_unwind());
         let has_power = || with(|world| world.machines[machine].power_cuts == own.power_cuts);
         let ended =
             std::future::poll_fn(
@@ -41,7 +41,16 @@ async fn service(machine: usize) -> Infallible {
 
 /// Runs `agent serve` on every host that has a control plane, until `work` ends.
 pub async fn with_services<T>(work: impl Future<Output = T>) -> T {
-    let services = (0..with(|world| world.machines.len())).map(|machine| Box::pin(service(machine)));
+    on_every_host(async |edge, host| drop(process(edge, host, "serve").await), work).await
+}
+
+/// The same with the repairing service alone.
+pub async fn with_repairers<T>(work: impl Future<Output = T>) -> T {
+    on_every_host(async |edge, host| match repairer::serve(&parse(edge, host, "serve").0).await {}, work).await
+}
+
+async fn on_every_host<T>(serve: impl AsyncFn(Edge, Host), work: impl Future<Output = T>) -> T {
+    let services = (0..with(|world| world.machines.len())).map(|machine| Box::pin(service(machine, &serve)));
     tokio::select! {
         biased;
         result = Box::pin(work) => result,

@@ -8,12 +8,16 @@ use futures::{FutureExt, future::LocalBoxFuture};
 use serde_json::Value;
 
 use super::{
+    background::with_repairers,
     edge::{Edge, Killed},
     operator::insist,
     world::{Edit, Fault, Happening, Run, When, World, with},
 };
 use crate::{
-    cli::{self, args::Cli},
+    cli::{
+        self,
+        args::{Cli, Command},
+    },
     host::Host,
     node::Agent,
 };
@@ -28,6 +32,8 @@ pub enum Action {
     RestoreMoment(usize, usize),
     Disturbed(usize, &'static str, When, Fault),
     Together([(usize, &'static str); 2]),
+    /// Each host's repairing service runs for so many seconds. The fault strikes the first repair that one starts.
+    Unattended(u64, Option<(When, Fault)>),
     Happen(Happening),
     Wait(u64),
 }
@@ -48,7 +54,7 @@ pub async fn wait(seconds: u64) {
 }
 
 /// The operator answers every question with yes, after half a minute.
-pub async fn process(edge: Edge, host: Host, line: &str) -> Outcome {
+pub fn parse(edge: Edge, host: Host, line: &str) -> (Agent, Command) {
     let Cli { global, command } = Cli::try_parse_from(["agent"].into_iter().chain(line.split(' '))).unwrap();
     let ask = move |_| -> LocalBoxFuture<'static, bool> {
         Box::pin(async move {
@@ -57,7 +63,11 @@ pub async fn process(edge: Edge, host: Host, line: &str) -> Outcome {
             true
         })
     };
-    let agent = Agent::new(host, cli::options(&global, &command), ask);
+    (Agent::new(host, cli::options(&global, &command), ask), command)
+}
+
+pub async fn process(edge: Edge, host: Host, line: &str) -> Outcome {
+    let (agent, command) = parse(edge, host, line);
     let result = Box::pin(cli::execute(&agent, command)).await;
     agent.unlock_cluster().await;
     match result {
@@ -149,6 +159,10 @@ pub async fn play(history: &[Action]) -> Result<()> {
                     Ok(())
                 };
                 futures::try_join!(run(one, first, None), run(other, second, None), mark)?;
+            }
+            Action::Unattended(seconds, fault) => {
+                with(|world| world.next_service_fault = fault);
+                with_repairers(wait(seconds)).await;
             }
             Action::Happen(happening) => with(|world| world.happen(happening)),
             Action::Wait(seconds) => wait(seconds).await,

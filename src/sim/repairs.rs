@@ -1,7 +1,7 @@
 //! Histories in which hosts repair themselves, beside damage, faults and the operator's own commands.
 //!
-//! The service's only act is to run `agent repair`, so that is run here on any host at any moment, and also where the
-//! service would have waited.
+//! Each history has a time in which the real service runs on every host. `agent repair` is also run on any host at any
+//! moment, where the service would have waited.
 
 use fastrand::Rng;
 
@@ -12,6 +12,8 @@ use super::{
 };
 
 const REPAIR: &str = "repair";
+/// In which a damaged member must be replaced.
+const HEALING_SECONDS: u64 = 180;
 
 fn damage(chance: &mut Rng, machine: usize) -> Action {
     Action::Happen(if chance.bool() { Happening::DamageDatabase(machine) } else { Happening::AlterValue(machine) })
@@ -21,7 +23,7 @@ fn history(chance: &mut Rng, start: &World) -> Vec<Action> {
     let hosts = start.machines.len();
     let damaged = chance.usize(..hosts);
     let mut history = vec![damage(chance, damaged), Action::Wait(2)];
-    for _ in 0..chance.usize(2..6) {
+    for _ in 0..chance.usize(1..5) {
         let (other, when) = ((damaged + chance.usize(1..hosts)) % hosts, When::NthStep(chance.usize(1..14)));
         let line =
             chance.choice([REPAIR, "maintenance begin", "certs renew --all", "stop", "leave", "upgrade"]).unwrap();
@@ -36,6 +38,12 @@ fn history(chance: &mut Rng, start: &World) -> Vec<Action> {
             _ => Action::Run(damaged, REPAIR),
         });
     }
+    let fault = match chance.u8(..4) {
+        0 => None,
+        1 => Some((When::Effect(chance.usize(1..60)), Fault::Kill)),
+        _ => Some((When::NthStep(chance.usize(1..14)), Fault::Happens(happening(chance, hosts)))),
+    };
+    history.insert(chance.usize(2..4), Action::Unattended(chance.u64(35..100), fault));
     history
 }
 
@@ -69,6 +77,28 @@ fn a_repair_that_is_killed_is_finished_by_the_next_with_no_operator() {
                 status.json["faults"],
                 transcript(false)
             );
+        });
+    }
+}
+
+#[test]
+fn the_service_heals_one_damaged_member_in_time_and_leaves_two_alone() {
+    let (start, kill) = (cluster_of(3, 3), Some((When::Effect(12), Fault::Kill)));
+    for (causes, fault, replaced) in [
+        (vec![Happening::DamageDatabase(1)], None, 1),
+        (vec![Happening::AlterValue(0)], None, 1),
+        (vec![Happening::DamageDatabase(2)], kill, 1),
+        (vec![Happening::DamageDatabase(1), Happening::DamageDatabase(2)], None, 0),
+    ] {
+        block_on(async {
+            start.fork().enter();
+            let members = || with(|world| Vec::from_iter(world.machines.iter().map(|machine| machine.member)));
+            let before = members();
+            causes.iter().for_each(|cause| with(|world| world.happen(*cause)));
+            play(&[Action::Unattended(HEALING_SECONDS, fault)]).await.unwrap();
+            let new = members().into_iter().filter(|member| member.is_some() && !before.contains(member)).count();
+            let is_healthy = run(0, "status", None).await.unwrap().code == Some(0);
+            assert_eq!((new, is_healthy), (replaced, replaced == 1), "{causes:?}\n{}", transcript(false));
         });
     }
 }

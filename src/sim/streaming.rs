@@ -73,7 +73,7 @@ async fn restore(arguments: &str, from: u64, chance: &mut Rng) -> Result<Option<
         wait(2).await;
     }
     let outcome = run(0, &line, None).await?;
-    if outcome.code == Some(3) && outcome.message.contains("the repository has nothing of") {
+    if outcome.code == Some(3) && outcome.message.contains("no backup or stream covers") {
         return Ok(None);
     }
     ensure!(outcome.code == Some(0) || outcome.message.contains("--replace"), "`{line}` fails: {}", outcome.message);

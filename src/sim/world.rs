@@ -52,6 +52,8 @@ pub struct World {
     pub acknowledged: Option<WriteId>,
     /// Clients write all the time, and not only before each command and each step.
     pub has_clients: bool,
+    /// What strikes the next command that a service starts.
+    pub next_service_fault: Option<(When, Fault)>,
     pub ledger: Ledger,
     /// Those that are not checked yet.
     pub promises: Vec<Promise>,
@@ -303,6 +305,7 @@ impl World {
             current: None,
             acknowledged: None,
             has_clients: false,
+            next_service_fault: None,
             ledger: Ledger::default(),
             promises: Vec::new(),
             asked_moment: None,

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{Edge, world::with};
+use crate::sim::{Edge, world::with};
 use crate::{
     backup::{
         Fault, Repository,
