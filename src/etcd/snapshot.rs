@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::keys::last_written;
 use super::tools::Job;
 use crate::{
+    base::task,
     config::Version,
     host::process::{self, Run},
     pki,
@@ -173,7 +174,7 @@ pub struct Restore<'a> {
     pub has_digest: bool,
 }
 
-/// Makes the data folder of a new cluster of one member.
+/// Makes the data folder of a new cluster of one member. After an error, that folder must not be used.
 pub async fn restore(restore: &Restore<'_>) -> Result<()> {
     let Restore { snapshot, data_dir, name, peer_url, bump, has_digest } = *restore;
     // IDs derive from the token: with a fresh one, members of the old cluster cannot talk to this one.
@@ -184,7 +185,8 @@ pub async fn restore(restore: &Restore<'_>) -> Result<()> {
         format!("--initial-cluster={name}={peer_url}"),
         format!("--initial-advertise-peer-urls={peer_url}"),
         format!("--initial-cluster-token={token}"),
-        format!("--skip-hash-check={}", !has_digest),
+        // etcdutl would check only after it has copied. The agent checks meanwhile.
+        "--skip-hash-check=true".into(),
     ]);
     if bump > 0 {
         // etcdutl counts from the last key and overlooks a compacted revision above it.
@@ -192,8 +194,12 @@ pub async fn restore(restore: &Restore<'_>) -> Result<()> {
         let amount = bump.saturating_add(current.saturating_sub(last_key));
         etcdutl.arg(format!("--bump-revision={amount}")).arg("--mark-compacted");
     }
-    etcdutl.arg("--").arg(snapshot).run(RESTORE_LIMIT).await.context("cannot restore the etcd snapshot")?;
-    Ok(())
+    let to_check = has_digest.then(|| snapshot.to_owned());
+    let (checked, unpacked) = tokio::join!(
+        task::blocking(move || to_check.map(check).transpose()),
+        etcdutl.arg("--").arg(snapshot).run(RESTORE_LIMIT)
+    );
+    checked?.and(unpacked).map(drop).context("cannot restore the etcd snapshot")
 }
 
 #[cfg(test)]

@@ -135,6 +135,20 @@ async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
 }
 
 #[tokio::test]
+async fn a_snapshot_that_was_altered_after_its_download_does_not_restore() {
+    let mut etcd = Etcd::empty().await;
+    etcd.put("key", "as it was written").await;
+    let (snapshot, data_dir) = (&etcd.save().await, &etcd.dir.path().join("restored"));
+    let mut bytes = fs::read(snapshot).unwrap();
+    let value = bytes.windows(9).position(|it| it == b"as it was").unwrap();
+    bytes[value] ^= 1;
+    fs::write(snapshot, bytes).unwrap();
+    let peer_url = &etcd.server.peer_url();
+    let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
+    assert!(format!("{:#}", snapshot::restore(&restore).await.unwrap_err()).contains("do not match its checksum"));
+}
+
+#[tokio::test]
 async fn v2_data_is_found_in_the_log_and_in_a_raft_snapshot_until_it_is_gone_from_both() {
     let mut etcd = Etcd::empty().await;
     let (host, url) = (Host::open(etcd.dir.path()).unwrap(), etcd.server.client_url());
