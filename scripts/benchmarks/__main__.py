@@ -20,9 +20,8 @@ Session = Callable[[Lab, Side], Iterator[Sample]]
 SESSIONS: dict[Session, list[str]] = {
     work.bootstrap: ["bootstrap"],
     work.three_hosts: ["up", "upgrade"],
-    work.backup_and_restore: ["backup", "restore"],
+    work.backup_and_restore: ["backup", "restore", "backup-large", "restore-large"],
     work.behind_virtual_ip: ["virtual-ip"],
-    work.memory: ["memory"],
 }
 FLOORS: dict[Session, Callable[[Lab], Iterator[Sample]]] = {
     work.bootstrap: floor.bootstrap,
@@ -45,9 +44,18 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "rehearsal": upgrades.rehearsal,
     "etcd-restart": upgrades.etcd_restart,
     "rotate": rotation.three_hosts,
+    "secrets": rotation.secrets,
 }
 # The agent's time, at most, as a share of the baseline's.
-TARGETS = {"bootstrap": 0.6, "up": 0.4, "upgrade": 0.1, "backup": 0.5, "restore": 0.8}
+TARGETS = {
+    "bootstrap": 0.6,
+    "up": 0.4,
+    "upgrade": 0.1,
+    "backup": 0.5,
+    "restore": 0.8,
+    "backup-large": 0.5,
+    "restore-large": 0.65,
+}
 MEMORY_TARGET = 64  # MiB
 
 
@@ -66,11 +74,13 @@ def measure(session: Session, side: Side | None, wanted: list[str], show_steps: 
         for sample in session(lab, side) if side else FLOORS[session](lab):
             for host in lab.hosts.values() if show_steps else ():
                 print_steps(host)
-            if sample.work.split(":")[0] in wanted:
+            if sample.work in wanted:
                 print(f"{side.name if side else 'floor'} {sample.work}: {sample.seconds:.1f} s", file=sys.stderr)
                 yield sample
             if sample.work == "up" and "upgrade" not in wanted:
                 return  # the baseline's upgrade takes many minutes
+            if sample.work == "backup-large" and not any(kind.endswith("-large") for kind in wanted):
+                return
 
 
 def times(samples: list[Sample]) -> str:

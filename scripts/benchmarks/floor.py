@@ -8,7 +8,7 @@ from harness import Host, Lab, eventually, together
 
 from . import fill
 from .sides import NEW, OLD, Baseline
-from .work import BACKUPS, CONFIG_MAPS, THREE, Sample, boot, settle, until_ready
+from .work import BACKUPS, CONFIG_MAPS, LARGE, THREE, Sample, boot, settle, until_ready
 
 MANIFESTS = "/etc/kubernetes/manifests"
 RESTIC = "restic --quiet --no-cache --password-file /lab/share/password --repo"
@@ -62,12 +62,18 @@ def backup_and_restore(lab: Lab) -> Iterator[Sample]:
     [host] = boot(lab, side := Baseline(), "cp1")
     until_ready([host], lambda: side.bootstrap(host))
     fill.with_config_maps(host, CONFIG_MAPS)
+    yield from backups_and_restore(side, host, "")
+    fill.with_random_keys(host, LARGE)
+    yield from backups_and_restore(side, host, "-large")
+
+
+def backups_and_restore(side: Baseline, host: Host, suffix: str) -> Iterator[Sample]:
     save = shlex.join([*host.etcdctl_command, "snapshot", "save", SNAPSHOT])
     for number in range(BACKUPS):
-        side.new_repository([host], f"/lab/share/repo-{number}")
+        side.new_repository([host], f"/lab/share/repo{suffix}-{number}")
         began = time.monotonic()
         host.sh(f"{save} && {RESTIC} {side.repository} backup {SNAPSHOT}")
-        yield Sample("backup", time.monotonic() - began)
+        yield Sample(f"backup{suffix}", time.monotonic() - began)
     stop(host)
     host.sh(f"rm -r /var/lib/etcd {SNAPSHOT}")
     peer = f"https://{host.address}:2380"
@@ -76,4 +82,4 @@ def backup_and_restore(lab: Lab) -> Iterator[Sample]:
     host.sh(f"{RESTIC} {side.repository} restore latest --no-lock --target /")
     host.sh(f"etcdutl snapshot restore {SNAPSHOT} --data-dir /var/lib/etcd {member} && systemctl start kubelet")
     eventually(host.api_ready, "the API server", timeout=240, every=0.05)
-    yield Sample("restore", time.monotonic() - began)
+    yield Sample(f"restore{suffix}", time.monotonic() - began)

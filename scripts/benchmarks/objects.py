@@ -70,8 +70,7 @@ def time_one_object(host: Host, name: str) -> dict[str, float]:
 
 def one_object(lab: Lab, runs: int, sizes: tuple[int, ...] = SIZES, config_maps: int = work.CONFIG_MAPS) -> None:
     """Among the ConfigMaps of its own namespace, and then with the rest of the size in keys that are no objects."""
-    quota = {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}
-    host = lab.one_host(config={"backup": {"continuous": True}, "etcd": quota})
+    host = lab.one_host(config={"backup": {"continuous": True}} | work.LARGE_QUOTA)
     fill.with_config_maps(host, config_maps)
     medians: dict[str, list[float]] = defaultdict(list)
     for size in sizes:

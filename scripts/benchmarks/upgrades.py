@@ -6,14 +6,13 @@ from harness import DRAINING, Lab
 
 from . import fill
 from .sides import NEW, NEW_KUBEADM, OLD, Agent
-from .work import CONFIG_MAPS, THREE, settle
+from .work import CONFIG_MAPS, LARGE, LARGE_QUOTA, THREE, settle
 
 
 def rehearsal(lab: Lab, runs: int) -> None:
-    quota = {"etcd": {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}}
-    host = lab.one_host(version=OLD, images=[f"kubernetes-{NEW}"], config=quota)
+    host = lab.one_host(version=OLD, images=[f"kubernetes-{NEW}"], config=LARGE_QUOTA)
     host.configure({"kubernetesVersion": f"v{NEW}"})
-    for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_large_config_maps, 2048)):
+    for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_large_objects, LARGE)):
         grow(host, amount)
         # The living servers would keep the memory that the writes took.
         host.agent("stop", "--lose-quorum", "--yes")

@@ -11,12 +11,14 @@ from typing import Any
 from harness import DRAINING, STRICT, AgentProcess, Host, Lab, Process, Writer, eventually
 
 from . import fill
-from .sides import NEW, OLD, Agent, Side
+from .sides import NEW, OLD, Side
 
 THREE = ("cp1", "cp2", "cp3")
 VIRTUAL_IP = "10.77.0.100"
 CONFIG_MAPS = 20_000  # about 250 MiB
 BACKUPS = 3  # in each lab, since filling it takes far longer than a backup
+LARGE = 2048  # MiB
+LARGE_QUOTA = {"etcd": {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}}
 
 
 @dataclass
@@ -92,26 +94,22 @@ def upgrade(lab: Lab, side: Side, hosts: list[Host], work: str, servers: dict[st
 
 
 def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
-    [host] = boot(lab, side, "cp1")
+    [host] = boot(lab, side, "cp1", config=LARGE_QUOTA)
     until_ready([host], lambda: side.bootstrap(host))
     fill.with_config_maps(host, CONFIG_MAPS)
+    yield from backups_and_restores(lab, side, host, "")
+    fill.with_random_keys(host, LARGE)
+    yield from backups_and_restores(lab, side, host, "-large")
+
+
+def backups_and_restores(lab: Lab, side: Side, host: Host, suffix: str) -> Iterator[Sample]:
+    """Each backup goes to a repository of its own, and is restored from there."""
     for number in range(BACKUPS):
-        side.new_repository([host], f"/lab/share/repo-{number}")
-        yield backup(lab, side, host, "backup")
-    yield restore(lab, side, host, "restore")
-    host.get("configmap", f"fill-{CONFIG_MAPS - 1}", local=True)
-
-
-def memory(lab: Lab, side: Side) -> Iterator[Sample]:
-    """The agent alone, at two sizes."""
-    assert isinstance(side, Agent)
-    [host] = boot(lab, side, "cp1", config={"etcd": {"extraArgs": {"quota-backend-bytes": str(8 << 30)}}})
-    until_ready([host], lambda: side.bootstrap(host))
-    for size in (250, 2048):
-        fill.with_random_keys(host, size)
-        side.new_repository([host], f"/lab/share/repo-{size}")
-        yield backup(lab, side, host, f"memory: backup, {size} MiB")
-        yield restore(lab, side, host, f"memory: restore, {size} MiB")
+        side.new_repository([host], f"/lab/share/repo{suffix}-{number}")
+        yield backup(lab, side, host, f"backup{suffix}")
+        yield restore(lab, side, host, f"restore{suffix}")
+        host.get("configmap", f"fill-{CONFIG_MAPS - 1}", local=True)
+        host.sh(f"rm -r /lab/share/repo{suffix}-{number}/data/*")
 
 
 def backup(lab: Lab, side: Side, host: Host, work: str) -> Sample:
