@@ -11,6 +11,8 @@ RUN set -eu; packages="bash bzip2 ca-certificates curl jq openssh-client util-li
       apt-get update && apt-get install -y --no-install-recommends $packages && rm -rf /var/lib/apt/lists/*; }
 
 FROM ${RUST_IMAGE} AS agent-source
+# For `agent --version`.
+ARG AGENT_COMMIT
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY build build

@@ -255,7 +255,7 @@ impl Archive {
     fn nothing_there(&self) -> Refusal {
         let oldest = self.spans[self.spans.len() - 1].start();
         Refusal::new(format!(
-            "the repository has nothing of that moment; it begins at {oldest}. `agent backup list` shows what it has"
+            "no backup or stream covers that moment; the earliest is {oldest}. `agent backup list` shows what it has"
         ))
     }
 

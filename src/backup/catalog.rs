@@ -68,7 +68,7 @@ pub fn choose(entries: &[Entry], choice: &Choice) -> Result<Vec<Entry>> {
             found
         }
     };
-    ensure!(!chosen.is_empty(), "every such backup is of a timeline that was given up; name one by its ID");
+    ensure!(!chosen.is_empty(), "all matching backups are of superseded timelines; choose one by its ID");
     Ok(chosen.into_iter().cloned().collect())
 }
 

@@ -78,11 +78,11 @@ impl History<'_> {
         if !lost.is_empty() {
             let ids = Vec::from_iter(lost.iter().map(|it| it.short_id())).join(", ");
             bail!(
-                "all else is copied, but not the backups {ids}: {}",
+                "everything else was copied, but not the backups {ids}: {}",
                 failure.as_deref().unwrap_or("they have expired")
             );
         }
-        listing.gap().map_or(Ok(Copied { backups, segments }), |gap| bail!("all else is copied, but {gap}"))
+        listing.gap().map_or(Ok(Copied { backups, segments }), |gap| bail!("everything else was copied, but {gap}"))
     }
 
     fn vouched(&self, mut entries: Vec<Entry>) -> Vec<Entry> {

@@ -17,7 +17,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(300);
 const OTHER_INIT: Duration = Duration::from_secs(3);
 const ATTEMPTS: usize = 4;
 const KEY_ROUNDS: usize = 8;
-const SPOILT: &str = "the repository has keys that do not fit its config, as when two hosts create it at once. Keep it if it \
+const SPOILT: &str = "the repository has restic keys that cannot decrypt its `config` file, as when two hosts create it at once. Keep it if it \
                       has backups, and create another one with `agent backup init`";
 
 impl Repository {

@@ -124,7 +124,7 @@ impl Repository {
         let time = format!("--time={}", manifest.time.strftime("%Y-%m-%d %H:%M:%S%.f"));
         let tags = format!("--tag={}", entry::tags(manifest).join(","));
         // `--force` spares the search for a parent snapshot, from which nothing could be reused unread.
-        let options = ["backup", "--json", "--quiet", "--force", "--no-scan", &host, &time, &tags];
+        let options = ["backup", "--json", "--quiet", "--force", &host, &time, &tags];
         let arguments = [&options[..], &[MANIFEST_FILE, SNAPSHOT_FILE, FILES_DIR]].concat();
         let output = self.locking(&arguments, Work::Background(Some(dir.as_ref())), self.lock_patience).await?;
 
@@ -255,7 +255,8 @@ impl Repository {
         let mut arguments = [&["restore", &source, &target, "--no-lock", "--quiet"], options].concat();
         // A container may not set or remove a label such as SELinux's, and the agent needs none.
         if self.restic.version().await? >= Version::new(0, 18, 0) {
-            arguments.push("--exclude-xattr=*");
+            // JSON gives the progress. Earlier versions' complaints about attributes are only known as text.
+            arguments.extend(["--exclude-xattr=*", "--json"]);
         }
         self.restic.run(&arguments, Work::Download).await?;
         Ok(folder)

@@ -1,6 +1,6 @@
 //! One run of restic. It retries a failing backend for 15 minutes, so its stderr is watched and the run cut short.
 
-use std::{collections::BTreeMap, path::Path, process::Stdio, time::Duration};
+use std::{collections::BTreeMap, io, path::Path, process::Stdio, time::Duration};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use nix::{
@@ -8,17 +8,18 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
-    process::{Child, Command},
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, ChildStdout, Command},
     sync::OnceCell,
     time::{Instant, timeout, timeout_at},
 };
 
 use super::{Fault, environment::Environment};
 use crate::{
-    base::{secrets, simulated},
+    base::{Meter, Unit, secrets, simulated},
     config::Version,
     host::process::{self, WrongVersion},
 };
@@ -80,6 +81,10 @@ impl Restic {
         if !variables.contains_key("RESTIC_CACHE_DIR") {
             command.arg("--no-cache");
         }
+        // It prints its status then, in spite of `--quiet`.
+        if transfer(arguments).is_some() {
+            command.env("RESTIC_PROGRESS_FPS", "2");
+        }
         if let Work::Background(staging) = work {
             if let Some(staging) = staging {
                 command.current_dir(staging).env("TMPDIR", ".");
@@ -102,13 +107,13 @@ impl Restic {
         simulated!(restic(arguments, work).await);
         self.version().await?;
         let mut child = self.command(arguments, work)?.spawn().context("cannot start restic")?;
-        let (mut stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("restic has no pipes")?;
+        let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("restic has no pipes")?;
         let limit = if work == Work::Quick { QUICK_LIMIT } else { TRANSFER_LIMIT };
         let end = Instant::now() + limit;
         let mut log = Log::default();
 
         let mut output = Vec::new();
-        let read = async { stdout.read_to_end(&mut output).await.map_err(|_| None) };
+        let read = async { read_output(stdout, transfer(arguments), &mut output).await.map_err(|_| None) };
         let mut lines = BufReader::new(stderr).split(b'\n');
         let watch = async {
             loop {
@@ -158,6 +163,44 @@ impl Restic {
             }
             Some(fault) => error.context(fault),
             None => error,
+        }
+    }
+}
+
+/// What a run does, if it moves a backup and can report its progress.
+fn transfer(arguments: &[&str]) -> Option<&'static str> {
+    match *arguments.first().filter(|_| arguments.contains(&"--json"))? {
+        "backup" => Some("uploading the backup"),
+        "restore" => Some("downloading the backup"),
+        _ => None,
+    }
+}
+
+/// A line that restic prints during a transfer.
+#[derive(Deserialize)]
+#[serde(tag = "message_type", rename_all = "snake_case")]
+enum Transferring {
+    Status {
+        #[serde(default, alias = "bytes_restored")]
+        bytes_done: u64,
+        #[serde(default)]
+        total_bytes: u64,
+    },
+}
+
+/// The status of a transfer becomes events, and is left out of `output`.
+async fn read_output(stdout: ChildStdout, transfer: Option<&'static str>, output: &mut Vec<u8>) -> io::Result<()> {
+    let (mut stdout, mut meter) = (BufReader::new(stdout), transfer.map(|what| Meter::new(what, Unit::Bytes)));
+    loop {
+        let start = output.len();
+        if stdout.read_until(b'\n', output).await? == 0 {
+            return Ok(());
+        }
+        if let Some(meter) = &mut meter
+            && let Ok(Transferring::Status { bytes_done, total_bytes }) = serde_json::from_slice(&output[start..])
+        {
+            meter.set(bytes_done, total_bytes);
+            output.truncate(start);
         }
     }
 }

@@ -21,6 +21,14 @@ pub enum Event {
         what: String,
         seen: String,
     },
+    /// Of work that has gone on for a second or more.
+    Progress {
+        message: String,
+        done: u64,
+        total: u64,
+        #[serde(rename = "secondsLeft")]
+        seconds_left: u64,
+    },
     Note {
         message: String,
     },

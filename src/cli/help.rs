@@ -44,6 +44,39 @@ pub fn command() -> Command {
 mod tests {
     use super::*;
 
+    /// The help of a command and of all below it, without the options that every command has.
+    fn reference(path: &str, command: &Command) -> String {
+        let own = command.clone().bin_name(path).disable_help_flag(true).disable_help_subcommand(true);
+        let mut text = section(path, own);
+        for below in command.get_subcommands().filter(|it| !it.is_hide_set()) {
+            text += &reference(&format!("{path} {}", below.get_name()), below);
+        }
+        text
+    }
+
+    fn section(title: &str, command: Command) -> String {
+        let help = command.term_width(110).render_help().to_string();
+        let lines = Vec::from_iter(help.trim_end().lines().map(str::trim_end));
+        format!("\n## {title}\n\n```text\n{}\n```\n", lines.join("\n"))
+    }
+
+    #[test]
+    fn the_reference_is_the_help() {
+        let mut page = String::from(
+            "# Command reference\n\nThis page is generated from `--help`, by `UPDATE=1 cargo test the_reference`.\n\
+             [Command line](commands.md) has exit codes, JSON and ports.\n",
+        );
+        page += &section("agent", command());
+        for command in Cli::command().get_subcommands().filter(|it| !it.is_hide_set()) {
+            page += &reference(&format!("agent {}", command.get_name()), command);
+        }
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/cli.md");
+        if std::env::var_os("UPDATE").is_some() {
+            std::fs::write(path, &page).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == page, "run `UPDATE=1 cargo test the_reference`");
+    }
+
     #[test]
     fn the_help_has_each_command_once_and_under_its_task() {
         let help = command().render_help().to_string();

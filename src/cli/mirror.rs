@@ -36,7 +36,7 @@ pub struct Mirror {
     /// The credentials of the mirror
     #[arg(long, value_name = "FILE")]
     to_environment_file: Option<PathBuf>,
-    /// The repository's password. With it the mirror is drilled every day [default: by restic's variables]
+    /// The repository's password. With it, the agent verifies the mirror every day [default: by restic's variables]
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
     /// How long a file stays after the source has dropped it [default: 14d]

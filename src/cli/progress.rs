@@ -1,10 +1,10 @@
-//! Events on stderr: spinners with step times on a terminal, plain lines otherwise, or JSON lines.
+//! Events on stderr: spinners and a progress bar on a terminal, plain lines otherwise, or JSON lines.
 
 use std::{
     collections::HashMap,
     io::{IsTerminal, Write},
     sync::{Arc, Mutex, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
@@ -21,11 +21,17 @@ pub enum Output {
     Json,
 }
 
+/// Between two lines of progress in a log.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// The key of the progress bar in `running`. Steps have their descriptions.
+const BAR: &str = "";
+
 #[derive(Clone)]
 pub struct Progress {
     output: Output,
     terminal: Option<MultiProgress>,
     running: Arc<Mutex<HashMap<String, ProgressBar>>>,
+    progress_logged: Arc<Mutex<Option<Instant>>>,
 }
 
 /// A closed stderr must not stop an operation half-way.
@@ -37,7 +43,7 @@ impl Progress {
     pub fn start(output: Output) -> Self {
         let live = output == Output::Text && std::io::stderr().is_terminal();
         let terminal = live.then(MultiProgress::new).filter(|bars| !bars.is_hidden());
-        let progress = Self { output, terminal, running: Arc::default() };
+        let progress = Self { output, terminal, running: Arc::default(), progress_logged: Arc::default() };
         let sink = progress.clone();
         events::subscribe(move |event| sink.show(event));
         progress
@@ -47,9 +53,35 @@ impl Progress {
         if self.output == Output::Json {
             return say(&serde_json::to_string(&event).unwrap_or_default());
         }
-        let Some(bars) = &self.terminal else { return say(&plain(&event)) };
+        match &self.terminal {
+            Some(bars) => self.draw(bars, &event),
+            None => self.log(&event),
+        }
+    }
+
+    fn log(&self, event: &Event) {
+        if let Event::Progress { .. } = event {
+            let mut logged = self.progress_logged.lock().unwrap_or_else(PoisonError::into_inner);
+            if logged.is_some_and(|time| time.elapsed() < LOG_INTERVAL) {
+                return;
+            }
+            *logged = Some(Instant::now());
+        }
+        say(&plain(event));
+    }
+
+    fn draw(&self, bars: &MultiProgress, event: &Event) {
         let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        match &event {
+        if !matches!(event, Event::Progress { .. }) {
+            running.remove(BAR).inspect(|bar| bars.remove(bar));
+        }
+        match event {
+            Event::Progress { message, done, total, .. } => {
+                let bar = running.entry(BAR.into()).or_insert_with(|| bars.add(progress_bar()));
+                bar.set_length(*total);
+                bar.set_position(*done);
+                bar.set_message(message.clone());
+            }
             Event::Step { state: State::Started, description, .. } => {
                 let style = ProgressStyle::with_template("{spinner:.cyan} {prefix} {elapsed:.dim} {wide_msg:.dim}");
                 let bar =
@@ -95,6 +127,11 @@ impl Progress {
     }
 }
 
+fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("  {bar:24.cyan/dim} {wide_msg}");
+    ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
 fn reads_yes() -> bool {
     let mut answer = String::new();
     std::io::stdin().read_line(&mut answer).is_ok() && ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
@@ -111,7 +148,7 @@ fn plain(event: &Event) -> String {
             )
         }
         Event::Waiting { what, seen } => format!("waiting for {what}: {seen}"),
-        Event::Note { message } => message.clone(),
+        Event::Note { message } | Event::Progress { message, .. } => message.clone(),
         Event::Warning { message } => format!("warning: {message}"),
     }
 }

@@ -54,7 +54,9 @@ async fn run_and_report(Cli { global, command }: Cli, matches: &ArgMatches) -> E
     diagnostics::start(global.verbose);
     let can_ask = global.output == Output::Text && (is_relayed || std::io::stdin().is_terminal());
     let put = if is_relayed { Progress::ask_through_relay } else { Progress::ask };
+    let shown = progress.clone();
     let ask = move |question: String| -> LocalBoxFuture<'static, bool> {
+        shown.finish();
         Box::pin(async move { can_ask && task::blocking(move || put(&question)).await.unwrap_or(false) })
     };
     let host = Host::open(&global.host_root).map_err(|error| Usage(format!("{error:#}")));

@@ -18,7 +18,7 @@ use super::{
     snapshot,
 };
 use crate::{
-    base::{simulated, within},
+    base::{Meter, Unit, simulated, within},
     pki,
 };
 
@@ -87,11 +87,14 @@ impl Etcd {
         let (mut stream, _connection) = self.ask(url, STREAM_START, open).await?;
         let mut writer = snapshot::Writer::create(path)?;
         let broken = || format!("the snapshot stream from {url} broke");
+        let (mut meter, mut saved) = (Meter::new("saving etcd's snapshot", Unit::Bytes), 0);
         while let Some(part) = within(Duration::from_secs(30), async { stream.message().await.map_err(plain) })
             .await
             .with_context(broken)?
         {
             writer.write(part.blob())?;
+            saved += part.blob().len() as u64;
+            meter.set(saved, saved.saturating_add(part.remaining_bytes()));
         }
         writer.finish()
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
 pub enum Risk {
-    /// Clients still call an API that is going
+    /// Clients still call an API that the new version removes
     Callers,
     /// The starting API server needs a webhook
     Webhooks,
@@ -13,7 +13,7 @@ pub enum Risk {
     UnreadObjects,
     /// `status` has a fault of the workloads, the backups or the keys
     Faults,
-    /// There is no rehearsal
+    /// Skip the rehearsal
     NoRehearsal,
 }
 

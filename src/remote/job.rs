@@ -76,6 +76,11 @@ impl Remote {
         match text("event") {
             "step" if text("state") == "started" => events::note(own(text("description"))),
             "waiting" => events::emit(events::Event::Waiting { what: own(text("what")), seen: text("seen").into() }),
+            "progress" => {
+                let [done, total, seconds_left] =
+                    ["done", "total", "secondsLeft"].map(|key| event[key].as_u64().unwrap_or_default());
+                events::emit(events::Event::Progress { message: own(text("message")), done, total, seconds_left });
+            }
             "note" => events::note(own(text("message"))),
             "warning" => events::warn(own(text("message"))),
             _ => {}

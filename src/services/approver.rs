@@ -1,4 +1,4 @@
-//! `certs approve`: approve the serving certificates that kubelets honestly ask for.
+//! `certs approve`: approve kubelets' valid requests for serving certificates.
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 

@@ -214,7 +214,7 @@ impl RepositoryMove {
         let history = History { old: &self.old, new: &self.new, cluster: &session.settings.cluster_name, witness };
         let copied = history.copy().await.context(
             "the cluster has moved, but not all of its history; run `agent backup move` again, with --from-password-file \
-             if the old password is elsewhere now, or with --without-history to give the rest up",
+             if the old password is elsewhere now, or with --without-history to skip the remaining backups",
         )?;
         events::note(format!("{} backups and {} segments were copied", copied.backups, copied.segments));
         Ok(())

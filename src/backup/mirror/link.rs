@@ -139,7 +139,7 @@ impl Mirror {
         refuse_unless!(
             own.as_ref().is_none_or(|own| own.sha256() == ledger.source)
                 && storage.list("keys", None).await?.is_empty(),
-            "{target} is a repository, and no mirror; name an empty place as --to"
+            "{target} already holds a repository that is not a mirror; pass an empty location to --to"
         );
         if own.is_none() {
             config.store(storage, CONFIG).await?;

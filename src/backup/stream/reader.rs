@@ -14,7 +14,7 @@ use super::{
     times::{self, Crossing, Search},
 };
 use crate::{
-    base::task,
+    base::{Meter, Unit, task},
     etcd::{
         snapshot::{self, keys, rewrite::Rewrite},
         streams::Stream,
@@ -163,7 +163,11 @@ impl Reader<'_> {
         self.check_base(snapshot, base).await?;
         let writing = "cannot write the replayed snapshot";
         let mut rewrite = Rewrite::start(snapshot, revision, &result).context(writing)?;
-        let add = |it: Revision| rewrite.add(it.number, &it.changes, &it.leases).context(writing).map(|()| true);
+        let mut meter = Meter::new("replaying the stream", Unit::Items("revisions"));
+        let add = |it: Revision| {
+            meter.set(revision.abs_diff(it.number), revision.abs_diff(base));
+            rewrite.add(it.number, &it.changes, &it.leases).context(writing).map(|()| true)
+        };
         self.read_backwards(base + 1..=revision, add).await?;
         task::blocking(move || rewrite.finish()).await?.context(writing)?;
         Ok(std::fs::rename(result, snapshot)?)

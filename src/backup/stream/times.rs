@@ -121,7 +121,7 @@ pub fn only_moment(crossings: &[Crossing], time: Timestamp, flag: &str) -> Resul
         ([one], _) => Ok(Some(*one)),
         ([], None) => Ok(ends.into_iter().max_by_key(|moment| moment.revision)),
         ([], Some((before, after))) => Err(Refusal::new(format!(
-            "the repository has nothing of {time:.3}: its times jump from {before} to {after}. The stream has paused, \
+            "no backup or stream covers {time:.3}: the stream's timestamps jump from {before} to {after}. The stream has paused, \
              or a clock was set forward. For the last moment before that, pass {flag} {}",
             before.revision
         ))),

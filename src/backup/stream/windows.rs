@@ -49,7 +49,7 @@ impl From<Gap> for Refusal {
             true => format!("--snapshot {}", backup.short_id()),
             false => format!("--revision {}", reached.revision),
         };
-        Self::new(format!("{problem}. To go to the last moment that is whole, {:.3}, pass {option}", reached.time))
+        Self::new(format!("{problem}. To restore the last undamaged moment, {:.3}, pass {option}", reached.time))
     }
 }
 
@@ -164,7 +164,7 @@ fn outside(entries: &[Entry], indexes: &Indexes, goal: String, is_before: impl F
         })
     });
     let offers: String = offers.collect();
-    Refusal::new(format!("the repository has nothing of {goal}.{offers} `agent backup list` shows what it has"))
+    Refusal::new(format!("no backup or stream covers {goal}.{offers} `agent backup list` shows what it has"))
 }
 
 #[cfg(test)]

@@ -145,7 +145,7 @@ async fn a_mirror_on_s3_outlasts_merges_and_prunes_and_bundles_its_segments() {
 async fn damaged_files_are_left_out_and_false_ones_can_be_set_aside() {
     let (cluster, source, target) = (Cluster::start(1).await, Store::new().await, Store::missing().await);
     let good = cluster.back_up_as(&source, |_| ()).await;
-    assert!(pull(&source, &source).await.unwrap_err().to_string().contains("no mirror"));
+    assert!(pull(&source, &source).await.unwrap_err().to_string().contains("not a mirror"));
     assert_eq!(pull(&source, &target).await.unwrap(), [""; 0]);
     let (before, expected) = (Timestamp::now(), (good.id, good.revision.unwrap()));
 

@@ -91,6 +91,12 @@ fn event(json: &Value) -> Option<Event> {
             seconds: json["seconds"].as_f64(),
         },
         "waiting" => Event::Waiting { what: text("what")?, seen: text("seen")? },
+        "progress" => Event::Progress {
+            message: text("message")?,
+            done: json["done"].as_u64()?,
+            total: json["total"].as_u64()?,
+            seconds_left: json["secondsLeft"].as_u64()?,
+        },
         "warning" => Event::Warning { message: text("message")? },
         _ => Event::Note { message: text("message")? },
     })

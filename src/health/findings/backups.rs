@@ -19,7 +19,8 @@ const LAG_SECONDS: f64 = 30.0;
 
 impl Findings {
     pub(super) fn stream(&mut self, facts: &Facts) {
-        const START: &str = "run `agent up` on a control-plane host, and read the log of the service agent-serve there";
+        const START: &str =
+            "run `agent up` on a control-plane host, and read the log of the service agent-streamer there";
         let Some(streaming) = facts.streaming() else { return };
         let (progress, lag) = (streaming.progress.as_ref(), streaming.lag_seconds(facts.now).unwrap_or(0.0));
         let is_late = progress.is_some_and(|it| lag > it.bound_seconds as f64 + LAG_SECONDS);
@@ -33,7 +34,7 @@ impl Findings {
                 self.fault(
                     "stream",
                     problem,
-                    format!("on {}: correct that, as the service agent-serve sees it", failed.node),
+                    format!("on {}: fix that error; the log of the service agent-streamer has details", failed.node),
                 );
             }
             (None, ..) if is_late => {
@@ -46,7 +47,7 @@ impl Findings {
             }
             (Some(node), ..) if is_late => {
                 let remedy = format!(
-                    "on {node}: check the speed of the repository, and read the log of the service agent-serve"
+                    "on {node}: check the speed of the repository, and read the log of the service agent-streamer"
                 );
                 self.fault("stream", format!("the stream is {lag:.0} s behind"), remedy);
             }
@@ -72,12 +73,12 @@ impl Findings {
             {
                 "no host streams; if that lasts, run `agent up` on a control-plane host"
             }
-            Lack::Backup if is_streamed => "the streamer takes one; if that lasts, run `agent backup`",
+            Lack::Backup if is_streamed => "the streamer will take a backup; if this persists, run `agent backup`",
             Lack::Backup => "run `agent backup`",
             Lack::BackupData => "run `agent debug-shell -- restic repair index`, then `agent backup`",
             Lack::Segments => "the streamer begins a new stream; if that lasts, run `agent backup`",
             Lack::Unreadable => "correct that; `agent backup list --windows` shows whether it has helped",
-            Lack::RecentWrites => "if that lasts, read the log of the service agent-serve on the host that streams",
+            Lack::RecentWrites => "if that lasts, read the log of the service agent-streamer on the host that streams",
             Lack::Unknown => {
                 "run `agent status` again on a host that can open the repository, or `agent backup verify`"
             }

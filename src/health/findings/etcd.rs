@@ -31,7 +31,7 @@ impl Findings {
             Some(own) if own != latest.id && facts.cluster().is_some() => self.fault(
                 "two-clusters",
                 format!(
-                    "{two}: this host is of {own:x}, from before a restore or recovery, and cannot reach the members \
+                    "{two}: this host belongs to etcd cluster {own:x}, from before a restore or recovery, and cannot reach the members \
                      of {:x} ({})",
                     latest.id,
                     latest.answering()

@@ -87,7 +87,7 @@ impl Findings {
     fn certificates(&mut self, facts: &Facts) {
         const RENEW: &str = "run `agent certs renew`";
         const EXTEND_EACH: &str = "run `agent certs extend-ca` on each control-plane host";
-        const EXTEND: &str = "`agent certs extend-ca` gives it a later end, and `agent rotate all` replaces it";
+        const EXTEND: &str = "`agent certs extend-ca` extends its validity, and `agent rotate all` replaces it";
         let those = |wanted: &dyn Fn(bool, &State) -> bool| {
             let reports = facts.certificates.iter().filter(|report| wanted(report.is_ca, &report.state));
             Some(list(reports.map(|report| report.path.to_string_lossy()))).filter(|paths| !paths.is_empty())

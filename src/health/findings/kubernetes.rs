@@ -80,7 +80,7 @@ impl Findings {
         let names = list(std::collections::BTreeSet::from_iter(applied.map(|(_, host)| &host.node).chain(written)));
         if !names.is_empty() {
             let remedy = "give every host the same config, and run `agent upgrade` on each";
-            self.warn("hosts-differ", format!("other hosts are not at this host's config: {names}"), remedy);
+            self.warn("hosts-differ", format!("these hosts have a different config: {names}"), remedy);
         }
         let only_reads =
             facts.keys.encryption.as_ref().is_some_and(|(_, reads, writes)| !reads.is_empty() && writes.is_empty());

@@ -59,7 +59,10 @@ pub fn decide(facts: &Facts, repairs: &Repairs) -> Need {
         return if facts.hashes == Comparison::Split { Need::Person { cause, why } } else { Need::Nothing };
     };
     let has_given_up = (repairs.recent_tries(remedy) >= MOST_TRIES).then(|| {
-        format!("it was repaired or tried {MOST_TRIES} times in the last {} hours", remedy.period().as_secs() / 3600)
+        format!(
+            "this host has already made {MOST_TRIES} repair attempts in the last {} hours",
+            remedy.period().as_secs() / 3600
+        )
     });
     let against = match remedy {
         Remedy::ReplaceMember => against_replacing(facts),

@@ -22,7 +22,7 @@ use crate::{
 
 const OPERATION: &str = "backup mirror";
 const DRILL_LIMIT: Duration = Duration::from_hours(3);
-const REMEDY: &str = "nothing is copied or removed until you have looked. The mirror can be restored from; if the change was \
+const REMEDY: &str = "the mirror copies and removes nothing until you clear the alarm. The mirror can be restored from; if the change was \
      yours, run this once with --accept";
 
 /// One of the two repositories. Its paths are as this process sees them.

@@ -23,7 +23,7 @@ use crate::{
 const OPERATION: &str = "backup rotate-password";
 const NAME: &str = "current";
 const LONGEST: u64 = 4096;
-const NOT_PROTECTED: &str = "this is no cure for a leak: restic keeps its master key, so the old password and one old key \
+const NOT_PROTECTED: &str = "a new password does not help after a leak: restic keeps its master key, so the old password and one old key \
      file open every backup in this repository, also later ones. After a leak, run `agent backup move --stolen`";
 
 /// By the IDs of restic's keys, which are no secret.
@@ -78,7 +78,10 @@ async fn propose(agent: &Agent, password: &[u8]) -> Result<Proposal> {
         .old_keys
         .retain(|id| Some(id) != new_key.as_ref() && new_keys.as_ref().is_none_or(|(_, all)| all.contains(id)));
     if change.old_keys.is_empty() && own_key == new_key {
-        return Ok(Proposal::idle(OPERATION, "The repository has this password already, and no old one is on record."));
+        return Ok(Proposal::idle(
+            OPERATION,
+            "The repository has this password already, and there is no old password to remove.",
+        ));
     }
     let is_in_use = own_key.is_some() && own_key == new_key;
     let path = match session.settings.backup.as_ref().and_then(|backup| backup.password.as_ref()) {
@@ -90,7 +93,7 @@ async fn propose(agent: &Agent, password: &[u8]) -> Result<Proposal> {
     let late = Vec::from_iter(cluster.members.iter().map(|it| it.name.clone()).filter(|it| !change.hosts.contains(it)));
     let done = match () {
         _ if late.is_empty() => "The repository has the new password. Its master key is the same, so after a leak run `agent backup move --stolen`.".into(),
-        _ if is_in_use || path.is_some() => format!("This host uses the new password. Run this on {} too; the last removes the old.", late.join(", ")),
+        _ if is_in_use || path.is_some() => format!("This host uses the new password. Run this on {} too; the last host removes the old password.", late.join(", ")),
         _ => "The repository takes both passwords. Put the new one where this host gets its password, and run this again.".into(),
     };
     events::warn(NOT_PROTECTED);

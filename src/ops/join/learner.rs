@@ -104,7 +104,7 @@ fn abandon_join() -> Step {
                     session.etcd()?.store(&cluster).call(Request::RemoveMember(own.id)).await.map(drop)
                 }
                 Some(_) => {
-                    bail!(Hopeless("this host has become a voter after all; run `agent join` again to finish".into()))
+                    bail!(Hopeless("this host is already a voting member; run `agent join` again to finish".into()))
                 }
                 None => Ok(()),
             }

@@ -105,7 +105,7 @@ pub async fn run(agent: &Agent, request: &Request) -> Result<Report> {
     let dry_run = agent.options.dry_run;
     let report = Report { dry_run, changed: !dry_run && !due.is_empty(), steps, ..Report::idle(OPERATION, "") };
     if plan.continues {
-        events::note("this goes on with an earlier run, and leaves out the hosts that it has done");
+        events::note("continuing an earlier run, and skipping the hosts that are done");
     }
     if report.changed {
         if request.can_ask && !agent.options.yes {

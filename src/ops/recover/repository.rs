@@ -75,7 +75,9 @@ fn what_is_newer(timelines: &Timelines, own: &str, revision: i64) -> Option<Stri
     // Data with no backup yet is of a new timeline, or of one whose backups have expired. Its revision tells which.
     let is_rival = |id: &str, last: i64| id != own && (stored.is_some() || last > revision);
     if let Some(rival) = timelines.current().find(|it| is_rival(it.id(), it.last.revision)) {
-        return Some(format!("this host's data is of timeline {own}, and the repository has gone on with {rival}"));
+        return Some(format!(
+            "this host's data is of timeline {own}, and the repository's current timeline is {rival}"
+        ));
     }
     let own = stored.map_or_else(|| Timeline::new(own), |extent| extent.timeline.clone());
     let unreadable = timelines.streams_without_base(&own, revision).map(|(_, last)| *last);

@@ -142,12 +142,12 @@ async fn note_issuer(session: &Session, progress: &Progress) -> Result<Option<St
 
 /// A key is never dropped while an object needs it.
 fn rewrite_rest(now: bool) -> Step {
-    let description = "write again the objects that still have the unused encryption key";
+    let description = "re-encrypt the objects that still use the key to be dropped";
     Step::new("rewrite-objects", description, Recovery::Keep, async move |Work { session, .. }| {
         let left = objects::rewrite(session).await?;
         let Some(first) = left.first() else { return Ok(()) };
         let text = format!("{} objects could not be written again, such as {}", left.len(), objects::name(first));
-        ensure!(now, "{text}. Mend or delete them; or pass --now, which keeps their key for reading");
+        ensure!(now, "{text}. Fix or delete them; or pass --now, which keeps their key for reading");
         events::warn(format!("{text}, so their key stays for reading until the next `agent rotate encryption`"));
         Progress::update(session, |progress| progress.rotation.keeps_encryption_keys = true).await
     })

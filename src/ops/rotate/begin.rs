@@ -58,7 +58,7 @@ pub async fn propose(agent: &Agent, request: &Begin) -> Result<Proposal> {
     refuse_unless!(cluster.unhealthy_members().is_empty(), refusals::not_serving(&cluster.unhealthy_members()));
     let store = session.etcd()?.store(&cluster);
     let Some(own) = session.own_member(&cluster).map(id_of) else {
-        refuse!("this host is no member of etcd; use `agent join`")
+        refuse!("this host is not a member of etcd; use `agent join`")
     };
     pki::check_authorities(&session.credentials, clock::now())?;
     manifests::require_usual_files(&session, asked)?;

@@ -51,7 +51,9 @@ pub async fn propose(session: Session, cluster: &Cluster, progress: Progress) ->
         .then(purged.map(compact));
     match purged {
         Some(_) if may_pause => plan = steps::defragment_each(plan, cluster.members.iter().collect()),
-        Some(_) => events::warn("etcd's files still have data under the old key; run `agent etcd defrag` when it can"),
+        Some(_) => {
+            events::warn("etcd's files still have data under the old key; run `agent etcd defrag` when etcd is healthy")
+        }
         None => {}
     }
     // Nothing uses a key before a backup has it. A restore has taken its own, and its repository may be read-only.

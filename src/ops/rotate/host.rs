@@ -83,7 +83,7 @@ pub fn propose_repair(mut session: Session, quorum: &Quorum) -> Result<Proposal>
 /// `None` if this host must first ask for the new keys.
 fn lineage_for(session: &Session, progress: &Progress, member: &Member) -> Result<Option<Lineage>> {
     let (own, rotation) = (Lineage::among(&session.credentials)?, progress.rotation.clone());
-    const REJOIN: &str = "run `agent leave`, and then `agent join`, which gives it the cluster's";
+    const REJOIN: &str = "run `agent leave`, and then `agent join`, which gives this host the cluster's keys";
     if let Some(known) = own.rotation.as_ref().filter(|known| known.id == rotation.id) {
         refuse_unless!(
             own.sides.is_some() || known.phase == rotation.phase,

@@ -106,9 +106,7 @@ pub async fn catch_up(agent: &Agent) -> Result<Report> {
     let is_due = async { rotation::is_due(&open(agent)?).await };
     if !agent.options.dry_run && is_due.await.unwrap_or(false) {
         match run.follow_here().await {
-            Err(error) if error.is::<Refusal>() => {
-                events::warn(format!("this host has not followed the rotation: {error:#}"))
-            }
+            Err(error) if error.is::<Refusal>() => events::warn(format!("key rotation failed on this host: {error:#}")),
             other => other?,
         }
     }

@@ -36,7 +36,7 @@ pub async fn propose(session: Session) -> Result<Proposal> {
         Ok(Some(NodePart::Report(trust))) => Plan::new(OPERATION).then([report(trust)]),
         Ok(None) => return Ok(Proposal::idle(OPERATION, "")),
         Err(error) => refuse!(
-            "the cluster no longer takes this worker's keys ({error:#}); run `agent reset`, and join it with a new ticket"
+            "the cluster no longer accepts this worker's credentials ({error:#}); run `agent reset`, and join it with a new ticket"
         ),
     };
     Ok(Proposal::unjournalled(plan, Work::new(session)?).saying("", ""))
@@ -48,7 +48,7 @@ fn is_locked_out(error: &anyhow::Error) -> bool {
 
 /// Any mix of the old files and the new ones works, so it needs no journal.
 fn renew_kubelet(trust: NodeTrust) -> Step {
-    let description = "give the kubelet the cluster's CAs, and certificates of the one in use";
+    let description = "update the kubelet's CAs, and issue its certificates from the current CA";
     Step::new("renew-kubelet", description, Recovery::Keep, async move |Work { session, .. }| {
         let (settings, api) = (&session.settings, session.api().await?);
         let (is_worker, mut all) = (settings.node.role == Role::Worker, session.credentials.clone());

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::manifests;
 use crate::{
     archive::Id,
-    base::{events, first_line},
+    base::{Meter, Unit, events, first_line},
     cluster::Api,
     driver::{Recovery, Step},
     fleet::{Session, rotation::Progress},
@@ -62,7 +62,12 @@ pub async fn rewrite(session: &Session) -> Result<Vec<String>> {
         events::note(format!("writing {} objects again", ids.len()));
     }
     let paths = ids.iter().filter_map(|id| Some(id.path(versions.get(&id.folder)?.as_ref()?)));
+    let mut meter = Meter::new("encrypting with the new key", Unit::Items("objects"));
     let results = stream::iter(paths).map(|path| api.store_again(path)).buffer_unordered(AT_ONCE);
+    let results = results.zip(stream::iter(1..)).map(|(result, done)| {
+        meter.set(done, ids.len() as u64);
+        result
+    });
     // The scan names all that are left.
     if let Some(error) = results.fold(None, async |first, result| first.or(result.err())).await {
         events::warn(format!("not every object could be written again: {}", first_line(&error)));

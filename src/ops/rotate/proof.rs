@@ -66,7 +66,7 @@ pub async fn require_dead(session: &Session) -> Result<()> {
     if !found.unreached.is_empty() {
         let names = dependents::first_few(&found.unreached);
         events::warn(format!(
-            "these cannot be reached from here to try them, so the old keys may still work there: {names}"
+            "these servers have the new keys, but this host cannot reach them to test the old ones: {names}"
         ));
     }
     Ok(())

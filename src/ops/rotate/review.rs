@@ -146,7 +146,10 @@ impl Review {
         let head = match self.acts.len() {
             0 => format!("Nothing was found that the old credentials have created since {:.0}.", self.since),
             _ => {
-                format!("Since {:.0}, the old credentials could have done this. Undo what you do not know:", self.since)
+                format!(
+                    "Since {:.0}, the old credentials could have done this. Undo anything that you do not recognize:",
+                    self.since
+                )
             }
         };
         let unchecked = self.unchecked.iter().map(|it| format!("\nNot checked: {it}"));

@@ -61,7 +61,7 @@ pub async fn run(agent: &Agent, out: Option<PathBuf>) -> Result<Report> {
 
 async fn gather(agent: &Agent) -> Bundle {
     let (host, mut bundle) = (&agent.host, Bundle::default());
-    bundle.texts.insert("version.txt".into(), format!("agent {}", env!("CARGO_PKG_VERSION")));
+    bundle.texts.insert("version.txt".into(), format!("agent {}", crate::base::VERSION));
     let pods = bundle.add_manifests(host);
     let config = bundle.add_config(agent);
     let stored = host.require(journal::PATH).and_then(|text| Ok(serde_json::from_slice(&text)?));

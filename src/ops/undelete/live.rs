@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::json::{list, text};
 use crate::{
     archive::{Encoding, Head, Id, Living},
-    base::{Refusal, Usage},
+    base::{Refusal, Usage, wait_for},
     cluster::{Api, answered, escape, kinds},
     etcd::Store,
     fleet::Session,
@@ -18,6 +18,8 @@ use crate::{
 
 /// A webhook may take 30 s to time out.
 const REQUEST: Duration = Duration::from_secs(40);
+/// While etcd compacts a large database, it and the API servers may miss a probe.
+const BUSY: Duration = Duration::from_secs(15);
 pub const CRD_VERSION: &str = "apiextensions.k8s.io/v1";
 
 pub struct Live {
@@ -31,8 +33,11 @@ pub struct Live {
 
 impl Live {
     pub async fn connect(session: &Session) -> Result<Self> {
-        let cluster = session.cluster().await?;
-        let api = session.api_of(cluster.serving()).await.map_err(|error| {
+        let find = async || {
+            let cluster = session.cluster().await?;
+            Ok((session.api_of(cluster.serving()).await?, cluster))
+        };
+        let (api, cluster) = wait_for("an API server", BUSY, find).await.map_err(|error| {
             Refusal::new(format!(
                 "no API server is ready ({error:#}); see `agent status`. `agent history show` needs none"
             ))

@@ -133,7 +133,7 @@ async fn find(archive: &Archive, live: &Live, target: &Id, at: Option<Goal>) -> 
     events::note(format!("taking {target} from {}", deletion.state.place));
     refuse_unless!(
         deletion.ids.contains(target),
-        "{} is not in {}. Without --at, the last moment before its deletion is taken",
+        "{} is not in {}. Without --at, the agent uses the last moment before its deletion",
         target.arguments(),
         deletion.state.place
     );
@@ -170,7 +170,7 @@ fn steps(writer: &Rc<Writer>, items: &[Item], turn: Duration) -> Plan {
         return plan;
     }
     let (linker, description) =
-        (writer.clone(), "try again what a webhook has stopped, and link objects to their owners");
+        (writer.clone(), "retry the objects that a webhook blocked, and link objects to their owners");
     let link = Step::new("owners", description, Recovery::Keep, async move |_| linker.finish().await);
     let (checker, description) = (writer.clone(), "check that the objects stay");
     let check = Step::new("check", description, Recovery::Check, async move |_| {

@@ -72,7 +72,7 @@ pub async fn plan(writer: &Writer, items: &mut Vec<Item>, storage: &BTreeSet<Id>
                     volume.remark("its policy is Delete, so its storage may have been deleted already");
                 }
                 if stored.is_some_and(|stored| stored["metadata"]["uid"] != volume.outline.uid) {
-                    volume.remark("it has been made anew since, so check that it has the old data");
+                    volume.remark("the volume was recreated later, so check that it has the old data");
                 }
             }
             Fate::Recreate => {

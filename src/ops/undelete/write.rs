@@ -26,7 +26,7 @@ use crate::{
         Archive, Decoder, Head, Id, hidden,
         kinds::{CLAIMS, CRDS, VOLUMES},
     },
-    base::{events, wait_for},
+    base::{Meter, Unit, events, wait_for},
     cluster::{self, answered},
 };
 
@@ -113,7 +113,13 @@ impl Writer {
             self.items.borrow_mut()[index] = item;
             anyhow::Ok(())
         };
-        stream::iter(indexes.iter().copied()).map(one).buffer_unordered(PARALLEL).try_collect().await
+        let mut results = stream::iter(indexes.iter().copied()).map(one).buffer_unordered(PARALLEL);
+        let (mut meter, mut done) = (Meter::new("writing", Unit::Items("objects")), 0);
+        while results.try_next().await?.is_some() {
+            done += 1;
+            meter.set(done, indexes.len() as u64);
+        }
+        Ok(())
     }
 
     async fn write(&self, index: usize, item: &mut Item) -> Result<()> {

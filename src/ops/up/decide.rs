@@ -206,7 +206,7 @@ fn without_data(facts: &Facts, recovery: &Recovery) -> Verdict {
             because(Decision::Wait, "the cluster seems gone; it is restored if nothing answers during the grace period")
         }
         BackupState::NotConfigured => Err(refusals::cannot_tell(
-            "with no backup.repository, a new cluster looks like a lost one; use `agent bootstrap`",
+            "without backup.repository, `up` cannot tell whether the cluster is new or lost; use `agent bootstrap`",
         )),
         BackupState::NoRepository => {
             because(Decision::Wait, "the repository is not there; if this cluster is new, run `agent backup init`")

@@ -30,7 +30,7 @@ pub fn check_promises(backs_up: bool) -> Step {
                 None => Ok(()),
             }
         });
-        let remedy = format!("If the upgrade is the cure, pass {}", Risk::Faults.option());
+        let remedy = format!("If the upgrade is meant to fix this, pass {}", Risk::Faults.option());
         Ok(kept.await.map_err(|error| Refusal::new(format!("the rollout stops at this host: {error:#}\n{remedy}")))?)
     })
 }

@@ -82,7 +82,7 @@ pub async fn rehearse(agent: &Agent) -> Result<(Report, Option<Rehearsed>)> {
         let Round { work, facts, .. } = Box::pin(Round::next(agent, &Wanted::read(agent)?, false)).await?;
         agent.unlock_cluster().await;
         if let Some(why) = rehearsal::obstacle(&work.session, facts.quorum.held()?).await? {
-            refuse!("this host cannot hold a rehearsal, since {why}; try another control-plane host");
+            refuse!("this host cannot run a rehearsal, because {why}; try another control-plane host");
         }
         let result = result.clone();
         let step = Step::new("rehearse", rehearsal::DESCRIPTION, Recovery::Check, async move |work| {

@@ -46,7 +46,7 @@ pub struct Rehearsed {
     pub peak_memory_bytes: u64,
 }
 
-/// Why this host cannot hold a rehearsal.
+/// Why this host cannot run a rehearsal.
 pub async fn obstacle(session: &Session, cluster: &Cluster) -> Result<Option<String>> {
     simulated!(nothing_found());
     let database = cluster.statuses().map(|status| status.size).max().unwrap_or(0);
@@ -104,7 +104,7 @@ pub async fn rehearse(work: &Work) -> Result<Rehearsed> {
         Err(_) => Vec::new(),
     };
     let rehearsing = Box::pin(upgrade::rehearse(session, work.target()?, &work.staging, url, today));
-    let seen = rehearsing.await.context("the rehearsal could not be held")?;
+    let seen = rehearsing.await.context("the rehearsal could not run")?;
     let (callers, unread_logs) = callers_of(session, &cluster, &seen.going).await;
     let unconverted = seen.unread.iter().map(|name| format!("{name}, which need their conversion webhook"));
     Ok(Rehearsed {
@@ -164,7 +164,7 @@ fn describe(Caller { resource, user, program, last_call }: &Caller) -> Finding {
 impl Rehearsed {
     pub fn verdict(&self) -> Verdict {
         let all_is_well =
-            self.findings.is_empty().then(|| "the rehearsal has found nothing against these versions".into());
+            self.findings.is_empty().then(|| "the rehearsal found no problems with these versions".into());
         Verdict {
             summary: Vec::from_iter(self.summary().into_iter().chain(all_is_well)).join("\n"),
             findings: self.findings.iter().map(|finding| (with_remedy(finding), risk(finding.concern))).collect(),

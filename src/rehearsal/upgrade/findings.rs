@@ -10,7 +10,7 @@ pub enum Concern {
     /// A program does not start, or does not stay up.
     Start,
     UnreadObjects,
-    /// Of an API that is going.
+    /// Of an API that the new version removes.
     Callers,
     /// That a write of the starting API server needs.
     Webhooks,

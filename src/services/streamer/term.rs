@@ -117,7 +117,7 @@ async fn follow_changes(writer: &Writer<Term>) -> &'static str {
         _ = backup_settings::note_wanted(&before.session.agent);
         let now = match Member::look(&before.session.agent).await {
             Ok(Some(now)) => now,
-            Ok(None) => return "it is no member, or backup.continuous is off",
+            Ok(None) => return "it is not a member, or backup.continuous is off",
             Err(_) => continue,
         };
         if now.cluster.id != before.cluster.id {

@@ -1,23 +1,27 @@
 //! The command line.
 
+mod backup;
+mod groups;
+mod kinds;
+
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
-use jiff::Timestamp;
 
+pub use self::{
+    backup::{Backup, OneBackup, WhichBackup},
+    groups::{Certs, Config, Etcd},
+};
 use super::{
     apply,
     destroy::{Destroy, Dismantle},
-    fetch_config::FetchConfig,
     fleet,
     jobs::Jobs,
     keys::Rotate,
     maintenance::{Maintenance, Reboot},
-    mirror::Mirror,
-    objects::{History, OfCluster, OfTimeline, Undelete},
+    objects::{History, Undelete},
     progress::Output,
-    repository::OldRepository,
     top::Top,
 };
 use crate::{
@@ -28,7 +32,7 @@ use crate::{
 
 /// Bootstraps, joins, upgrades, backs up and restores kubeadm control planes.
 #[derive(Parser)]
-#[command(name = "agent", version, max_term_width = 110)]
+#[command(name = "agent", version = crate::base::VERSION, max_term_width = 110)]
 #[command(after_help = "On your own machine, beside agent.yaml, a command runs on a host over SSH; see --on.\n\
     Exit codes: 0 done or nothing to do, 1 failed, 2 bad usage or config, 3 refused as unsafe.")]
 pub struct Cli {
@@ -54,7 +58,7 @@ pub struct Global {
     #[arg(long, global = true, value_name = "FILE")]
     pub ssh_config: Option<PathBuf>,
     /// Where the host's root is mounted
-    #[arg(long, global = true, value_name = "DIR", env = "HOSTFS", default_value = "/")]
+    #[arg(long, global = true, value_name = "DIR", env = "HOSTFS", hide_env_values = true, default_value = "/")]
     pub host_root: PathBuf,
     /// The kubeadm to run [default: the one under `components`, or on PATH]
     #[arg(long, global = true, value_name = "PATH")]
@@ -186,7 +190,7 @@ pub enum Command {
     #[command(after_help = "Example: agent backup")]
     Backup {
         /// A note that `backup list` shows beside this backup
-        #[arg(long, value_name = "TEXT", value_parser = parse_label)]
+        #[arg(long, value_name = "TEXT", value_parser = backup::parse_label)]
         label: Option<String>,
         #[command(subcommand)]
         command: Option<Backup>,
@@ -350,194 +354,6 @@ pub struct LoseQuorum {
     pub lose_quorum: bool,
 }
 
-#[derive(Args)]
-pub struct WhichBackup {
-    /// Exactly that backup, by its ID or the start of it
-    #[arg(long, value_name = "ID")]
-    pub snapshot: Option<String>,
-    /// The newest backup from before this time, with its zone
-    #[arg(long, value_name = "TIME", conflicts_with = "snapshot", value_parser = parse_time)]
-    pub before: Option<Timestamp>,
-    #[command(flatten)]
-    pub history: OfTimeline,
-}
-
-#[derive(Subcommand)]
-pub enum Backup {
-    /// Create the repository
-    #[command(after_help = "Example: agent backup init")]
-    Init,
-    /// List this cluster's backups, newest first, and the windows in which any moment can be restored
-    #[command(after_help = "Example: agent backup list --output json")]
-    List {
-        /// Only the windows, also in JSON
-        #[arg(long)]
-        windows: bool,
-        /// Only the timelines, also in JSON
-        #[arg(long, conflicts_with = "windows")]
-        timelines: bool,
-        #[command(flatten)]
-        of: OfCluster,
-    },
-    /// Prove that a backup restores, touching nothing live
-    #[command(after_help = "Example: agent backup verify --snapshot 4f2a9c1e")]
-    Verify(WhichBackup),
-    /// After a fork, make this cluster's timeline the one that a restore takes
-    #[command(after_help = "Example: agent backup settle")]
-    Settle,
-    /// Keep a backup, whatever the retention says
-    #[command(after_help = "Example: agent backup pin 4f2a9c1e")]
-    Pin(OneBackup),
-    /// Leave a pinned backup to the retention again
-    #[command(after_help = "Example: agent backup unpin 4f2a9c1e")]
-    Unpin(OneBackup),
-    /// Go to the repository that the config now names, with the history of the old one
-    #[command(after_help = "Example: agent backup move --stolen")]
-    Move {
-        #[command(flatten)]
-        old: OldRepository,
-        /// Somebody else may have the old password, or may have written to the old repository
-        #[arg(long)]
-        stolen: bool,
-    },
-    /// On another machine, keep a copy of the repository that the cluster cannot erase
-    #[command(after_help = "Example: agent backup mirror --from s3:https://s3.example.com/backups --to /srv/mirror")]
-    Mirror(Box<Mirror>),
-    /// Change the repository's password, on each control-plane host; after a leak use `move`
-    #[command(after_help = "Example: agent backup rotate-password --new-password-file /root/new-password")]
-    RotatePassword {
-        #[arg(long, value_name = "FILE")]
-        new_password_file: PathBuf,
-    },
-}
-
-#[derive(Args)]
-pub struct OneBackup {
-    /// A backup's ID, or the start of it
-    pub id: String,
-    #[command(flatten)]
-    pub of: OfCluster,
-}
-
-impl Command {
-    /// Whether `agent log` lists it: it changes something, or hands out a credential.
-    pub fn is_logged(&self) -> bool {
-        if let Self::History(history) = self {
-            return history.shows_secrets();
-        }
-        if let Self::Rotate(rotate) = self {
-            return !rotate.only_reads();
-        }
-        if let Self::Remote(remote) = self {
-            return remote.is_logged();
-        }
-        !matches!(
-            self,
-            Self::Backup { command: Some(Backup::List { .. } | Backup::Mirror(_)), .. }
-                | Self::Apply(_)
-                | Self::Bundle(_)
-                | Self::Destroy(_)
-                | Self::Dismantle(_)
-                | Self::Reboot(_)
-                | Self::Maintenance(Maintenance::Status)
-                | Self::Relay { .. }
-                | Self::Jobs { command: None }
-                | Self::Status { .. }
-                | Self::Log { .. }
-                | Self::Top(_)
-                | Self::Serve { .. }
-                | Self::Metrics { .. }
-                | Self::SupportBundle { .. }
-                | Self::Render { .. }
-                | Self::Config(_)
-                | Self::Certs(Certs::Check | Certs::Approve { watch: true })
-                | Self::Etcd(Etcd::Members)
-                | Self::Completions { .. }
-        )
-    }
-
-    /// The operation's name, if a signal is its normal end. A stopped unit must not count as failed.
-    pub fn endless_operation(&self) -> Option<&'static str> {
-        match self {
-            Self::Serve { .. } => Some("serve"),
-            Self::Backup { command: Some(Backup::Mirror(mirror)), .. } if mirror.is_endless() => Some("backup mirror"),
-            Self::Metrics { listen: Some(_), .. } => Some("metrics"),
-            Self::Certs(Certs::Approve { watch: true }) => Some("certs approve"),
-            _ => None,
-        }
-    }
-}
-
-fn parse_label(text: &str) -> Result<String, String> {
-    let is_one_line = (1..=200).contains(&text.trim().chars().count()) && !text.contains(char::is_control);
-    is_one_line.then(|| text.into()).ok_or_else(|| "expected one line of 1 to 200 characters".into())
-}
-
-#[derive(Subcommand)]
-pub enum Config {
-    /// Check every layer and every listed node
-    #[command(after_help = "Example: agent config check --config agent.yaml")]
-    Check,
-    /// Print the JSON Schema, for editors
-    #[command(after_help = "Example: agent config schema > agent.schema.json")]
-    Schema,
-    /// Print the config that one of KubeZero's stands for, and name on stderr what it leaves out
-    #[command(after_help = "Example: agent config import /etc/kubernetes/kubeadm-values.yaml > agent.yaml")]
-    Import { file: PathBuf },
-    /// Get the config and its files back from a backup; this needs only the repository and its password
-    #[command(
-        after_help = "Example: agent config fetch --repository s3:s3.example.com/backups --password-file password"
-    )]
-    Fetch(FetchConfig),
-}
-
-#[derive(Subcommand)]
-pub enum Certs {
-    /// List this host's certificates; exits 1 when one is due
-    #[command(after_help = "Example: agent certs check")]
-    Check,
-    /// Renew those that are due or no longer fit the config
-    #[command(after_help = "Example: agent certs renew --all")]
-    Renew {
-        /// Also those that are not due
-        #[arg(long)]
-        all: bool,
-    },
-    /// Give the CAs a later end, with the same keys
-    #[command(after_help = "Example: agent certs extend-ca")]
-    ExtendCa,
-    /// Approve the serving certificates that kubelets honestly ask for
-    #[command(after_help = "Example: agent certs approve --watch")]
-    Approve {
-        /// Keep running
-        #[arg(long)]
-        watch: bool,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum Etcd {
-    /// List the members
-    #[command(after_help = "Example: agent etcd members")]
-    Members,
-    /// Remove a member, if the cluster that results has quorum
-    #[command(after_help = "Example: agent etcd remove cp2")]
-    Remove {
-        /// Its name, or its ID in hex
-        name: String,
-    },
-    /// Defragment each member in turn, and clear a NOSPACE alarm
-    #[command(after_help = "Example: agent etcd defrag")]
-    Defrag,
-    /// Turn the survivor of a lost quorum into a cluster of one
-    #[command(after_help = "Example: agent etcd recover --yes")]
-    Recover {
-        /// Continue although the repository has newer data than this host
-        #[arg(long)]
-        lose_data: bool,
-    },
-}
-
 fn parse_secret(text: &str) -> Result<(String, String), String> {
     let is_name = |name: &str| {
         !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c))
@@ -546,12 +362,6 @@ fn parse_secret(text: &str) -> Result<(String, String), String> {
     parts
         .map(|(namespace, name)| (namespace.into(), name.into()))
         .ok_or_else(|| "expected NAMESPACE/NAME, as in kube-system/ticket".into())
-}
-
-/// A time without a zone could be hours off, and so be the wrong backup.
-fn parse_time(text: &str) -> Result<Timestamp, String> {
-    text.parse()
-        .map_err(|_| "expected a time with its zone, as in 2026-03-01T12:00:00Z or '2026-03-01 13:00+01:00'".into())
 }
 
 #[cfg(test)]
@@ -571,19 +381,5 @@ mod tests {
             }
         }
         check(&Cli::command());
-    }
-
-    #[test]
-    fn a_signal_is_the_normal_end_only_of_commands_that_have_no_other() {
-        for (line, expected) in [
-            ("agent serve", Some("serve")),
-            ("agent metrics --listen 127.0.0.1:9479", Some("metrics")),
-            ("agent certs approve --watch", Some("certs approve")),
-            ("agent metrics", None),
-            ("agent certs approve", None),
-            ("agent backup", None),
-        ] {
-            assert_eq!(Cli::parse_from(line.split(' ')).command.endless_operation(), expected, "{line}");
-        }
     }
 }
