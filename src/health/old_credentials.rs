@@ -245,7 +245,8 @@ impl OldCredentials {
         );
         let (kubelets, aggregated) =
             (found.noting("the kubelets", kubelets), found.noting("the aggregated API servers", aggregated));
-        found.has_pod_behind = aggregated.iter().any(|trial| matches!(trial.is_accepted, Ok(true)));
+        found.has_pod_behind =
+            aggregated.iter().any(|trial| *trial.is_accepted.as_ref().unwrap_or(&!trial.has_followed));
         members.into_iter().chain(kubelets).chain(aggregated).for_each(|trial| found.add(trial));
         let left = found.noting("the bootstrap tokens and the stream's key", left);
         found.working.extend(left);
@@ -262,7 +263,7 @@ impl OldCredentials {
     fn add(&mut self, Trial { key, server, node, has_followed, is_accepted }: Trial) {
         let place = format!("{} on {node}", server.name());
         let remedy = match (server, has_followed) {
-            (Server::Aggregated(_), false) => format!("restart {node}, or let this host reach it"),
+            (Server::Aggregated(_), false) => format!("restart {node}, so that it reads the new CA"),
             (Server::Aggregated(_), true) => format!("restart {node}, or remove that CA from its flags"),
             (Server::Kubelet, false) => {
                 format!(
