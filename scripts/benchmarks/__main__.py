@@ -10,7 +10,7 @@ from statistics import median
 
 from harness import Host, Lab
 
-from . import balancer, fleet, floor, objects, rotation, stream, upgrades, velero, work
+from . import balancer, fleet, floor, objects, rotation, stream, tenfold, upgrades, velero, work
 from .sides import Agent, Baseline, OtherBuild, Side
 from .work import Sample
 
@@ -44,6 +44,7 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
     "rehearsal": upgrades.rehearsal,
     "etcd-restart": upgrades.etcd_restart,
     "rotate": rotation.three_hosts,
+    "tenfold": tenfold.small_objects,
     "secrets": rotation.secrets,
 }
 # The agent's time, at most, as a share of the baseline's.

@@ -19,16 +19,19 @@ SECURE_PATH = {"PATH": "/sbin:/bin:/usr/sbin:/usr/bin"}
 FATAL_MODULE = "__attribute__((constructor)) static void load(void) { __builtin_trap(); }"
 
 
-@pytest.fixture(scope="module")
-def installed_agent():
-    """Built by the README's command, without optimisation. INSTALLED_AGENT names one that is ready."""
+@pytest.fixture(scope="module", params=["checkout", "git"])
+def installed_agent(request):
+    """Built by one of the README's commands, without optimisation. INSTALLED_AGENT names one that is ready."""
     if ready := os.environ.get("INSTALLED_AGENT"):
         return Path(ready)
-    [command] = re.findall(r"^cargo .*?(?= *#|$)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    from_checkout, from_git = re.findall(r"^(?:RUSTFLAGS=.* )?cargo .*", (ROOT / "README.md").read_text(), re.MULTILINE)
     target = LAB_DIR / "install"
-    environment = os.environ | {"CARGO_TARGET_DIR": str(target)}
-    subprocess.run(command.replace(" --release", "").split(), cwd=ROOT, env=environment, check=True)
-    return target / "debug/agent"
+    command, folder, binary = {
+        "checkout": (from_checkout.replace(" --release", ""), ROOT, "debug/agent"),
+        "git": (f"{from_git.replace('URL', ROOT.as_uri())} --debug --force --root {target}", LAB_DIR, "bin/agent"),
+    }[request.param]
+    subprocess.run(["sh", "-c", command], cwd=folder, env=os.environ | {"CARGO_TARGET_DIR": str(target)}, check=True)
+    return target / binary
 
 
 def assert_loads_no_nss_module(host):
@@ -72,3 +75,11 @@ def test_the_installed_agent_brings_up_debian_12_and_13_with_the_default_program
     assert eventually(lambda: cp1.kubectl(*fetch), "a pod to reach a Service") == "server"
     assert cp1.run("/usr/local/bin/agent", "backup", "list", env=SECURE_PATH).stdout
     assert_loads_no_nss_module(cp1)
+
+    cp1.kubectl("create", "secret", "generic", "kept", "--from-literal=a=b")
+    laptop.agent("backup")
+    cp1.wipe()
+    [cp1] = laptop.boot("cp1", root="bare-12")
+    laptop.agent("apply", "--restore", "--yes", f"--secret={BACKUP['passwordFile']}={SHARE}/password")
+    assert cp1.get("secret", "kept")["data"] == {"a": "Yg=="}
+    assert eventually(lambda: cp1.kubectl(*fetch), "a pod to reach a Service again", timeout=180) == "server"
