@@ -249,7 +249,7 @@ impl<'a> Planner<'a> {
     fn update_workers(&mut self, workers: &[&'a Machine]) -> Result<(), Refusal> {
         self.require_control_plane_first()?;
         let view = &self.inventory.view;
-        let is_forgotten = |host: &Machine| view.nodes.is_some() && view.node(&host.settings.node.name).is_none();
+        let is_forgotten = |host: &Machine| view.has_every_node() && view.node(&host.settings.node.name).is_none();
         let starting =
             Vec::from_iter(workers.iter().copied().filter(|host| is_forgotten(host) || self.needs_start(host)));
         let upgrades = workers.iter().filter(|host| self.needs_upgrade(host)).map(|host| {

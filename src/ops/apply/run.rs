@@ -96,6 +96,10 @@ struct Progress {
 }
 
 impl Progress {
+    fn has_no_round_for(&self, proposal: &Proposal) -> bool {
+        self.rounds >= ROUNDS && proposal.changes_hosts()
+    }
+
     /// One probe that is late is no fault, so there is always a second look.
     fn may_see_fault_pass(&mut self) -> bool {
         let is_first = !std::mem::replace(&mut self.has_seen_fault, true);
@@ -124,9 +128,12 @@ impl Run<'_> {
             }
             let choices = self.choices(&progress);
             let proposal = Box::pin(self.propose(&inventory, &choices, &progress, remarks)).await?;
-            if let Some(seen) = Faults::of(&inventory).standing.pop().filter(|_| proposal.outline.steps.is_empty())
-                && progress.may_see_fault_pass()
-            {
+            let passing = match proposal.outline.steps.last() {
+                None => Faults::of(&inventory).standing.pop(),
+                // On a busy host, a late probe looks like work that is left.
+                Some(step) => progress.has_no_round_for(&proposal).then(|| step.description.clone()),
+            };
+            if let Some(seen) = passing.filter(|_| progress.may_see_fault_pass()) {
                 events::emit(events::Event::Waiting { what: "a healthy cluster".into(), seen });
                 tokio::time::sleep(Duration::from_secs(2)).await;
                 continue;
@@ -290,7 +297,7 @@ impl Run<'_> {
     /// False if the hosts must be looked at again first.
     async fn may_begin(&self, proposal: &Proposal<'_>, progress: &mut Progress) -> Result<bool> {
         let (outline, terms) = (&proposal.outline, proposal.outline.terms());
-        if progress.rounds >= ROUNDS && proposal.changes_hosts() {
+        if progress.has_no_round_for(proposal) {
             let steps = Vec::from_iter(outline.steps.iter().map(|step| step.description.as_str()));
             bail!("the hosts still differ from the config after {ROUNDS} rounds:\n  {}", steps.join("\n  "));
         }

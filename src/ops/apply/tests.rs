@@ -206,7 +206,15 @@ fn what_a_host_reports_is_repaired_or_refused() {
         move |it: &mut Machine| it.review.upgrade = Some(Ok(Preview { has_changes, ..Preview::default() }))
     };
     let stopped = |it: &mut Machine| it.facts.standing = Standing::Stopped;
+    let without_workers = |is_unknown| {
+        same().with(move |it| {
+            it.inventory.view.nodes.iter_mut().for_each(|nodes| nodes.truncate(3));
+            it.inventory.view.lacks_workers = is_unknown;
+        })
+    };
     assert_outlines([
+        (without_workers(false), "up w1 & up w2."),
+        (without_workers(true), "."),
         (same().on(3, |it| it.review.has_service_due = true), "up w1."),
         (newer().on(3, |it| it.review.has_service_due = true), EVERYBODY),
         (same().on(1, |it| it.review.down.push("the kubelet is stopped".into())), "up cp2."),

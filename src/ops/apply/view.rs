@@ -11,6 +11,8 @@ pub struct View {
     pub etcd: Option<Etcd>,
     pub data_cluster_id: Option<String>,
     pub nodes: Option<Vec<Node>>,
+    /// The workers could not be listed, so `nodes` has only the control plane.
+    pub lacks_workers: bool,
     pub faults: Vec<Finding>,
     pub warnings: Vec<Finding>,
 }
@@ -38,6 +40,10 @@ pub struct Node {
 }
 
 impl View {
+    pub fn has_every_node(&self) -> bool {
+        self.nodes.is_some() && !self.lacks_workers
+    }
+
     /// Of the host's own data.
     pub fn cluster_id(&self) -> Option<&str> {
         self.data_cluster_id.as_deref().or(self.etcd.as_ref().and_then(|etcd| etcd.cluster_id.as_deref()))

@@ -27,7 +27,7 @@ pub async fn ask_all(hosts: &[Machine]) -> Result<Vec<Option<View>>> {
 pub fn best(hosts: &[Machine]) -> View {
     let running = hosts.iter().filter(|host| host.facts.standing == Standing::ControlPlane);
     let mut views = running.filter_map(|host| host.view.as_ref());
-    let complete = views.clone().find(|view| view.has_quorum() && view.nodes.is_some());
+    let complete = views.clone().find(|view| view.has_quorum() && view.has_every_node());
     complete.or(views.next_back()).cloned().unwrap_or_default()
 }
 
