@@ -25,21 +25,6 @@ def with_config_maps(host: Host, count: int) -> None:
     together(range(WRITERS), write)
 
 
-def with_large_objects(host: Host, mebibytes: int) -> None:
-    """Of half a MiB each, until the database has that size. No controller keeps a copy of PodTemplates."""
-    kubeconfig, count = host.read(ADMIN), 2 * (mebibytes - round(database_size(host)))
-
-    def write(first: int) -> None:
-        api = Api(host.address, kubeconfig, timeout=60)
-        for n in range(first, count, WRITERS):
-            blob = base64.b64encode(os.urandom(VALUE_BYTES * 3 // 8)).decode()
-            template = {"spec": {"containers": [{"name": "a", "image": "a", "args": [blob]}]}}
-            body = {"metadata": {"name": f"large-{n}"}, "template": template}
-            api.request("POST", "/api/v1/namespaces/default/podtemplates", body)
-
-    together(range(WRITERS), write)
-
-
 def with_random_keys(host: Host, mebibytes: int) -> None:
     """Straight into etcd, beside Kubernetes' keys, which is much faster."""
     etcdctl = shlex.join([*host.etcdctl_command, "--command-timeout=60s"])

@@ -12,11 +12,8 @@ from .work import CONFIG_MAPS, LARGE, LARGE_QUOTA, THREE, settle
 def rehearsal(lab: Lab, runs: int) -> None:
     host = lab.one_host(version=OLD, images=[f"kubernetes-{NEW}"], config=LARGE_QUOTA)
     host.configure({"kubernetesVersion": f"v{NEW}"})
-    for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_large_objects, LARGE)):
+    for grow, amount in ((fill.with_config_maps, CONFIG_MAPS), (fill.with_random_keys, LARGE)):
         grow(host, amount)
-        # The living servers would keep the memory that the writes took.
-        host.agent("stop", "--lose-quorum", "--yes")
-        host.agent("up", timeout=600)
         results = [
             host.agent("upgrade", "--rehearse", "--kubeadm", NEW_KUBEADM, "-o=json", timeout=900) for _ in range(runs)
         ]
