@@ -71,6 +71,21 @@ build_openrc() {
   mv "$LAB/openrc.part" "$LAB/openrc"
 }
 
+# For the images of Kubernetes' own tests, and for Flux's git server.
+build_utilities() {
+  debian trixie "$LAB/utilities.part" --variant=apt --include=bind9-dnsutils,curl,iproute2,netcat-openbsd,nginx,git,age
+  mv "$LAB/utilities.part" "$LAB/programs/utilities"
+}
+
+# install_conda NAME-VERSION PACKAGE: for static programs, which can be moved.
+install_conda() {
+  local to=$LAB/programs/$1
+  [[ -d $to ]] && return
+  rm -rf --one-file-system "$to.part"
+  micromamba create -q -y -p "$to.part" -c conda-forge "$2=${1##*-}" >&2
+  mv "$to.part" "$to"
+}
+
 # conda-forge has builds up to 1.34, and newer releases are compiled.
 install_kubernetes() {
   local to=$LAB/k8s/$1
@@ -89,6 +104,7 @@ parts_of() {
   local images part
   case $1 in
     extras) echo konnectivity-0.36.0 etcd-3.5.32 ;;
+    e2e-*) echo utilities "$1" ;;
     1.*.*)
       install_kubernetes "$1"
       echo "kubernetes-$1"
@@ -101,7 +117,7 @@ parts_of() {
   esac
 }
 
-has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity|flux|local-path)- ]]; }
+has_images() { [[ $1 =~ ^(kubernetes|etcd|coredns|konnectivity|flux|local-path|e2e|flannel)- ]]; }
 
 install_part() {
   case $1 in
@@ -110,6 +126,9 @@ install_part() {
     restic-*) install_restic "${1#*-}" ;;
     testing) [[ -d $LAB/programs/testing ]] || build_testing ;;
     kubernetes-1.*.*) install_kubernetes "${1#*-}" ;;
+    utilities) [[ -d $LAB/programs/utilities ]] || build_utilities ;;
+    helm-4.*) install_conda "$1" kubernetes-helm ;;
+    sops-*) install_conda "$1" go-sops ;;
     *) go_build "$1" "$LAB/programs/$1" ;;
   esac
   if has_images "$1" && [[ ! -f $LAB/images/$1.tar ]]; then python3 "$PARTS/images.py" "$LAB" "$1"; fi
