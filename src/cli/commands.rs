@@ -178,7 +178,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
             return show::lines(&ops::render::run(agent, &out).await?, |path| path.display().to_string());
         }
         Command::Config(Config::Check) => {
-            let config = Wanted::read(agent)?;
+            let config = Wanted::to_inspect(agent)?;
             config.kubernetes_version().and_then(minor::warning).into_iter().for_each(events::warn);
             BTreeSet::from_iter(config.kubelet_configs().flat_map(unknown_keys::suspected))
                 .iter()

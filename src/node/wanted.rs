@@ -66,6 +66,14 @@ impl Wanted {
         Ok(Self::if_any(agent)?.ok_or_else(Self::missing)?)
     }
 
+    /// For a command that changes no host. On a machine with no config of its own, that is `./agent.yaml`.
+    pub fn to_inspect(agent: &Agent) -> Result<Self> {
+        match Self::if_any(agent)? {
+            Some(own) => Ok(own),
+            None => Ok(Self::given(Self::at_hand(agent)?.ok_or_else(Self::missing)?)),
+        }
+    }
+
     /// The one named by `--config`, or else `./agent.yaml`, or else this machine's own.
     pub fn at_hand(agent: &Agent) -> Result<Option<Config>> {
         let here = Path::new("agent.yaml");

@@ -14,7 +14,7 @@ use crate::{
 
 /// kubeadm's input goes at the top, and every other file under `files` at its path on the host.
 pub async fn run(agent: &Agent, out: &Path) -> Result<Vec<PathBuf>> {
-    let config = Wanted::read(agent)?;
+    let config = Wanted::to_inspect(agent)?;
     let version = agent.founding_version(&config).await.unwrap_or_else(|_| {
         events::warn(format!(
             "the config has no kubernetesVersion and there is no kubeadm; rendering for {}",
