@@ -10,7 +10,7 @@ use super::{
     history::{parse, process},
     world::{Edit, World, with},
 };
-use crate::{config::paths, host::Host, services::repairer};
+use crate::{config::paths, health::Watch, host::Host, services::repairer};
 
 const RESTART: Duration = Duration::from_secs(5);
 /// More often than once within the bound of the continuous backup.
@@ -46,7 +46,11 @@ pub async fn with_services<T>(work: impl Future<Output = T>) -> T {
 
 /// The same with the repairing service alone.
 pub async fn with_repairers<T>(work: impl Future<Output = T>) -> T {
-    on_every_host(async |edge, host| match repairer::serve(&parse(edge, host, "serve").0).await {}, work).await
+    let serve = async |edge, host| match repairer::serve(&parse(edge, host, "serve").0).await {};
+    let result = on_every_host(serve, work).await;
+    // No service keeps its findings up to date from now on.
+    with(|world| world.machines.iter().for_each(|machine| drop(std::fs::remove_file(machine.path(Watch::PATH)))));
+    result
 }
 
 async fn on_every_host<T>(serve: impl AsyncFn(Edge, Host), work: impl Future<Output = T>) -> T {
