@@ -75,9 +75,7 @@ fn what_is_newer(timelines: &Timelines, own: &str, revision: i64) -> Option<Stri
     // Data with no backup yet is of a new timeline, or of one whose backups have expired. Its revision tells which.
     let is_rival = |id: &str, last: i64| id != own && (stored.is_some() || last > revision);
     if let Some(rival) = timelines.current().find(|it| is_rival(it.id(), it.last.revision)) {
-        return Some(format!(
-            "this host's data is of timeline {own}, and the repository's current timeline is {rival}"
-        ));
+        return Some(format!("this host's data is of timeline {own}, and the repository has continued with {rival}"));
     }
     let own = stored.map_or_else(|| Timeline::new(own), |extent| extent.timeline.clone());
     let unreadable = timelines.streams_without_base(&own, revision).map(|(_, last)| *last);
@@ -106,8 +104,8 @@ mod tests {
             (vec![], "old", 100, None),
             (vec![old()], "old", 200, None),
             (vec![old()], "old", 199, Some("has newer data")),
-            (vec![old(), restored()], "old", 500, Some("gone on with timeline new")),
-            (vec![restored()], "old", 500, Some("gone on with timeline new")),
+            (vec![old(), restored()], "old", 500, Some("continued with timeline new")),
+            (vec![restored()], "old", 500, Some("continued with timeline new")),
             (vec![old(), restored()], "new", 9001, None),
             (vec![old()], "new", 9001, None),
         ] {
