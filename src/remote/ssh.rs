@@ -158,9 +158,9 @@ pub(super) fn failure(code: Option<i32>, has_begun: bool, complaints: &str) -> O
     match (code.unwrap_or(SSH_FAILED), has_begun) {
         (SSH_FAILED, _) => Some(Disconnected(complaints.replace('\n', " ")).into()),
         (_, true) => None,
-        (_, false) => {
-            Some(anyhow!("cannot become root ({complaints}); log in as root, or as a user whose sudo asks no password"))
-        }
+        (_, false) => Some(anyhow!(
+            "cannot become root ({complaints}); log in as root, or as a user whose sudo needs neither a password nor a terminal"
+        )),
     }
 }
 

@@ -216,6 +216,25 @@ def test_each_kind_of_host_works_or_is_refused_with_a_remedy_that_works(lab, pro
 
 
 @pytest.mark.full
+def test_what_would_break_a_host_later_is_refused_first(lab):
+    laptop = Laptop(lab, ["cp1"], ["kubernetes-1.33.4"])
+    [cp1] = laptop.hosts
+    laptop.serve_mirror()
+    cp1.sh(f"""echo net.ipv4.conf.all.forwarding=0 >/etc/sysctl.d/99-cis.conf
+        echo '/swap.img none swap sw 0 0' >/etc/fstab
+        mkdir /etc/containerd; echo 'disabled_plugins = ["cri"]' >{CONTAINERD}
+        {remount("/var/log", "ro")}; systemctl mask kubelet""")
+    assert "systemctl unmask kubelet.service" in laptop.agent("apply", code=3).stderr
+    cp1.sh("systemctl unmask kubelet.service")
+    said = laptop.agent("apply", code=3).stderr
+    for words in ("line 1 of /etc/sysctl.d/99-cis.conf", "line 1 of /etc/fstab", f"delete {CONTAINERD}", "/var/log is"):
+        assert words in said
+    cp1.sh(f"rm /etc/sysctl.d/99-cis.conf /etc/fstab {CONTAINERD}; umount -l /var/log")
+    laptop.agent("apply")
+    assert cp1.run_pod("probe") == "hello from probe"
+
+
+@pytest.mark.full
 @pytest.mark.minutes(3)
 def test_the_repository_is_tried_first_and_a_kube_proxy_that_exits_fails_the_run(lab):
     laptop = Laptop(lab, ["cp1"], ["kubernetes-1.33.4"])

@@ -37,7 +37,7 @@ impl Inspector<'_> {
     pub(super) async fn runtime(&mut self) -> Result<()> {
         self.other_network_config()?;
         let runtime = match self.runtime_settings().await {
-            Ok(None) => return Ok(()),
+            Ok(None) => return self.leftover_config(),
             Ok(Some(runtime)) => runtime,
             Err(error) => {
                 self.object(
@@ -69,6 +69,16 @@ impl Inspector<'_> {
                 "containerd confines pods by SELinux, so the control plane could not read its files",
                 remedy,
             );
+        }
+        Ok(())
+    }
+
+    /// The containerd that `apply` installs would read it.
+    fn leftover_config(&mut self) -> Result<()> {
+        let disables_cri = |line: &str| line.trim_start().starts_with("disabled_plugins") && line.contains("cri");
+        if self.text(CONFIG)?.lines().any(disables_cri) && self.host.find_program("crio").is_none() {
+            let problem = "a containerd that was removed has left a config that turns the CRI off";
+            self.object("CRI", problem, format!("delete {CONFIG}"));
         }
         Ok(())
     }

@@ -27,11 +27,25 @@ const LEAST_MEMORY_MIB: u64 = 1700;
 /// For the programs and the first images.
 const LEAST_DISK_MIB: u64 = 1536;
 
+/// The kernel has two names for IPv4 forwarding.
+fn canonical(sysctl: &str) -> String {
+    sysctl.trim().replace('/', ".").replace("net.ipv4.conf.all.forwarding", "net.ipv4.ip_forward")
+}
+
+/// The number of the first line of an fstab that turns swap on at boot.
+fn swap_line(fstab: &str) -> Option<usize> {
+    let is_swap = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [device, _, "swap", options, ..] => !device.starts_with('#') && options.split(',').all(|it| it != "noauto"),
+        _ => false,
+    };
+    fstab.lines().position(is_swap).map(|index| index + 1)
+}
+
 /// The number of the last line that sets a sysctl, with its value.
 fn last_setting<'a>(file: &'a str, name: &str) -> Option<(usize, &'a str)> {
     let setting = |(index, line): (usize, &'a str)| {
         let (key, value) = line.trim().trim_start_matches('-').split_once('=')?;
-        (key.trim().replace('/', ".") == name.replace('/', ".")).then(|| (index + 1, value.trim()))
+        (canonical(key) == canonical(name)).then(|| (index + 1, value.trim()))
     };
     file.lines().enumerate().filter_map(setting).last()
 }
@@ -105,7 +119,10 @@ impl Inspector<'_> {
         let is_allowed = tuning.kubelet_config.get("failSwapOn") == Some(&false.into())
             || tuning.kubelet_args.keys().any(|flag| flag.0 == "fail-swap-on")
             || kubelet::has_own_flag(self.host, "fail-swap-on")?;
-        if !areas.is_empty() && !is_allowed {
+        if is_allowed {
+            return Ok(());
+        }
+        if !areas.is_empty() {
             let remedy =
                 "run `swapoff -a` and take it out of /etc/fstab, or set `kubelet: {config: {failSwapOn: false}}`";
             self.object(
@@ -113,13 +130,24 @@ impl Inspector<'_> {
                 format!("the host swaps to {}, and the kubelet would not start", areas.join(", ")),
                 remedy,
             );
+        } else if let Some(line) = swap_line(&self.text("/etc/fstab")?)
+            && !self.overrides_swap_units()?
+        {
+            let problem = "at the next boot swap would be on again, and the kubelet would not start";
+            self.object("Swap", problem, format!("delete line {line} of /etc/fstab"));
         }
         Ok(())
     }
 
+    /// Masking them is another way to keep swap off.
+    fn overrides_swap_units(&self) -> Result<bool> {
+        let units = self.host.list("/etc/systemd/system")?;
+        Ok(units.iter().any(|unit| unit.ends_with("swap.target") || unit.extension().is_some_and(|it| it == "swap")))
+    }
+
     fn folders(&mut self) -> Result<()> {
         let is_control_plane = self.settings.node.role == Role::ControlPlane;
-        let data = [paths::KUBERNETES, paths::KUBELET_DIR].map(Path::new);
+        let data = [paths::KUBERNETES, paths::KUBELET_DIR, "/var/log/pods"].map(Path::new);
         let data = data.into_iter().chain(is_control_plane.then_some(&*self.settings.etcd.data_dir));
         let programs = [PROGRAM_DIR, paths::STATE].map(|path| (Path::new(path), true));
         // kube-proxy mounts it, so the runtime creates it if it is missing.
@@ -233,5 +261,20 @@ mod tests {
         let file = "# net.ipv4.ip_forward=1\nnet.ipv4.ip_forward = 1\r\n -net/ipv4/ip_forward=0\nnet.ipv4.ip_forward_use_pmtu=1";
         assert_eq!(last_setting(file, "net.ipv4.ip_forward"), Some((3, "0")));
         assert_eq!(last_setting(file, "vm.swappiness"), None);
+        assert_eq!(last_setting("net.ipv4.conf.all.forwarding = 0", "net.ipv4.ip_forward"), Some((1, "0")));
+    }
+
+    #[test]
+    fn only_swap_that_is_turned_on_at_boot_counts() {
+        for (line, expected) in [
+            ("/swap.img\tnone\tswap\tsw\t0\t0\r", Some(2)),
+            ("UUID=1f swap swap defaults", Some(2)),
+            ("#/swap.img none swap sw 0 0", None),
+            ("# none swap sw", None),
+            ("/swap.img none swap sw,noauto 0 0", None),
+            ("/dev/sdb /swap ext4 defaults 0 0", None),
+        ] {
+            assert_eq!(swap_line(&format!("/dev/sda / ext4 rw 0 1\n{line}\n")), expected, "{line}");
+        }
     }
 }

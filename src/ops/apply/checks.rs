@@ -116,6 +116,13 @@ fn check_one(host: &Machine, config: &Config) -> Result<(), Refusal> {
         "it is in maintenance; run `agent maintenance end` on {}, or leave it out with --skip",
         host.name()
     );
+    for unit in ["kubelet.service", "containerd.service"] {
+        let is_needed = host.is_blank() && (unit == "kubelet.service" || !facts.has(&host.settings.node.cri_socket));
+        refuse_unless!(
+            !(is_needed && facts.masked_units.contains(unit)),
+            "{unit} is masked, so this host cannot run pods; run `systemctl unmask {unit}`"
+        );
+    }
     match (facts.standing, host.is_control_plane()) {
         (Standing::Worker, true) => {
             refuse!("it is a worker, and is listed as a control plane; run `agent reset` there first")
