@@ -245,8 +245,10 @@ impl OldCredentials {
         );
         let (kubelets, aggregated) =
             (found.noting("the kubelets", kubelets), found.noting("the aggregated API servers", aggregated));
-        found.has_pod_behind =
-            aggregated.iter().any(|trial| *trial.is_accepted.as_ref().unwrap_or(&!trial.has_followed));
+        found.has_pod_behind = aggregated.iter().any(|trial| match trial.is_accepted {
+            Ok(is_accepted) => is_accepted,
+            Err(_) => !trial.has_followed,
+        });
         members.into_iter().chain(kubelets).chain(aggregated).for_each(|trial| found.add(trial));
         let left = found.noting("the bootstrap tokens and the stream's key", left);
         found.working.extend(left);

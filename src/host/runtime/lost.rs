@@ -11,8 +11,8 @@ use crate::base::simulated;
 struct Process {
     pid: u32,
     words: Vec<String>,
-    /// The ID of its container.
-    container: Option<String>,
+    /// Its `cgroup` file.
+    cgroups: String,
 }
 
 impl Process {
@@ -25,8 +25,10 @@ impl Process {
 /// Whether the runtime refuses to remove a container in which no program runs. containerd keeps the task of a container
 /// whose start was cancelled, as by a stopping kubelet, until it restarts (containerd#11037).
 fn is_unstarted_task(refusal: &str, processes: &[Process]) -> bool {
-    let Some((_, id)) = refusal.split_once("cannot delete running task ") else { return false };
-    let is_in_it = |process: &&Process| process.container.as_ref().is_some_and(|own| id.starts_with(own));
+    let Some((_, rest)) = refusal.split_once("cannot delete running task ") else { return false };
+    let id = rest.split(':').next().unwrap_or_default();
+    // By the ID alone, since a cgroup namespace can hide the rest of the path.
+    let is_in_it = |process: &&Process| process.cgroups.contains(id);
     let sees_host = processes.iter().any(|process| process.pid == 1);
     sees_host && processes.iter().filter(is_in_it).all(Process::is_placeholder)
 }
@@ -49,7 +51,7 @@ impl Runtime {
             matches!(it.state(), cri::ContainerState::ContainerRunning | cri::ContainerState::ContainerCreated)
         };
         let known = BTreeSet::from_iter(list.into_inner().containers.into_iter().filter(is_known).map(|it| it.id));
-        let lost = candidates.filter(|process| process.container.as_ref().is_some_and(|id| !known.contains(id)));
+        let lost = candidates.filter(|process| container_of(&process.cgroups).is_some_and(|id| !known.contains(id)));
         Ok(lost.map(|process| (process.words[0].clone(), process.pid)).collect())
     }
 
@@ -63,7 +65,7 @@ impl Runtime {
             Some(Process {
                 pid: entry.file_name().to_str()?.parse().ok()?,
                 words: read("cmdline").split_terminator('\0').map(String::from).collect(),
-                container: container_of(&read("cgroup")).map(String::from),
+                cgroups: read("cgroup"),
             })
         };
         Ok(std::fs::read_dir(self.host.root().join("proc"))?.flatten().filter_map(process).collect())
@@ -79,7 +81,7 @@ mod tests {
         let process = |pid, line: &str, container: Option<&str>| Process {
             pid,
             words: line.split(' ').map(String::from).collect(),
-            container: container.map(String::from),
+            cgroups: format!("0::/../../pod1f/{}", container.unwrap_or_default()),
         };
         let refusal = "failed to remove container: cannot delete running task 4a: failed precondition";
         for (refusal, other, expected) in [
