@@ -62,7 +62,7 @@ pub async fn run(scratch: impl AsRef<Path>, contents: &Contents, now: Timestamp)
     let dir = tempfile::tempdir_in(&scratch).context("cannot create a folder for the drill")?;
     let mut etcd = Throwaway::prepare(Job::Read.find(snapshot::cluster_version(&snapshot).ok()).await?, dir.path())?;
     let (data_dir, peer_url) = (&etcd.data_dir(), &etcd.peer_url());
-    let restore = Restore { snapshot: &snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
+    let restore = Restore { snapshot: &snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, may_move: false };
     snapshot::restore(&restore).await?;
     let drill = read_back(&mut etcd.start(&[]).await?, &contents.files).await;
     etcd.stop().await?;

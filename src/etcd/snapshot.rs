@@ -2,7 +2,9 @@
 
 pub mod bolt;
 pub mod bolt_writer;
+mod in_place;
 pub mod keys;
+mod restore;
 pub mod rewrite;
 
 use std::{
@@ -10,7 +12,6 @@ use std::{
     io::{self, BufReader, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -18,19 +19,15 @@ use aws_lc_rs::digest;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use self::keys::last_written;
-use super::tools::Job;
-use crate::{
-    base::task,
-    config::Version,
-    host::process::{self, Run},
-    pki,
+pub use self::{
+    keys::last_written,
+    restore::{Restore, restore},
 };
+use crate::config::Version;
 
 const TRAILER: usize = 32;
 /// More revisions than a cluster makes between its last backup and its loss.
 const REVISION_MARGIN: i64 = 1_000_000_000;
-const RESTORE_LIMIT: Duration = Duration::from_secs(1800);
 
 /// Of the whole file, trailer included, so `sha256sum` confirms it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -160,46 +157,6 @@ pub fn cluster_version(path: impl AsRef<Path>) -> Result<Version> {
 pub fn bump(snapshot_revision: i64, highest_known: i64, now: Timestamp) -> i64 {
     let past_known = snapshot_revision.max(highest_known).saturating_add(REVISION_MARGIN);
     past_known.max(now.as_microsecond()).saturating_sub(snapshot_revision)
-}
-
-pub struct Restore<'a> {
-    pub snapshot: &'a Path,
-    /// Missing or empty.
-    pub data_dir: &'a Path,
-    pub name: &'a str,
-    pub peer_url: &'a str,
-    /// Added to the snapshot's [`revision`]; all before the sum counts as compacted. 0 leaves the history alone.
-    pub bump: i64,
-    /// False for a member's own database file, which has no trailer.
-    pub has_digest: bool,
-}
-
-/// Makes the data folder of a new cluster of one member. After an error, that folder must not be used.
-pub async fn restore(restore: &Restore<'_>) -> Result<()> {
-    let Restore { snapshot, data_dir, name, peer_url, bump, has_digest } = *restore;
-    // IDs derive from the token: with a fresh one, members of the old cluster cannot talk to this one.
-    let token = pki::random_hex(16);
-    let mut etcdutl = process::command(Job::Unpack.find(cluster_version(snapshot).ok()).await?)?;
-    etcdutl.args(["snapshot", "restore", "--data-dir"]).arg(data_dir).args([
-        format!("--name={name}"),
-        format!("--initial-cluster={name}={peer_url}"),
-        format!("--initial-advertise-peer-urls={peer_url}"),
-        format!("--initial-cluster-token={token}"),
-        // etcdutl would check only after it has copied. The agent checks meanwhile.
-        "--skip-hash-check=true".into(),
-    ]);
-    if bump > 0 {
-        // etcdutl counts from the last key and overlooks a compacted revision above it.
-        let Revisions { last_key, current } = revisions(snapshot)?;
-        let amount = bump.saturating_add(current.saturating_sub(last_key));
-        etcdutl.arg(format!("--bump-revision={amount}")).arg("--mark-compacted");
-    }
-    let to_check = has_digest.then(|| snapshot.to_owned());
-    let (checked, unpacked) = tokio::join!(
-        task::blocking(move || to_check.map(check).transpose()),
-        etcdutl.arg("--").arg(snapshot).run(RESTORE_LIMIT)
-    );
-    checked?.and(unpacked).map(drop).context("cannot restore the etcd snapshot")
 }
 
 #[cfg(test)]

@@ -49,7 +49,7 @@ pub fn unpack_snapshot(highest_revision: i64) -> Step {
             name: &session.settings.node.etcd_name,
             peer_url: &session.settings.etcd_peer_url(),
             bump: snapshot::bump(snapshot::revision(&file)?, highest_revision, clock::now()),
-            has_digest: true,
+            may_move: true,
         };
         snapshot::restore(&restore).await.inspect_err(|_| drop(session.host().remove(unpacked(session))))
     })

@@ -2,7 +2,7 @@
 
 use aws_lc_rs::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use etcd_client::{CompactionOptions, Txn, TxnOp, WatchOptions};
+use etcd_client::{CompactionOptions, DeleteOptions, GetOptions, Txn, TxnOp, WatchOptions};
 
 use super::*;
 use crate::{backup::drill::Secret, host::process::Run};
@@ -84,7 +84,7 @@ async fn a_compacted_revision_above_the_last_key_counts_in_the_bump() {
 
     let path = etcd.save().await;
     assert_eq!(snapshot::revision(&path).unwrap(), revision);
-    assert_eq!(Etcd::restored(&path, 5, true).await.revision().await, revision + 5);
+    assert_eq!(Etcd::restored(&path, 5).await.revision().await, revision + 5);
 }
 
 #[tokio::test]
@@ -98,7 +98,7 @@ async fn each_restore_of_one_snapshot_passes_every_earlier_revision() {
     }
 
     for _ in 0..2 {
-        let mut etcd = Etcd::restored(&path, snapshot::bump(saved, saved, Timestamp::now()), true).await;
+        let mut etcd = Etcd::restored(&path, snapshot::bump(saved, saved, Timestamp::now())).await;
         assert!(etcd.revision().await > seen);
         assert_eq!(etcd.value("key").await.as_deref(), Some("saved"));
 
@@ -113,20 +113,17 @@ async fn each_restore_of_one_snapshot_passes_every_earlier_revision() {
 }
 
 #[tokio::test]
-async fn a_members_own_database_restores_as_a_cluster_with_a_new_id() {
+async fn a_restored_cluster_has_a_new_id() {
     let mut etcd = Etcd::empty().await;
     let revision = etcd.put("key", "kept").await;
     let id = etcd.client.status().await.unwrap().header().unwrap().cluster_id();
-    // Taking a snapshot commits the database.
-    etcd.save().await;
+    let snapshot = &etcd.save().await;
     etcd.server.stop().await.unwrap();
 
     // The same name and peer URL, so only the token can tell the clusters apart.
     let (data_dir, peer_url) = (&etcd.server.data_dir(), &etcd.server.peer_url());
-    let snapshot = &etcd.dir.path().join("db");
-    fs::rename(data_dir.join("member/snap/db"), snapshot).unwrap();
     fs::remove_dir_all(data_dir).unwrap();
-    let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 9, has_digest: false };
+    let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 9, may_move: false };
     snapshot::restore(&restore).await.unwrap();
     etcd.client = etcd.server.start(&[]).await.unwrap();
 
@@ -144,8 +141,69 @@ async fn a_snapshot_that_was_altered_after_its_download_does_not_restore() {
     bytes[value] ^= 1;
     fs::write(snapshot, bytes).unwrap();
     let peer_url = &etcd.server.peer_url();
-    let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, has_digest: true };
-    assert!(format!("{:#}", snapshot::restore(&restore).await.unwrap_err()).contains("do not match its checksum"));
+    for may_move in [true, false] {
+        fs::create_dir(data_dir).unwrap();
+        let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump: 0, may_move };
+        assert!(format!("{:#}", snapshot::restore(&restore).await.unwrap_err()).contains("do not match its checksum"));
+        fs::remove_dir_all(data_dir).unwrap();
+    }
+}
+
+/// Each bucket's entries, after bbolt's own check of the pages. The members' IDs are new in each restore.
+async fn restored_buckets(snapshot: &Path, bump: i64, may_move: bool) -> Vec<[Vec<u8>; 3]> {
+    let dir = tempfile::tempdir().unwrap();
+    let (data_dir, peer_url) = (dir.path(), "https://127.0.0.1:2380");
+    snapshot::restore(&Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump, may_move }).await.unwrap();
+    assert_eq!(snapshot.exists(), !may_move);
+    let path = crate::etcd::data::database(data_dir);
+    process::command("etcdutl").unwrap().args(["snapshot", "status"]).arg(&path).run(LIMIT).await.unwrap();
+
+    let (database, mut entries) = (snapshot::bolt::Database::open(&path).unwrap(), Vec::new());
+    for bucket in database.buckets().unwrap() {
+        entries.push([bucket.clone(), Vec::new(), Vec::new()]);
+        let has_ids = |key: &[u8]| bucket == b"members" || key == b"confState";
+        let keep = |key: &[u8], value: &[u8]| {
+            entries.push(if has_ids(key) { Default::default() } else { [&*bucket, key, value].map(Vec::from) });
+            Ok(true)
+        };
+        database.read_forwards(&bucket, keep).unwrap();
+    }
+    entries
+}
+
+#[tokio::test]
+async fn a_moved_snapshot_has_the_same_content_as_etcdutls_copy() {
+    let mut etcd = Etcd::empty().await;
+    // No key, an inline bucket, one branch, branches of branches, and last leaves that the writer splits.
+    for (hundreds, last_bytes, bump) in [(0, 1, 7), (0, 1, 0), (1, 900_000, 7), (60, 9000, 7), (0, 9000, 7), (0, 1, 0)]
+    {
+        etcd.fill("/key", hundreds).await;
+        let path = etcd.save().await;
+        let copied = restored_buckets(&path, bump, false).await;
+        assert!(copied == restored_buckets(&path, bump, true).await, "after {hundreds} hundreds");
+        etcd.client.lease_grant(600, None).await.unwrap();
+        etcd.client.delete("/key/0-1", None).await.unwrap();
+        etcd.put("last", vec![1; last_bytes]).await;
+    }
+}
+
+#[tokio::test]
+async fn etcd_goes_on_writing_and_compacting_in_a_moved_snapshot() {
+    let mut etcd = Etcd::empty().await;
+    etcd.fill("/kept", 40).await;
+    for round in 0..3 {
+        etcd.fill("/gone", 40).await;
+        etcd.put("large", vec![round; 100_000]).await;
+        etcd = Etcd::restored(&etcd.save().await, 1000).await;
+        etcd.client.delete("/gone", Some(DeleteOptions::new().with_prefix())).await.unwrap();
+        let revision = etcd.put("later", "yes").await;
+        etcd.client.compact(revision, Some(CompactionOptions::new().with_physical())).await.unwrap();
+
+        let path = etcd.save().await;
+        process::command("etcdutl").unwrap().args(["snapshot", "status"]).arg(&path).run(LIMIT).await.unwrap();
+        let all = GetOptions::new().with_all_keys().with_count_only();
+        assert_eq!(etcd.client.get("", Some(all)).await.unwrap().count(), 4002);
+    }
 }
 
 #[tokio::test]

@@ -49,12 +49,17 @@ impl Etcd {
         Self { client: server.start(&[]).await.unwrap(), server, dir }
     }
 
-    async fn restored(snapshot: &Path, bump: i64, has_digest: bool) -> Self {
+    /// As a real restore does it, from a copy.
+    async fn restored(original: &Path, bump: i64) -> Self {
         let dir = tempfile::tempdir().unwrap();
+        let snapshot = &dir.path().join("moved");
+        fs::copy(original, snapshot).unwrap();
         let mut server = Throwaway::prepare("etcd".into(), dir.path()).unwrap();
         let (data_dir, peer_url) = (&server.data_dir(), &server.peer_url());
-        let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump, has_digest };
+        let restore = Restore { snapshot, data_dir, name: Throwaway::NAME, peer_url, bump, may_move: true };
+        fs::create_dir_all(data_dir).unwrap();
         snapshot::restore(&restore).await.unwrap();
+        assert!(!snapshot.exists());
         Self { client: server.start(&[]).await.unwrap(), server, dir }
     }
 

@@ -33,7 +33,7 @@ async fn a_backup_comes_back_whole_and_plain_restic_reads_it() {
     let contents = store.repository.fetch(entry, &dir).await.unwrap();
     assert_eq!((contents.manifest, contents.files), (Some(manifest), files.clone()));
     assert_eq!(names_in(&dir), [SNAPSHOT_FILE]);
-    let mut restored = Etcd::restored(&dir.path().join(SNAPSHOT_FILE), 0, true).await;
+    let mut restored = Etcd::restored(&dir.path().join(SNAPSHOT_FILE), 0).await;
     assert_eq!(restored.value("key").await.as_deref(), Some("saved"));
 
     let key = store.restic(&["dump", "latest", "/files/etc/kubernetes/pki/ca.key"]).run(LIMIT).await.unwrap();

@@ -121,7 +121,7 @@ async fn a_hundred_revisions_of_a_mixed_history_are_restored_as_etcd_held_them()
         assert_eq!(snapshot::revision(&snapshot).unwrap(), revision);
         // This runs bbolt's own check of every page.
         process::command("etcdutl").unwrap().args(["snapshot", "status"]).arg(&snapshot).run(LIMIT).await.unwrap();
-        let etcd = Etcd::restored(&snapshot, 0, true).await;
+        let etcd = Etcd::restored(&snapshot, 0).await;
         let (served, mut found) = state(&etcd.client).await;
         if served > revision {
             // On a slow machine a short lease has ended already.
@@ -156,7 +156,7 @@ async fn a_replayed_database_expires_its_leases_and_takes_any_further_work() {
 
     let storage = Storage::open(&store.repository, "lab", false).await.unwrap();
     let snapshot = replayed(&storage, &stream, &base, writer.stored_revision.get().unwrap()).await.unwrap();
-    let mut etcd = Etcd::restored(&snapshot, 1000, true).await;
+    let mut etcd = Etcd::restored(&snapshot, 1000).await;
     assert_eq!(
         (etcd.revision().await, etcd.value("/leased").await),
         (writer.stored_revision.get().unwrap() + 1000, Some("".into()))

@@ -49,7 +49,7 @@ async fn replay() {
         let seconds = began.elapsed().as_secs_f64();
         println!("agent: {revisions} revisions in {seconds:.2} s, {:.0} a second", revisions as f64 / seconds);
     }
-    let (mut etcd, began) = (Etcd::restored(&base, 0, true).await, Instant::now());
+    let (mut etcd, began) = (Etcd::restored(&base, 0).await, Instant::now());
     for number in 0..FEW {
         let put = TxnOp::put(format!("/registry/things/default/{}", number % KEYS), value(number), None);
         etcd.client.txn(Txn::new().and_then([put])).await.unwrap();

@@ -41,6 +41,9 @@ struct Found {
     size: u64,
 }
 
+/// A branch's children in rising order: the first key of each, and its page's ID.
+pub type Children = Vec<(Vec<u8>, u64)>;
+
 /// Of a meta page: FNV-1a.
 pub fn checksum(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
@@ -86,6 +89,35 @@ impl Database {
     /// The same, the least first.
     pub fn read_forwards(&self, bucket: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
         self.walk(self.bucket(bucket)?, Order::Forwards, visit)
+    }
+
+    /// As `read_backwards`, for the leaf that has the greatest keys.
+    pub fn read_last_leaf(&self, bucket: &[u8], visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {
+        let leaf = match self.last_branches(bucket)?.last().and_then(|children| children.last()) {
+            Some((_, id)) => self.page(*id)?,
+            None => self.bucket(bucket)?,
+        };
+        self.walk(leaf, Order::Backwards, visit)
+    }
+
+    /// The branches on the way from the bucket's root to that leaf.
+    pub fn last_branches(&self, bucket: &[u8]) -> Result<Vec<Children>> {
+        let (mut page, mut branches) = (self.bucket(bucket)?, Vec::new());
+        while u16::from_ne_bytes(self.array(page + 8)?) == BRANCH {
+            ensure!(branches.len() < MAX_DEPTH, "its pages form a loop");
+            let children = self.children(page)?;
+            page = self.page(children.last().context("a branch is empty")?.1)?;
+            branches.push(children);
+        }
+        Ok(branches)
+    }
+
+    fn children(&self, branch: u64) -> Result<Children> {
+        let child = |index: u16| {
+            let element = branch + u64::from(index) * HEADER;
+            Ok((self.bytes(element + self.u32(element)?, self.u32(element + 4)?)?, self.u64(element + 8)?))
+        };
+        (1..=u16::from_ne_bytes(self.array(branch + 10)?)).map(child).collect()
     }
 
     fn walk(&self, root: u64, order: Order, mut visit: impl FnMut(&[u8], &[u8]) -> Result<bool>) -> Result<()> {

@@ -113,7 +113,7 @@ async fn copy_data(session: &Session, etcd_url: &str, root: &Root, prefix: Strin
         name: &settings.node.etcd_name,
         peer_url: &settings.etcd_peer_url(),
         bump: 0,
-        has_digest: true,
+        may_move: false,
     };
     let same = file.clone();
     let (restored, stored) =

@@ -105,6 +105,11 @@ impl Edge {
         tokio::spawn(std::future::ready(work()))
     }
 
+    /// The fake etcdutl needs every key.
+    pub fn can_move_snapshot(self) -> bool {
+        false
+    }
+
     pub fn event(self, event: Event) {
         with(|world| world.runs[self.0].log.push(serde_json::to_string(&event).unwrap()));
         let Event::Step { step, state, .. } = event else { return };

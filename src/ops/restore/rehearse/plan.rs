@@ -110,7 +110,7 @@ fn unpack() -> Step {
             name: Throwaway::NAME,
             peer_url: "https://127.0.0.1:2380",
             bump: 0,
-            has_digest: true,
+            may_move: false,
         };
         snapshot::restore(&restore).await
     })
