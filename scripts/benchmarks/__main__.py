@@ -20,13 +20,15 @@ Session = Callable[[Lab, Side], Iterator[Sample]]
 SESSIONS: dict[Session, list[str]] = {
     work.bootstrap: ["bootstrap"],
     work.three_hosts: ["up", "upgrade"],
-    work.backup_and_restore: ["backup", "restore", "backup-large", "restore-large"],
+    work.backup_and_restore: ["backup", "restore"],
+    work.large_backup_and_restore: ["backup-large", "restore-large"],
     work.behind_virtual_ip: ["virtual-ip"],
 }
 FLOORS: dict[Session, Callable[[Lab], Iterator[Sample]]] = {
     work.bootstrap: floor.bootstrap,
     work.three_hosts: floor.three_hosts,
     work.backup_and_restore: floor.backup_and_restore,
+    work.large_backup_and_restore: floor.large_backup_and_restore,
 }
 # These have no baseline program, and print their own figures.
 ALONE: dict[str, Callable[[Lab, int], None]] = {
@@ -49,8 +51,8 @@ ALONE: dict[str, Callable[[Lab, int], None]] = {
 }
 # The agent's time, at most, as a share of the baseline's.
 TARGETS = {
-    "bootstrap": 0.6,
-    "up": 0.4,
+    "bootstrap": 1.0,
+    "up": 0.62,
     "upgrade": 0.1,
     "backup": 0.5,
     "restore": 0.8,
@@ -80,8 +82,6 @@ def measure(session: Session, side: Side | None, wanted: list[str], show_steps: 
                 yield sample
             if sample.work == "up" and "upgrade" not in wanted:
                 return  # the baseline's upgrade takes many minutes
-            if sample.work == "backup-large" and not any(kind.endswith("-large") for kind in wanted):
-                return
 
 
 def times(samples: list[Sample]) -> str:

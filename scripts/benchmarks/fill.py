@@ -28,9 +28,10 @@ def with_config_maps(host: Host, count: int) -> None:
 def with_random_keys(host: Host, mebibytes: int) -> None:
     """Straight into etcd, beside Kubernetes' keys, which is much faster."""
     etcdctl = shlex.join([*host.etcdctl_command, "--command-timeout=60s"])
-    put = f"head -c {VALUE_BYTES} /dev/urandom | {etcdctl} put /fill/{mebibytes}-$0 >/dev/null"
-    missing = mebibytes - round(database_size(host))
-    host.sh(f"seq {missing} | xargs -r -n 1 -P 4 sh -c {shlex.quote(put)}", timeout=1800)
+    # The database grows by more than the values.
+    while (missing := mebibytes - round(database_size(host))) > 8:
+        put = f"head -c {VALUE_BYTES} /dev/urandom | {etcdctl} put /fill/{mebibytes}-{missing}-$0 >/dev/null"
+        host.sh(f"seq {missing * 2 // 3} | xargs -n 1 -P 4 sh -c {shlex.quote(put)}", timeout=1800)
 
 
 def database_size(host: Host) -> float:

@@ -8,7 +8,7 @@ from harness import Host, Lab, eventually, together
 
 from . import fill
 from .sides import NEW, OLD, Baseline
-from .work import BACKUPS, CONFIG_MAPS, LARGE, THREE, Sample, boot, settle, until_ready
+from .work import BACKUPS, LARGE, THREE, Sample, boot, filled_host, settle, until_ready
 
 MANIFESTS = "/etc/kubernetes/manifests"
 RESTIC = "restic --quiet --no-cache --password-file /lab/share/password --repo"
@@ -59,11 +59,11 @@ def three_hosts(lab: Lab) -> Iterator[Sample]:
 
 
 def backup_and_restore(lab: Lab) -> Iterator[Sample]:
-    [host] = boot(lab, side := Baseline(), "cp1")
-    until_ready([host], lambda: side.bootstrap(host))
-    fill.with_config_maps(host, CONFIG_MAPS)
-    yield from backups_and_restore(side, host, "")
-    fill.with_random_keys(host, LARGE)
+    yield from backups_and_restore(side := Baseline(), filled_host(lab, side), "")
+
+
+def large_backup_and_restore(lab: Lab) -> Iterator[Sample]:
+    fill.with_random_keys(host := filled_host(lab, side := Baseline()), LARGE)
     yield from backups_and_restore(side, host, "-large")
 
 
@@ -74,6 +74,8 @@ def backups_and_restore(side: Baseline, host: Host, suffix: str) -> Iterator[Sam
         began = time.monotonic()
         host.sh(f"{save} && {RESTIC} {side.repository} backup {SNAPSHOT}")
         yield Sample(f"backup{suffix}", time.monotonic() - began)
+        if number < BACKUPS - 1:
+            host.sh(f"rm -r {side.repository}")
     stop(host)
     host.sh(f"rm -r /var/lib/etcd {SNAPSHOT}")
     peer = f"https://{host.address}:2380"

@@ -93,12 +93,19 @@ def upgrade(lab: Lab, side: Side, hosts: list[Host], work: str, servers: dict[st
     return Sample(work, seconds, writes)
 
 
-def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
+def filled_host(lab: Lab, side: Side) -> Host:
     [host] = boot(lab, side, "cp1", config=LARGE_QUOTA)
     until_ready([host], lambda: side.bootstrap(host))
     fill.with_config_maps(host, CONFIG_MAPS)
-    yield from backups_and_restores(lab, side, host, "")
-    fill.with_random_keys(host, LARGE)
+    return host
+
+
+def backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
+    yield from backups_and_restores(lab, side, filled_host(lab, side), "")
+
+
+def large_backup_and_restore(lab: Lab, side: Side) -> Iterator[Sample]:
+    fill.with_random_keys(host := filled_host(lab, side), LARGE)
     yield from backups_and_restores(lab, side, host, "-large")
 
 
