@@ -179,6 +179,7 @@ pub async fn execute(agent: &Agent, command: Command) -> Result<Shown> {
         }
         Command::Config(Config::Check) => {
             let config = Wanted::to_inspect(agent)?;
+            config.check_usable()?;
             config.kubernetes_version().and_then(minor::warning).into_iter().for_each(events::warn);
             BTreeSet::from_iter(config.kubelet_configs().flat_map(unknown_keys::suspected))
                 .iter()

@@ -69,6 +69,8 @@ fn downloads(file: &File) -> Result<(), Fault> {
 fn unattended(file: &File) -> Result<(), Fault> {
     if let Some(window) = &file.reboot_window {
         require!(window.from != window.to, ["rebootWindow", "to"], "must differ from `from`");
+        let has_no_day = window.days.as_ref().is_some_and(|days| days.is_empty());
+        require!(!has_no_day, ["rebootWindow", "days"], "is empty; leave it out for every day, or remove rebootWindow");
         window.zone().map_err(|why| Fault::at(&["rebootWindow", "timeZone"], why.to_string()))?;
     }
     if let Some(notify) = &file.notify {
@@ -79,10 +81,6 @@ fn unattended(file: &File) -> Result<(), Fault> {
             ["notify"],
             "needs statusPort, where the hosts agree which of them sends"
         );
-    }
-    if let Some(address) = &file.metrics_address {
-        let is_taken = [Some(file.api_server.port), file.status_port.0].contains(&Some(address.0.port()));
-        require!(!is_taken, ["metricsAddress"], "has the port of the API server or statusPort; choose another");
     }
     Ok(())
 }
@@ -121,11 +119,6 @@ pub fn file(file: &File) -> Result<(), Fault> {
         require!(version >= OLDEST_KONNECTIVITY, at, "is too old; use {OLDEST_KONNECTIVITY} or later");
         let is_accepted = (1025..=49151).contains(&file.konnectivity.port);
         require!(is_accepted, ["konnectivity", "port"], "the server takes only a port from 1025 to 49151");
-        require!(
-            file.konnectivity.port != file.api_server.port,
-            ["konnectivity", "port"],
-            "must differ from apiServer.port"
-        );
     }
     Ok(())
 }

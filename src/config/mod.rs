@@ -18,6 +18,7 @@ mod settings;
 #[cfg(test)]
 pub mod tests;
 mod tree;
+mod usable;
 pub mod values;
 mod version;
 mod window;

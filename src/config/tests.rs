@@ -79,6 +79,7 @@ fn a_mistake_is_named_with_its_line() {
         ("labels: {a: b c}", ":3: labels.a: expected up to 63"),
         ("kubelet:\n  config: {a: 1.30}", ":4: kubelet.config.a: `1.30` is ambiguous"),
         ("backup: {repository: r, keep: {last: 0, hourly: 0, daily: 0}}", ":3: backup.keep: would keep nothing"),
+        ("rebootWindow: {from: 02:00, to: 03:00, days: []}", ":3: rebootWindow.days: is empty"),
         ("konnectivity: {enabled: true, port: 443}", ":3: konnectivity.port: the server takes only"),
         ("domain:\u{a0}a\nprofiling: true", ":3: not valid YAML; this line has a non-breaking space"),
         ("clusterName: d", ":3: `clusterName` is given twice"),

@@ -14,8 +14,7 @@ section!(required RebootWindow {
     /// When it closes. An earlier time than `from` is on the next day.
     to: TimeOfDay,
     /// The days on which it opens, as in [sat, sun]. By default every day.
-    #[serde(default)]
-    days: List<Day>,
+    days: Option<List<Day>>,
     /// As in Europe/Berlin. By default UTC.
     time_zone: Option<Word>,
 });
@@ -35,7 +34,7 @@ impl RebootWindow {
             time if time < to && to < from => local.weekday().previous(),
             _ => return Ok(false),
         };
-        Ok(self.days.is_empty() || self.days.0.contains(&Day(opened_on.to_monday_one_offset())))
+        Ok(self.days.as_ref().is_none_or(|days| days.0.contains(&Day(opened_on.to_monday_one_offset()))))
     }
 }
 

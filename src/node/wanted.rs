@@ -87,6 +87,7 @@ impl Wanted {
     pub fn of_fleet(agent: &Agent) -> Result<(Config, Version)> {
         let config =
             Self::at_hand(agent)?.ok_or(Usage("there is no agent.yaml here; name a config with --config".into()))?;
+        config.check_usable()?;
         anyhow::ensure!(!config.nodes().is_empty(), Usage("the config lists no host; add each under `nodes`".into()));
         let version = config
             .kubernetes_version()

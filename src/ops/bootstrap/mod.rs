@@ -40,6 +40,7 @@ pub async fn run(agent: &Agent, back_up: bool) -> Result<Report> {
 
 async fn propose(agent: &Agent, admission: Admission, back_up: bool) -> Result<Proposal> {
     let config = Wanted::to_apply(agent, admission)?.ok_or_else(Wanted::missing)?;
+    config.check_usable()?;
     let settings = agent.settings(&config, agent.founding_version(&config).await?)?;
     refuse_unless!(settings.node.role == Role::ControlPlane, refusals::not_control_plane("bootstrap"));
     let mut session = Session::new(agent, settings.clone(), pki::read(&agent.host)?)?;

@@ -24,6 +24,9 @@ pub async fn run(agent: &Agent, out: &Path) -> Result<Vec<PathBuf>> {
     });
     minor::warning(version).into_iter().for_each(events::warn);
     let settings = agent.settings(&config, version)?;
+    if !settings.node.listed && !config.nodes().is_empty() {
+        events::warn(format!("{} is not under `nodes`; name one that is with --node", settings.node.name));
+    }
     let place = |path: &Path| match path.strip_prefix(paths::KUBEADM_INPUT) {
         Ok(name) => name.to_owned(),
         Err(_) => Path::new("files").join(path.strip_prefix("/").unwrap_or(path)),
