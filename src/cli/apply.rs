@@ -40,7 +40,7 @@ pub struct Apply {
     /// Only these entries of `nodes`, or `workers` or `control-planes`
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     limit: Vec<String>,
-    /// All but these
+    /// Leave out these hosts
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     skip: Vec<String>,
     /// Take programs, images and charts from this file of `agent bundle`, and download nothing
@@ -55,7 +55,7 @@ pub struct Apply {
     /// Drain and remove the Nodes that are not in the config
     #[arg(long)]
     prune: bool,
-    /// Bring a lost cluster back from its repository, or with --at or --snapshot take a living one back
+    /// Restore a lost cluster from its repository; with --at or --snapshot, roll a running one back
     #[arg(long, conflicts_with = "prune")]
     restore: bool,
     /// With --restore: that moment, as in 2026-03-01T12:00:00Z, 13:00:30 or '10m ago'

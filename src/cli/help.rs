@@ -6,7 +6,7 @@ use super::args::Cli;
 
 const GROUPS: [(&str, &[&str]); 7] = [
     ("Build and change the cluster", &["apply", "reboot", "addons", "bundle", "config", "render", "destroy"]),
-    ("See how it is", &["status", "log", "jobs", "top", "metrics", "debug-shell", "support-bundle"]),
+    ("Inspect", &["status", "log", "jobs", "top", "metrics", "debug-shell", "support-bundle"]),
     ("Back up and bring back", &["backup", "history", "undelete", "restore"]),
     ("Access and keys", &["kubeconfig", "certs", "rotate"]),
     ("Add one host", &["up", "bootstrap", "join", "ticket", "adopt"]),

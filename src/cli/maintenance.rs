@@ -25,7 +25,7 @@ pub struct Reboot {
     /// Only these entries of `nodes`, or `workers` or `control-planes`
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     limit: Vec<String>,
-    /// All but these
+    /// Leave out these hosts
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     skip: Vec<String>,
     #[command(flatten)]

@@ -67,6 +67,7 @@ pub enum Backup {
     /// Change the repository's password, on each control-plane host; after a leak use `move`
     #[command(after_help = "Example: agent backup rotate-password --new-password-file /root/new-password")]
     RotatePassword {
+        /// A file that holds the new password
         #[arg(long, value_name = "FILE")]
         new_password_file: PathBuf,
     },

@@ -14,7 +14,7 @@ pub enum Config {
     /// Print the JSON Schema, for editors
     #[command(after_help = "Example: agent config schema > agent.schema.json")]
     Schema,
-    /// Print the config that one of KubeZero's stands for, and name on stderr what it leaves out
+    /// Convert a KubeZero config and print it; the keys that are left out are named on stderr
     #[command(after_help = "Example: agent config import /etc/kubernetes/kubeadm-values.yaml > agent.yaml")]
     Import { file: PathBuf },
     /// Get the config and its files back from a backup; this needs only the repository and its password
@@ -26,7 +26,7 @@ pub enum Config {
 
 #[derive(Subcommand)]
 pub enum Certs {
-    /// List this host's certificates; exits 1 when one is due
+    /// List this host's certificates; exits 1 if one is due for renewal, expired or invalid
     #[command(after_help = "Example: agent certs check")]
     Check,
     /// Renew those that are due or no longer fit the config

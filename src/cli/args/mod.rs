@@ -152,7 +152,7 @@ pub enum Command {
         /// Keep today's keys, which is the default
         #[arg(long, hide = true, conflicts_with = "old_keys")]
         keep_keys: bool,
-        /// Continue although the repository shows that the cluster still lives
+        /// Continue although the repository shows that the cluster is still running
         #[arg(long)]
         take_over: bool,
         /// Only rehearse, on a spare host: write nothing to the repository, and contact no other host
@@ -259,6 +259,7 @@ pub enum Command {
     /// Write what this host would get into a folder
     #[command(after_help = "Example: agent render --config agent.yaml --node cp1 --out rendered")]
     Render {
+        /// The folder to write into; other files in it stay
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
         /// For a host that is not under `nodes`: control-plane or worker
