@@ -21,6 +21,7 @@ from .waiting import eventually, together
 
 VIRTUAL_IP = "10.77.0.100"
 HOME = SHARE / "laptop"
+ENVIRONMENT = ("env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}", "USER=alice")
 
 
 class Laptop:
@@ -117,8 +118,7 @@ class Laptop:
         return Process([LAB_COMMAND, "net", sys.executable, "-c", terminal, *self.command(*args)], typed)
 
     def command(self, *args: str) -> list[str]:
-        environment = ["env", "-i", f"--chdir={HOME}", "PATH=/usr/bin", f"HOME={HOME}", "USER=alice"]
-        return [*environment, *self.variables, str(self.binary), "--ssh-config=ssh_config", *args]
+        return [*ENVIRONMENT, *self.variables, str(self.binary), "--ssh-config=ssh_config", *args]
 
     def agent(self, *args: str, code: int | None = 0, timeout: float = 900) -> Result:
         return self.start(*args).wait(code, timeout)

@@ -107,6 +107,14 @@ impl Services<'_> {
         self.control("restart", name).await
     }
 
+    /// With SIGKILL. Its supervisor starts it again.
+    pub async fn kill(&self, name: &str) -> Result<()> {
+        match self.init {
+            Init::Systemd => self.run("systemctl", &["kill", "--signal=KILL", name]).await,
+            Init::OpenRc => self.run("supervise-daemon", &[name, "--signal", "KILL"]).await,
+        }
+    }
+
     /// After a definition has changed. OpenRC reads them anew each time.
     pub async fn reload(&self) -> Result<()> {
         if self.init == Init::Systemd { self.run("systemctl", &["daemon-reload"]).await } else { Ok(()) }

@@ -12,7 +12,7 @@ use crate::{
     config::{BALANCER_PORT, Endpoint, Role, Settings, paths, yaml},
     driver::{Recovery, Step, Work},
     fleet::Session,
-    host::{Host, pod_traffic, process::Run, services::KUBELET},
+    host::{Host, links, pod_traffic, process::Run, services::KUBELET},
     kubeadm::render,
     node::{
         api_servers::Backends,
@@ -100,11 +100,21 @@ async fn install(session: &Session) -> Result<()> {
     }
     // The network's parts run before `agent-serve` restarts, which in 0.1.0 does their work too.
     let (network, others): (Vec<_>, Vec<_>) = parts.iter().partition(|part| part.is_of_network());
-    for group in [network, others] {
-        try_join_all(group.into_iter().map(|part| start(host, part))).await?;
-    }
+    try_join_all(network.into_iter().map(|part| start(host, part))).await?;
+    keep_virtual_ip(host, settings).await?;
+    try_join_all(others.into_iter().map(|part| start(host, part))).await?;
     for part in Part::ALL.into_iter().filter(|part| !parts.contains(part) && *part != Part::Balancer) {
         remove(host, part).await?;
+    }
+    Ok(())
+}
+
+/// The `agent-serve` of 0.1.0, which has no heartbeat, hands the address over when it is asked to stop. That would end
+/// the clients' connections.
+async fn keep_virtual_ip(host: &Host, settings: &Settings) -> Result<()> {
+    if settings.virtual_ip.is_some_and(links::holds) && Part::Control.heartbeat(host)?.is_none() {
+        // It may not be running.
+        _ = host.services()?.kill(Part::Control.service()).await;
     }
     Ok(())
 }

@@ -1,14 +1,29 @@
 """A whole cluster of the last release is updated by `apply`, and all that the release has stored still opens."""
 
+import json
+import os
+import shutil
+
 import pytest
 from credentials import Stolen, make_secret, read_secret
 
 from harness import mirror, released_agent
-from harness.laptop import VIRTUAL_IP, Laptop
-from harness.paths import AGENT, SHARE
+from harness.laptop import ENVIRONMENT, VIRTUAL_IP, Laptop
+from harness.paths import SHARE
 
 PASSWORD = "/etc/kubernetes/backup-password"
 APPLY = ("apply", "--bundle=old.tar", f"--secret={PASSWORD}={SHARE}/password")
+
+
+def without_386(downloads):
+    """With containerd 1.7, the release cannot import an image that is also made for that platform."""
+    served = shutil.copytree(downloads, SHARE / "without-386", copy_function=os.link)
+    for tag in (path for path in served.glob("v2/**/manifests/*") if not path.name.startswith("sha256:")):
+        index = json.loads(tag.read_text())
+        index["manifests"] = [it for it in index["manifests"] if it["platform"]["architecture"] != "386"]
+        tag.unlink()
+        tag.write_text(json.dumps(index))
+    return served
 
 
 @pytest.mark.full
@@ -16,13 +31,13 @@ APPLY = ("apply", "--bundle=old.tar", f"--secret={PASSWORD}={SHARE}/password")
 def test_three_hosts_with_a_stream_and_a_half_done_rotation(lab):
     laptop = Laptop(lab, ["cp1", "cp2", "cp3"], ["kubernetes-1.33.4"])
     cp1, cp2, _ = laptop.hosts
-    laptop.binary = released_agent()
+    released = (*ENVIRONMENT, str(released_agent()), "--config=agent.yaml")
     backup = {"repository": "/lab/share/repo", "passwordFile": PASSWORD, "continuous": True}
     laptop.configure({"downloads": mirror.VERSIONS, "backup": backup})
-    downloads = laptop.serve_mirror()
-    laptop.agent("bundle", "--out=old.tar")
-    downloads.kill()
-    laptop.agent(*APPLY)
+    downloads = laptop.serve_mirror(without_386(laptop.downloads))
+    lab.start(*released, "bundle", "--out=old.tar").wait(timeout=600)
+    downloads.stop()
+    lab.start(*released, *APPLY, "--ssh-config=ssh_config").wait(timeout=900)
     cp1.await_stream()
     stolen = Stolen(cp1)
     cp1.agent("rotate", "service-account", timeout=900)
@@ -31,12 +46,10 @@ def test_three_hosts_with_a_stream_and_a_half_done_rotation(lab):
     cp1.kubectl("delete", "secret", "streamed")
     cp1.await_stream()
 
-    laptop.binary = AGENT
     with lab.client_go_writer(cp1, f"{VIRTUAL_IP}:6443") as writer:
         laptop.agent(*APPLY)
     print(f"{len(writer.failures)} of {len(writer.acknowledged)} writes failed: {writer.failures}")
     writer.assert_none_lost()
-    assert not writer.failures
     assert {host.sh("agent --version") for host in laptop.hosts} == {laptop.agent("--version").stdout.strip()}
     assert laptop.plan(*APPLY[1:]) == []
 
@@ -50,3 +63,4 @@ def test_three_hosts_with_a_stream_and_a_half_done_rotation(lab):
     assert "no longer work" in laptop.agent("rotate", "finish", "--now", "--yes").stdout
     assert all("token" not in stolen.accepted_by(host) for host in laptop.hosts)
     laptop.agent("status", "--all", "--wait")
+    assert not writer.failures
