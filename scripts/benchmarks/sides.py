@@ -75,6 +75,9 @@ class Baseline:
     def prepare(self, host: Host) -> None:
         for file in (ROOT / "scripts/peer").iterdir():
             host.write(f"/opt/peer/{file.name}", file.read_bytes(), mode="700")
+        if quota := host.config.get("etcd", {}).get("extraArgs", {}).get("quota-backend-bytes"):
+            flags = f'extraArgs: [{{name: quota-backend-bytes, value: "{quota}"}}]'
+            host.run("sed", "-i", f"s/^etcd: {{local: {{/&{flags}, /", "/opt/peer/kubeadm.yaml")
 
     def new_repository(self, hosts: Sequence[Host], path: str) -> None:
         self.repository = path

@@ -68,13 +68,15 @@ class Suites:
 
 class TestFresh(Suites):
     @pytest.fixture(scope="class")
-    def cp1(self, class_lab):
+    @classmethod
+    def cp1(cls, class_lab):
         return form(class_lab, version=VERSION)[0]
 
 
 class TestUpgradedRotatedAndRestored(Suites):
     @pytest.fixture(scope="class")
-    def cp1(self, class_lab):
+    @classmethod
+    def cp1(cls, class_lab):
         cp1, *workers = hosts = form(class_lab, version=OLDER, images=["etcd-3.6.11", VERSION])
         make_secret(cp1, "kept")
         first_ca = cp1.read("/etc/kubernetes/pki/ca.crt")
