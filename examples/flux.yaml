@@ -1,4 +1,4 @@
-# Flux from a git repository, with a deploy key and a SOPS key. This example has not been run.
+# Flux from a git repository, with a deploy key and a SOPS key. docs/outside-proof.md says which parts have run.
 # Its values' keys were checked against the two charts at these versions. Put a network add-on ahead of these entries.
 clusterName: prod
 kubernetesVersion: v1.37.2
