@@ -1,17 +1,20 @@
 //! etcd's database as a file: a member's snapshot, or the file of this host's stopped member.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
-use super::tally::{Tally, Usage, size};
+use super::tally::{More, Tally, Usage, size};
 use crate::{
     archive::outline::Opener,
     backup::SNAPSHOT_FILE,
     base::{first_line, refuse},
     etcd::{
         Cluster, data,
-        snapshot::keys::{self, History, Seen},
+        snapshot::keys::{self, History, Seen, fingerprint},
     },
     fleet::Session,
     host::Staging,
@@ -67,17 +70,29 @@ impl Database {
 }
 
 /// Adds what the file holds, and its revisions after `writes_after` as writes.
-pub fn read(path: &Path, opener: &Opener, writes_after: i64, tally: &mut Tally) -> Result<()> {
-    let mut seen = Seen::default();
+pub fn read(path: &Path, opener: &Opener, writes_after: i64, limit: usize, tally: &mut Tally) -> Result<()> {
+    let (repeated, mut seen) = (repeated_keys(path)?, Seen::default());
     keys::changes(path, |_, change| {
         let written = if change.mod_revision > writes_after { Usage::of_write(&change) } else { Usage::default() };
         let usage = match seen.is_current(&change) {
             true => Usage { keys: 1, bytes: size(&change), ..written },
             false => Usage { old_bytes: size(&change), ..written },
         };
-        tally.add(opener, &change, usage);
+        let more = if repeated.contains(&fingerprint(&change.key)) { More::MayFollow } else { More::None(limit) };
+        tally.add(opener, &change, usage, more);
         Ok(true)
     })
+}
+
+/// The fingerprints of those that have several revisions. Most have one, and then need no row in memory.
+fn repeated_keys(path: &Path) -> Result<HashSet<[u8; 16]>> {
+    let mut all = Vec::new();
+    keys::changes(path, |_, change| {
+        all.push(fingerprint(&change.key));
+        Ok(true)
+    })?;
+    all.sort_unstable();
+    Ok(all.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect())
 }
 
 /// Every revision after this one is in the file.

@@ -71,7 +71,8 @@ pub async fn run(agent: &Agent, Request { since, limit }: Request) -> Result<Top
     let database = Box::pin(Database::find(&session)).await?;
     let (path, compacted) = (database.path.clone(), database::compacted_at(&database.path)?);
     let writes_after = if since.is_some() { i64::MAX } else { compacted };
-    let reading = task::blocking(move || database::read(&path, &opener, writes_after, &mut tally).map(|()| tally));
+    let reading =
+        task::blocking(move || database::read(&path, &opener, writes_after, limit, &mut tally).map(|()| tally));
     let tally = reading.await?.with_context(|| format!("cannot read the database of {}", database.source))?;
 
     let now = clock::now();

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::tally::{Tally, Usage};
+use super::tally::{More, Tally, Usage};
 use crate::{
     archive::{Archive, Which, outline::Opener},
     backup::stream::{Damage, Moment},
@@ -23,7 +23,10 @@ pub async fn read(agent: &Agent, opener: &Opener, since: Timestamp, tally: &mut 
         let first = archive.first_segment_since(span, since).map_or(i64::MAX, |segment| *segment.start());
         let reading = archive.read_backwards(&span.base, first..=span.end.revision, |_, revision| {
             if Moment::labelled(revision.number, revision.time).time >= since {
-                revision.changes.iter().for_each(|change| tally.add(opener, change, Usage::of_write(change)));
+                revision
+                    .changes
+                    .iter()
+                    .for_each(|change| tally.add(opener, change, Usage::of_write(change), More::MayFollow));
             }
             true
         });

@@ -34,7 +34,19 @@ pub struct Row {
 }
 
 #[derive(Default)]
-pub struct Table(HashMap<String, Usage>);
+pub struct Table {
+    open: HashMap<String, Usage>,
+    /// Rows to which nothing more is added. Those that cannot be among the top ones may be gone.
+    complete: Vec<Row>,
+}
+
+/// Whether other changes of the same key are still to be added.
+#[derive(Clone, Copy)]
+pub enum More {
+    MayFollow,
+    /// With the number of rows that will be shown.
+    None(usize),
+}
 
 #[derive(Default)]
 pub struct Tally {
@@ -69,28 +81,40 @@ impl Usage {
 
 impl Table {
     fn add(&mut self, name: String, usage: Usage) {
-        self.0.entry(name).or_default().add(usage);
+        self.open.entry(name).or_default().add(usage);
     }
 
-    /// The `limit` largest and the `limit` most written, the largest first.
-    pub fn top(self, limit: usize) -> Vec<Row> {
-        let mut rows = Vec::from_iter(self.0.into_iter().map(|(name, usage)| Row { name, usage }));
-        let by_size = |one: &Row, other: &Row| {
-            let size = |row: &Row| row.usage.bytes + row.usage.old_bytes;
-            size(other).cmp(&size(one)).then_with(|| one.name.cmp(&other.name))
-        };
-        rows.sort_by(by_size);
-        let mut busiest = Vec::from_iter((0..rows.len()).filter(|at| rows[*at].usage.writes > 0));
-        busiest.sort_by_key(|at| std::cmp::Reverse(rows[*at].usage.writes));
-        busiest.truncate(limit);
-        busiest.sort();
-        let is_shown = |at: &usize| *at < limit || busiest.binary_search(at).is_ok();
-        rows.into_iter().enumerate().filter(|(at, _)| is_shown(at)).map(|(_, row)| row).collect()
+    fn add_last(&mut self, name: String, mut usage: Usage, limit: usize) {
+        usage.add(self.open.remove(&name).unwrap_or_default());
+        self.complete.push(Row { name, usage });
+        if self.complete.len() > limit.saturating_mul(4).max(1000) {
+            self.complete = top(std::mem::take(&mut self.complete), limit);
+        }
+    }
+
+    pub fn top(mut self, limit: usize) -> Vec<Row> {
+        self.complete.extend(self.open.into_iter().map(|(name, usage)| Row { name, usage }));
+        top(self.complete, limit)
     }
 }
 
+/// The `limit` largest and the `limit` most written, the largest first.
+fn top(mut rows: Vec<Row>, limit: usize) -> Vec<Row> {
+    let by_size = |one: &Row, other: &Row| {
+        let size = |row: &Row| row.usage.bytes + row.usage.old_bytes;
+        size(other).cmp(&size(one)).then_with(|| one.name.cmp(&other.name))
+    };
+    rows.sort_by(by_size);
+    let mut busiest = Vec::from_iter((0..rows.len()).filter(|at| rows[*at].usage.writes > 0));
+    busiest.sort_by_key(|at| std::cmp::Reverse(rows[*at].usage.writes));
+    busiest.truncate(limit);
+    busiest.sort();
+    let is_shown = |at: &usize| *at < limit || busiest.binary_search(at).is_ok();
+    rows.into_iter().enumerate().filter(|(at, _)| is_shown(at)).map(|(_, row)| row).collect()
+}
+
 impl Tally {
-    pub fn add(&mut self, opener: &Opener, change: &KeyValue, usage: Usage) {
+    pub fn add(&mut self, opener: &Opener, change: &KeyValue, usage: Usage, more: More) {
         let (id, key) = (opener.id(&change.key), String::from_utf8_lossy(&change.key));
         let writer = match &id {
             _ if change.is_deletion() => "(deletions)".into(),
@@ -103,7 +127,11 @@ impl Tally {
         self.writers.add(writer, usage);
         self.kinds.add(id.as_ref().map_or_else(|| folder(&key), kind), usage);
         self.namespaces.add(id.as_ref().and_then(Id::home).map_or("(none)".into(), |home| home.name), usage);
-        self.objects.add(id.as_ref().map_or_else(|| key.escape_debug().to_string(), Id::arguments), usage);
+        let object = id.as_ref().map_or_else(|| key.escape_debug().to_string(), Id::arguments);
+        match more {
+            More::MayFollow => self.objects.add(object, usage),
+            More::None(limit) => self.objects.add_last(object, usage, limit),
+        }
         self.resources.extend(id.map(|id| id.plural().to_owned()));
     }
 
@@ -159,6 +187,23 @@ mod tests {
             table.add(name.into(), Usage { bytes, old_bytes, writes, ..Usage::default() });
         }
         assert_eq!(Vec::from_iter(table.top(2).into_iter().map(|row| row.name)), ["old", "big", "busy"]);
+    }
+
+    #[test]
+    fn dropping_complete_rows_early_changes_no_result() {
+        let (mut whole, mut bounded) = (Table::default(), Table::default());
+        for n in 0..10_000u64 {
+            let usage = Usage { bytes: n * 7919 % 1013, writes: n * 31 % 17, ..Usage::default() };
+            if n % 5 == 0 {
+                whole.add(n.to_string(), usage);
+                bounded.add(n.to_string(), usage);
+            }
+            whole.add(n.to_string(), usage);
+            bounded.add_last(n.to_string(), usage, 10);
+        }
+        assert!(bounded.open.len() + bounded.complete.len() <= 1000);
+        let rows = |table: Table| Vec::from_iter(table.top(10).into_iter().map(|row| (row.name, row.usage)));
+        assert_eq!(rows(bounded), rows(whole));
     }
 
     #[test]
