@@ -1,5 +1,6 @@
-"""docs/tutorial.md: its config and its commands, run as they are printed."""
+"""docs/tutorial.md: its config and its commands, run as they are printed. Then the scripts of docs/ci.md."""
 
+import json
 import re
 
 import pytest
@@ -27,12 +28,16 @@ SUBSTITUTIONS = {
 LAB_SECTIONS = ("downloads", "etcd", "kubelet", "kubeProxy")
 
 
-def blocks(language):
-    """The page's fenced blocks of that language, in order."""
+def tutorial():
     page = (ROOT / "docs/tutorial.md").read_text()
     for printed, in_lab in SUBSTITUTIONS.items():
         assert printed in page, f"the tutorial no longer has {printed}"
         page = page.replace(printed, in_lab)
+    return page
+
+
+def blocks(page, language):
+    """The page's fenced blocks of that language, in order."""
     return re.findall(rf"^```{language}\n(.*?)^```$", page, re.DOTALL | re.MULTILINE)
 
 
@@ -72,11 +77,11 @@ def test_the_tutorial_leads_from_bare_hosts_to_an_undelete(lab):
     laptop.serve_mirror()
     lab.minio()
     reader = Reader(laptop)
-    [config] = blocks("yaml")
+    [config] = blocks(tutorial(), "yaml")
     additions = yaml.safe_dump({key: laptop.config[key] for key in LAB_SECTIONS})
     (reader.folder / "agent.yaml").write_text(config + additions)
 
-    for commands in blocks("sh"):
+    for commands in blocks(tutorial(), "sh"):
         reader.run(commands)
 
     cp1 = laptop.hosts[0]
@@ -87,3 +92,9 @@ def test_the_tutorial_leads_from_bare_hosts_to_an_undelete(lab):
     assert cp1.get("-n", "shop", "deployment/web")["status"]["readyReplicas"] == 1
     cp1.get("configmap/newer")
     lab.assert_restorable(cp1)
+
+    # A runner has the real `ssh`, and no key but the one in its variables.
+    (reader.programs / "ssh").unlink()
+    variables = "SSH_KEY=$(cat ~/key) KNOWN_HOSTS=$(cat ~/known_hosts) BACKUP_PASSWORD=$(cat backup-password)\n"
+    reader.run(variables + "".join(blocks((ROOT / "docs/ci.md").read_text(), "sh")))
+    assert json.loads((reader.folder / "plan.json").read_text())["changed"] is False
