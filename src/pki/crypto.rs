@@ -112,7 +112,7 @@ pub fn decrypt_stored(encryption_config: &[u8], etcd_key: &[u8], value: &[u8]) -
         let name = key["name"].as_str().map_or_else(|| key["name"].to_string(), str::to_owned);
         let Some(sealed) = rest.strip_prefix(format!("{provider}:v1:{name}:").as_bytes()) else { continue };
         named = true;
-        let secret = key["secret"].as_str().and_then(|secret| BASE64_STANDARD.decode(secret.trim()).ok());
+        let secret = key["secret"].as_str().and_then(|secret| super::decode_base64(secret).ok());
         let secret = secret.with_context(|| format!("the {provider} key {name} is not base64"))?;
         let plain = match provider {
             "aescbc" => open_cbc(&secret, sealed),

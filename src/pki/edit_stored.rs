@@ -5,7 +5,6 @@ use aws_lc_rs::{
     aead::{Aad, NONCE_LEN, Nonce},
     cipher::{self, PaddedBlockEncryptingKey, UnboundCipherKey},
 };
-use base64::{Engine, prelude::BASE64_STANDARD};
 use crypto_secretbox::{KeyInit, XSalsa20Poly1305, aead::Aead};
 use serde_json::{Value, json};
 
@@ -40,7 +39,7 @@ pub fn edit_stored(
             let alone = json!({"resources": [{"providers": [{*provider: {"keys": [key]}}]}]}).to_string();
             let Ok(Some(plain)) = decrypt_stored(alone.as_bytes(), etcd_key, value) else { continue };
             let name = key["name"].as_str().map_or_else(|| key["name"].to_string(), str::to_owned);
-            let secret = BASE64_STANDARD.decode(key["secret"].as_str().unwrap_or_default().trim())?;
+            let secret = super::decode_base64(key["secret"].as_str().unwrap_or_default())?;
             let sealed = encrypt(provider, &secret, etcd_key, edit(&plain)?)?;
             return Ok([format!("k8s:enc:{provider}:v1:{name}:").into_bytes(), sealed].concat());
         }
@@ -78,6 +77,7 @@ fn encrypt(provider: &str, secret: &[u8], etcd_key: &[u8], mut body: Vec<u8>) ->
 #[cfg(test)]
 mod tests {
     use super::*;
+    use base64::{Engine, prelude::BASE64_STANDARD};
 
     #[test]
     fn an_edited_value_has_the_key_that_it_had() {

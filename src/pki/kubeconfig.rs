@@ -109,8 +109,7 @@ impl Kubeconfig {
     fn pem(&self, kind: &str, field: &str, files: &FileSet) -> Result<Vec<u8>> {
         let entry = self.current(kind);
         if let Some(data) = entry[format!("{field}-data")].as_str() {
-            let data: String = data.split_whitespace().collect();
-            return BASE64_STANDARD.decode(data).ok().with_context(|| format!("its {field}-data is not base64"));
+            return super::decode_base64(data).ok().with_context(|| format!("its {field}-data is not base64"));
         }
         let path = entry[field].as_str().with_context(|| format!("its current context has no {field}"))?;
         let text = content(files, Path::new(paths::KUBERNETES).join(path));

@@ -51,9 +51,8 @@ pub fn shared_secret() -> String {
 pub fn of_host(host: &Host) -> Result<FileSet> {
     let mut files = pki::read(host)?;
     let admin = files.get(Path::new(paths::ADMIN_CONF)).and_then(|file| yaml::parse::<Value>(&file.content).ok());
-    let ca = admin.and_then(|it| {
-        BASE64_STANDARD.decode(it["clusters"][0]["cluster"]["certificate-authority-data"].as_str()?).ok()
-    });
+    let ca = admin
+        .and_then(|it| pki::decode_base64(it["clusters"][0]["cluster"]["certificate-authority-data"].as_str()?).ok());
     if let Some(ca) = ca {
         files.entry(paths::CA_CERT.into()).or_insert(File::public(ca));
     }
