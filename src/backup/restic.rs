@@ -20,12 +20,9 @@ use tokio::{
 use super::{Fault, environment::Environment};
 use crate::{
     base::{Meter, Unit, secrets, simulated},
-    config::Version,
+    config::{Version, values::OLDEST_RESTIC},
     host::process::{self, WrongVersion},
 };
-
-/// The first whose exit codes tell a missing repository, a locked one and a wrong password apart.
-const OLDEST: Version = Version::new(0, 17, 1);
 
 /// How long one request to the backend may keep failing.
 pub(super) const RETRY_PATIENCE: Duration = Duration::from_secs(20);
@@ -69,7 +66,10 @@ impl Restic {
     pub async fn version(&self) -> Result<Version> {
         let ask = async || process::version(process::command("restic")?.arg("version")).await;
         let found = *self.version.get_or_try_init(ask).await?;
-        ensure!(found >= OLDEST, WrongVersion(format!("restic {found} is too old; install {OLDEST} or later")));
+        ensure!(
+            found >= OLDEST_RESTIC,
+            WrongVersion(format!("restic {found} is too old; install {OLDEST_RESTIC} or later"))
+        );
         Ok(found)
     }
 

@@ -6,10 +6,11 @@ use std::{collections::HashMap, net::IpAddr, path::Path};
 use itertools::Itertools;
 
 use super::{
-    BALANCER_PORT, Config, ConfigError, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Role,
+    BALANCER_PORT, Config, ConfigError, ETCD_CLIENT_PORT, ETCD_PEER_PORT, ListedNode, Role, Version,
     error::{Fault, require},
     file::File,
     paths,
+    values::{OLDEST_ETCDUTL, OLDEST_RESTIC},
 };
 
 const FIXED_PORTS: [(u16, &str); 6] = [
@@ -31,6 +32,8 @@ impl Config {
         let is_unspecified = self.endpoint.host.parse().is_ok_and(|address: IpAddr| address.is_unspecified());
         require!(!is_unspecified, ["endpoint"], "no client can connect to that; give an address or a name");
         backup(&self.layers.cluster)?;
+        tool_versions(&self.layers.cluster)?;
+        ssh_targets(&self.nodes)?;
         let own_files = self.layers.nodes.iter().zip(&self.nodes).filter(|(_, node)| node.role == Role::ControlPlane);
         let usual = &self.layers.control_plane;
         let files = Vec::from_iter(own_files.map(|(entry, _)| entry.file.as_deref().unwrap_or(usual)));
@@ -42,6 +45,31 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn tool_versions(file: &File) -> Result<(), Fault> {
+    let downloads = &file.downloads;
+    for (key, tag, oldest) in [("restic", &downloads.restic, OLDEST_RESTIC), ("etcd", &downloads.etcd, OLDEST_ETCDUTL)]
+    {
+        let version = tag.as_ref().and_then(|tag| tag.0.parse::<Version>().ok());
+        let is_usable = version.is_none_or(|version| version >= oldest);
+        require!(is_usable, ["downloads", key], "is too old for backups and restores; use {oldest} or later");
+    }
+    Ok(())
+}
+
+/// A jump server may choose the machine by the user's name or key, so those are part of the target.
+fn ssh_targets(nodes: &[ListedNode]) -> Result<(), Fault> {
+    let mut taken = HashMap::new();
+    for ListedNode { key, host, ssh, .. } in nodes {
+        let host = ssh.host.as_ref().map_or(host, |host| &host.0);
+        let login = (ssh.user.as_ref().map(|user| &user.0), ssh.identity_file.as_ref().map(|path| &path.0));
+        if let Some(other) = taken.insert((host, ssh.port, login), key) {
+            let message = format!("SSH reaches it at {host}, as it does {other}; give each node a machine of its own");
+            return Err(Fault::at(&["nodes", key], message));
+        }
+    }
+    Ok(())
 }
 
 fn ports(file: &File) -> Result<(), Fault> {
@@ -138,6 +166,13 @@ mod tests {
             (&volumes("{name: b, hostPath: /a, mountPath: /b}"), None),
             ("nodes: {a: {etcd: {extraArgs: {quota-backend-bytes: 8Gi}}}}", Some("number of bytes")),
             ("etcd: {extraArgs: {quota-backend-bytes: 8589934592}}", None),
+            ("downloads: {restic: 0.16.4}", Some("downloads.restic: is too old")),
+            ("downloads: {etcd: v3.5.9}", Some("use v3.5.10 or later")),
+            ("downloads: {restic: 0.17.1, etcd: 3.5.10}", None),
+            ("nodes: {a: {ssh: root@h}, b: {ssh: root@h}}", Some("nodes.b: SSH reaches it at h, as it does a")),
+            ("nodes: {a: {address: 192.0.2.1}, b: {ssh: 192.0.2.1}}", Some("at 192.0.2.1")),
+            ("nodes: {a: {ssh: 'h:2201'}, b: {ssh: 'h:2202'}}", None),
+            ("nodes: {a: {ssh: a@jump}, b: {ssh: b@jump}}", None),
             ("backup: {repository: 'https://s3.test/b'}", Some("no such backend")),
             ("backup: {repository: 's3:https://s3.test/b'}", None),
             ("backup: {repository: '/mnt/a:b'}", None),

@@ -16,6 +16,10 @@ use super::{Endpoint, Role, Version, paths};
 
 pub const DEFAULT_API_PORT: u16 = 6443;
 pub const OLDEST_KUBERNETES: Version = Version::new(1, 31, 0);
+/// The first whose exit codes tell a missing repository, a locked one and a wrong password apart.
+pub const OLDEST_RESTIC: Version = Version::new(0, 17, 1);
+/// The first with `--bump-revision`.
+pub const OLDEST_ETCDUTL: Version = Version::new(3, 5, 10);
 
 /// Takes `90s`, `10m`, `2h`, `365d` and sums such as `1h30m`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {

@@ -8,13 +8,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use crate::{
-    config::Version,
+    config::{Version, values::OLDEST_ETCDUTL},
     host::process::{self, WrongVersion},
 };
 
 const NEWEST_TESTED_MINOR: u32 = 7;
-/// The first with `--bump-revision`.
-const OLDEST_ETCDUTL: Version = Version::new(3, 5, 10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Job {
