@@ -13,7 +13,9 @@ def test_a_dead_learner_is_evicted_and_only_the_exact_predecessor_is_replaced(la
     cp1.agent("backup")
     cp2, cp3 = lab.up("cp2", "cp3", config=config)
     with lab.writer(cp1) as writer:
-        cp2.start_agent("join", "--output", "json").wait_step("add-learner", "done")
+        join = cp2.start_agent("join", "--output", "json")
+        join.wait_step("add-learner", "done")
+        join.kill()  # It can outlive its host's systemd for a moment, and would then remove its learner.
         cp2.wipe()
         assert [member.get("isLearner") for member in cp1.members()].count(True) == 1
         cp3.agent("join")

@@ -52,7 +52,7 @@ def hold_etcd(cluster, version):
 def fail_on_the_way_to_etcd_3_6(cluster):
     cp1, cp2, cp3, _ = cluster
     cp1.configure(BAD_FLAG)
-    assert "was rolled back" in cp1.agent("upgrade", code=1, timeout=600).stderr
+    assert "was rolled back" in cp1.agent("upgrade", "--accept=no-rehearsal", code=1, timeout=600).stderr
     assert etcd_versions(cp2) == ["3.5.32"] * 3
     cp1.configure({"apiServer": None})
     cp1.agent("upgrade")

@@ -98,8 +98,14 @@ def test_the_drill_compares_two_bases_and_a_damaged_segment_leads_to_a_new_strea
     cp1.agent("restore", "--replace", "--dry-run")
 
 
+def delete_and_compact(host, key):
+    revision = json.loads(host.etcdctl("del", key, "-w", "json"))["header"]["revision"]
+    host.etcdctl("compact", str(revision))
+    return revision
+
+
 @pytest.mark.full
-def test_a_repository_that_is_away_is_reported_and_the_gap_ends_with_a_new_base(cp1):
+def test_a_repository_that_is_away_is_reported_and_the_writes_wait_on_the_disk(cp1):
     before = cp1.await_stream() and windows(cp1)
     REPOSITORY.rename(SHARE / "away")
     cp1.sh(f"for n in $(seq 80); do head -c 1M /dev/urandom | {' '.join(cp1.etcdctl_command)} put /large; done")
@@ -108,7 +114,19 @@ def test_a_repository_that_is_away_is_reported_and_the_gap_ends_with_a_new_base(
     peak = cp1.sh("grep VmHWM /proc/$(systemctl show -P MainPID agent-streamer)/status").split()[1]
     print(f"the streamer has used {int(peak) >> 10} MiB")
     assert not REPOSITORY.exists()
-    cp1.etcdctl("compact", str(json.loads(cp1.etcdctl("del", "/large", "-w", "json"))["header"]["revision"]))
+    compacted = delete_and_compact(cp1, "/large")
+    (SHARE / "away").rename(REPOSITORY)
+    eventually(lambda: windows(cp1)[0]["to"]["revision"] >= compacted, "the stream to catch up")
+    assert windows(cp1)[0]["stream"] == before[0]["stream"]
+
+
+@pytest.mark.full
+def test_a_restart_while_the_repository_is_away_leaves_a_gap_that_ends_with_a_new_base(cp1):
+    before = cp1.await_stream() and windows(cp1)
+    REPOSITORY.rename(SHARE / "away")
+    cp1.etcdctl("put", "/lost", "value")
+    cp1.sh("systemctl restart agent-streamer")
+    delete_and_compact(cp1, "/lost")
     (SHARE / "away").rename(REPOSITORY)
     eventually(lambda: windows(cp1)[0]["stream"] != before[0]["stream"], "a new stream")
     cp1.await_stream()

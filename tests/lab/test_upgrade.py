@@ -207,7 +207,8 @@ def test_etcd_goes_to_3_6_by_its_last_stop_and_stays_there_when_the_rest_is_roll
     cp1.configure({"etcd": {"imageTag": "3.5.32-0"}, "backup": {"keep": {"last": 9}}})
     cp1.agent("upgrade", *NEW)
     cp1.configure({"etcd": None, "apiServer": {"extraArgs": {"no-such-flag": "1"}}})
-    assert "etcd cannot go back" in cp1.agent("upgrade", *NEW, code=1).stderr
+    assert "unknown flag: --no-such-flag" in cp1.agent("upgrade", *NEW, code=3).stderr
+    assert "etcd cannot go back" in cp1.agent("upgrade", *NEW, "--accept=no-rehearsal", code=1).stderr
     cp1.configure({"apiServer": {"extraArgs": {"no-such-flag": None}}})
     cp1.agent("upgrade", *NEW)
     assert etcd_version(cp1) == "3.6.5"
