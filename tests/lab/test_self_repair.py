@@ -38,13 +38,18 @@ def findings(host, part="faults"):
 
 
 def assert_left_alone(host, witness, words):
-    before = member_ids(witness), results(host)
+    """If the kubelet is slow to run etcd, the host may first try to start it, and give up after a minute."""
+    members = member_ids(witness)
     eventually(
-        lambda: words in findings(witness, "warnings").get("self-repair", ""), f"a warning with {words!r}", every=3
+        lambda: words in findings(witness, "warnings").get("self-repair", ""),
+        f"a warning with {words!r}",
+        timeout=180,
+        every=3,
     )
+    attempts = len(results(host))
     assert words in host.agent("repair", code=3).stderr
     time.sleep(LONGER_THAN_ITS_PATIENCE)
-    assert (member_ids(witness), results(host)) == before
+    assert (member_ids(witness), len(results(host))) == (members, attempts)
 
 
 @pytest.mark.minutes(2)

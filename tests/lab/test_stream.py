@@ -132,7 +132,8 @@ def test_a_restart_while_the_repository_is_away_leaves_a_gap_that_ends_with_a_ne
     cp1.await_stream()
     old = windows(cp1)[1]
     inside_the_gap = str(old["to"]["revision"] + 1)
-    assert "nothing of revision" in cp1.agent("restore", "--replace", "--revision", inside_the_gap, code=3).stderr
+    refusal = cp1.agent("restore", "--replace", "--revision", inside_the_gap, code=3).stderr
+    assert f"no backup or stream covers revision {inside_the_gap}" in refusal
 
 
 @pytest.mark.full
