@@ -46,12 +46,16 @@ impl Meter {
             Unit::Bytes => format!("{} of {}", HumanBytes(done), HumanBytes(total)),
             Unit::Items(name) => format!("{done} of {total} {name}"),
         };
-        let left = match seconds_left {
-            ..120 => format!("{seconds_left} s"),
-            _ => format!("{} min", seconds_left.div_ceil(60)),
-        };
-        let message = format!("{}: {amount}, about {left} left", self.what);
+        let message = format!("{}: {amount}, {}", self.what, time_left(seconds_left));
         Some(Event::Progress { message, done, total, seconds_left })
+    }
+}
+
+/// The last part of a progress message.
+pub fn time_left(seconds: u64) -> String {
+    match seconds {
+        ..120 => format!("about {seconds} s left"),
+        _ => format!("about {} min left", seconds.div_ceil(60)),
     }
 }
 

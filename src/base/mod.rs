@@ -12,7 +12,7 @@ pub mod task;
 pub mod versioned;
 mod wait;
 
-pub use meter::{Meter, Unit};
+pub use meter::{Meter, Unit, time_left};
 pub use refusal::{Refusal, Usage, first_line};
 pub(crate) use refusal::{refuse, refuse_unless};
 pub(crate) use simulated::simulated;

@@ -7,10 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::{
-    base::events::{self, Event, State},
+    base::{
+        events::{self, Event, State},
+        time_left,
+    },
     remote::relay::Question,
 };
 
@@ -72,15 +75,13 @@ impl Progress {
 
     fn draw(&self, bars: &MultiProgress, event: &Event) {
         let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
-        if !matches!(event, Event::Progress { .. }) {
-            running.remove(BAR).inspect(|bar| bars.remove(bar));
-        }
+        running.remove(BAR).inspect(|bar| bars.remove(bar));
         match event {
-            Event::Progress { message, done, total, .. } => {
-                let bar = running.entry(BAR.into()).or_insert_with(|| bars.add(progress_bar()));
-                bar.set_length(*total);
-                bar.set_position(*done);
-                bar.set_message(message.clone());
+            Event::Progress { message, done, total, seconds_left } => {
+                // A new one each time, since a bar that is changed field by field is drawn half-changed.
+                let bar = bars.add(progress_bar(message, *done, *total, *seconds_left));
+                bar.force_draw();
+                running.insert(BAR.into(), bar);
             }
             Event::Step { state: State::Started, description, .. } => {
                 let style = ProgressStyle::with_template("{spinner:.cyan} {prefix} {elapsed:.dim} {wide_msg:.dim}");
@@ -127,9 +128,15 @@ impl Progress {
     }
 }
 
-fn progress_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template("  {bar:24.cyan/dim} {wide_msg}");
-    ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+/// It has two lines, so that a narrow terminal does not cut off the time left.
+fn progress_bar(message: &str, done: u64, total: u64, seconds_left: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("  {wide_msg}\n  {bar:20.cyan/dim} {prefix}");
+    let left = time_left(seconds_left);
+    ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_position(done)
+        .with_message(message.trim_end_matches(&format!(", {left}")).to_owned())
+        .with_prefix(left)
 }
 
 fn reads_yes() -> bool {
@@ -150,5 +157,37 @@ fn plain(event: &Event) -> String {
         Event::Waiting { what, seen } => format!("waiting for {what}: {seen}"),
         Event::Note { message } | Event::Progress { message, .. } => message.clone(),
         Event::Warning { message } => format!("warning: {message}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use indicatif::InMemoryTerm;
+
+    use super::*;
+
+    #[test]
+    fn the_bar_shows_its_latest_state_with_the_time_left_at_any_width() {
+        let what = "cp1: downloading the backup: 95.06 MiB of 154.22 MiB";
+        for columns in [44, 60, 80, 120] {
+            let screen = InMemoryTerm::new(10, columns);
+            let bars = MultiProgress::with_draw_target(ProgressDrawTarget::term_like(Box::new(screen.clone())));
+            let progress = Progress {
+                output: Output::Text,
+                terminal: Some(bars),
+                running: Arc::default(),
+                progress_logged: Arc::default(),
+            };
+            for (done, seconds_left, bar) in
+                [(25, 600, "█████░░░░░░░░░░░░░░░ about 10 min left"), (50, 8, "██████████░░░░░░░░░░ about 8 s left")]
+            {
+                let message = format!("{what}, {}", time_left(seconds_left));
+                progress.show(Event::Progress { message, done, total: 100, seconds_left });
+                let label = &what[..what.len().min(usize::from(columns) - 2)];
+                assert_eq!(screen.contents(), format!("  {}\n  {bar}", label.trim_end()), "{columns} columns");
+            }
+            progress.finish();
+            assert_eq!(screen.contents(), "");
+        }
     }
 }
