@@ -75,6 +75,11 @@ impl Proposal<'_> {
         self.stages.iter().flat_map(|stage| &stage.tasks).find(|(_, task)| is_meant(task))
     }
 
+    /// As after a change, when a component is slow to become healthy.
+    fn only_starts(&self) -> bool {
+        !self.stages.is_empty() && self.find_task(|task| *task != Task::Up).is_none()
+    }
+
     fn changes_hosts(&self) -> bool {
         !self.stages.is_empty() || !self.deliveries.is_empty()
     }
@@ -303,7 +308,8 @@ impl Run<'_> {
         }
         if !progress.consent.covers(&terms) {
             let needs_yes = !outline.edits.is_empty() || !outline.losses.is_empty();
-            let asks = !self.agent.options.yes && ((self.request.can_ask && !self.is_announced) || needs_yes);
+            let is_expected = self.is_announced || (progress.rounds > 0 && proposal.only_starts());
+            let asks = !self.agent.options.yes && ((self.request.can_ask && !is_expected) || needs_yes);
             if asks {
                 self.inquiry.stock.locate(proposal.inventory.selected()).await?;
                 self.try_repository(proposal, IfMissing::Pass).await?;
