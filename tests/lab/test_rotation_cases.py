@@ -106,6 +106,8 @@ def test_cas_that_expired_while_the_hosts_were_off_are_extended_on_each_host(lab
         eventually(lambda host=host: extend(host), f"{host.name} to find the cluster")
     for host in hosts:
         host.agent("upgrade")
+    eventually(lambda: cp1.agent("status", code=None).code == 1, "the fault of the pods that hold the old CA")
+    cp1.kubectl("-n", "kube-system", "delete", "pods", "-l", "k8s-app in (kube-proxy, kube-dns)")
     for host in hosts:
         host.agent("status", "--wait", timeout=90)
         assert host.sh(pin) == key and read_secret(host, "before") == "before"

@@ -67,6 +67,7 @@ pub async fn propose_publishing(agent: &Agent, has_extended: bool) -> Result<Pro
     });
     let plan = Plan::new(OPERATION).then(is_news.then(|| steps::publish_keys(true))).then(is_news.then_some(record));
     let done = "The CAs are extended. The other hosts follow by themselves; without the service, run this on each \
-                control-plane host and `agent up` on each worker. Replace kubeconfigs and restart pods before the old end.";
+                control-plane host and `agent up` on each worker. Kubeconfigs and running pods, also kube-proxy and \
+                CoreDNS, keep the old certificate. Replace them before it expires, or now if it has.";
     Ok(Proposal::unjournalled(plan, Work::new(session)?).saying(done, "This host's CAs are extended."))
 }
