@@ -164,6 +164,8 @@ impl Kubeadm {
         // That one may be ignored for cgroup v1 alone, so what else it finds is still shown.
         let hidden = ignore.iter().filter(|check| *check != SYSTEM_VERIFICATION);
         warnings.retain(|line| !hidden.clone().any(|check| line.contains(&format!(" {check}]"))));
+        // The agent enables it once its files are written.
+        warnings.retain(|line| !line.contains("kubelet service is not enabled"));
         Ok(warnings)
     }
 

@@ -25,7 +25,7 @@ use crate::{
 
 /// Stops what the changes restart, writes them, and starts it again.
 pub fn swap(changes: Changes, disruption: Disruption) -> Step {
-    let mut description = format!("write {} files", changes.files.len());
+    let mut description = describe_writing(&changes);
     if !changes.restart.is_empty() {
         let verb = if changes.previous.is_empty() { "start" } else { "restart" };
         let names = Vec::from_iter(changes.restart.iter().map(|name| name.trim_start_matches("kube-")));
@@ -39,12 +39,16 @@ pub fn swap(changes: Changes, disruption: Disruption) -> Step {
 
 /// For a host on which nothing reads them yet.
 pub fn write_files(changes: Changes) -> Step {
-    Step::new(
-        "write-files",
-        format!("write {} files", changes.files.len()),
-        Recovery::Keep,
-        async move |Work { session, .. }| place(session, &changes, draft(session, &changes)?),
-    )
+    Step::new("write-files", describe_writing(&changes), Recovery::Keep, async move |Work { session, .. }| {
+        place(session, &changes, draft(session, &changes)?)
+    })
+}
+
+fn describe_writing(changes: &Changes) -> String {
+    match changes.files.len() {
+        1 => "write 1 file".into(),
+        count => format!("write {count} files"),
+    }
 }
 
 /// In place of a swap, if there is nothing to write: an edit by hand may be in the config by now.

@@ -27,7 +27,11 @@ pub async fn lag(agent: &Agent, catalog: &mut Catalog) -> Result<Option<String>>
     if session.is_own_member_down().await {
         return later_on_disk(&session, catalog.stored_revision());
     }
-    let cluster = session.quorate_cluster().await?;
+    let cluster = session.cluster().await?;
+    // That needs no remedy, since the other hosts are stopped for a restore.
+    if !cluster.has_quorum() {
+        return Ok(Some("cannot compare it with this host's etcd, which has no quorum".into()));
+    }
     session.stream_lag(&cluster, catalog, is_batched).await
 }
 

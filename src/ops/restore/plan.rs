@@ -65,7 +65,7 @@ pub fn plan(prepared: Prepared, request: &Request) -> Proposal {
     {
         if is_grave { warnings.push(text) } else { events::note(text) }
     }
-    let question = (is_grave && request.goes_back()).then(|| "Restore, and undo all this?".to_owned());
+    let question = (is_grave && request.goes_back()).then(|| "The restore undoes all this.".to_owned());
     let cluster = session.settings.cluster_name.clone();
     let change = Proposal::journalled(plan, Work::toward(session, staging, target))
         .intending(Intent::Restore { restoring: restoring.clone(), stage: Stage::Preparing, timeline })

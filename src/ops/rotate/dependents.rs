@@ -308,6 +308,9 @@ pub async fn summary(session: &Session, checked: Option<&OldCredentials>) -> Res
         Phase::Trust => {
             "waits for every pod to restart and trust the new CA; see `agent rotate status`. Then run `agent rotate`."
         }
+        Phase::Switch if !rotation.has(Key::Ca) => {
+            "has switched to the new keys, and the old ones still work. Run `agent rotate finish` to drop them."
+        }
         Phase::Switch => {
             "has switched to the new keys, and the old ones still work. Give people new kubeconfigs, then run `agent rotate finish`."
         }
