@@ -37,7 +37,8 @@ def test_a_living_cluster_goes_back_and_a_lost_one_returns(lab):
     assert "has no backup" in laptop.agent("apply", "--restore", "--snapshot=ffff", "--yes", code=3).stderr
     assert "Pass --yes" in laptop.agent("apply", "--restore", moment, code=3).stderr
     assert names(cp1) == {"before", "after"} and len(cp1.voters()) == 3
-    print(laptop.agent("apply", "--restore", moment, "--yes").stderr)
+    print(said := laptop.agent("apply", "--restore", moment, "--yes").stderr)
+    assert "Start them with" not in said, "it has stopped the other hosts itself"
     assert names(cp1) == {"before"} and len(cp1.voters()) == 3
     assert (
         cp1.get("node", "cp2")["metadata"]["labels"]["disk"] == "ssd"

@@ -199,7 +199,7 @@ def test_rescued_volumes_are_not_reclaimed_and_keep_survives_a_rotation_and_kill
 
     cp1.kubectl("patch", "pv/rescued", "-p", '{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}')
     bind(cp1, "default", "later", "spare")
-    cp1.agent("rotate", "encryption", "--yes", timeout=600)
+    assert "kubeconfigs" not in cp1.agent("rotate", "encryption", "--yes", timeout=600).stdout
     cp1.agent("rotate", "finish", "--yes", timeout=600)
     apply(cp1, "bank", secret("key", "after the rotation"))
     apply(cp1, "default", secret("goes-back", "new"))
