@@ -10,6 +10,18 @@ from typing import Self
 from .api import Api
 from .waiting import eventually
 
+# Go sends a request again if a server that shuts down has not accepted it. `kubectl proxy` lacks the body for that.
+NOT_REPLAYED = "define Request.GetBody"
+
+
+def write_as_go_does(api: Api, name: str) -> None:
+    try:
+        api.write(name, {"name": name})
+    except OSError as error:
+        if NOT_REPLAYED not in str(error):
+            raise
+        api.write(name, {"name": name})
+
 
 class Writer:
     """Inside `with`, each connection writes a new ConfigMap every `pause` seconds, with no retry.
@@ -45,7 +57,7 @@ class Writer:
         while not self._stop.wait((due := max(due + self._pause, time.monotonic())) - time.monotonic()):
             name = f"{prefix}-{next(numbers)}"
             try:
-                api.write(name, {"name": name})
+                write_as_go_does(api, name)
                 self.times[name] = time.monotonic()
                 self.acknowledged.append(name)
             except OSError as error:
