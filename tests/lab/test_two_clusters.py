@@ -32,7 +32,8 @@ def holders(hosts):
 
 
 def is_cut_off(host):
-    return "blackhole" in host.sh("ip -4 rule; ip -6 rule")
+    """A host that `apply` prepared has no `ip` of its own."""
+    return "blackhole" in host.sh("chroot /lab/base sh -c 'ip -4 rule && ip -6 rule'")
 
 
 def is_stopped(host):
