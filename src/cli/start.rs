@@ -12,7 +12,7 @@ use super::{
     commands, diagnostics, help, jobs,
     laptop::{self, Typed},
     progress::{Output, Progress},
-    show,
+    rehearsal, show,
 };
 use crate::{
     base::{Usage, first_line, signals, task},
@@ -61,7 +61,9 @@ async fn run_and_report(Cli { global, command }: Cli, matches: &ArgMatches) -> E
     };
     let host = Host::open(&global.host_root).map_err(|error| Usage(format!("{error:#}")));
     let agent = host.map(|host| Agent::new(host, commands::options(&global, &command), ask));
-    let reaches_every_host = laptop::reaches_every_host(&command);
+    // A host with a rehearsal refuses for itself, so that remedy is typed here and needs no `--on`.
+    let is_admitted = |agent| rehearsal::admit(agent, &command).is_ok();
+    let reaches_every_host = laptop::reaches_every_host(&command) && agent.as_ref().is_ok_and(is_admitted);
     let result = match &agent {
         Ok(agent) => Box::pin(run_where_it_belongs(agent, &global, command, matches, &progress)).await,
         Err(Usage(problem)) => Err(Usage(problem.clone()).into()),
